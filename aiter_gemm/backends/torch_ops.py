@@ -1,0 +1,138 @@
+"""Plain torch operations. This back end serves every valid call on every device."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.nn.functional import linear
+
+from ..core.backend import Backend, bad_parameters
+from ..core.call import Call, Plan
+from ..core.errors import Declined
+from ..core.problem import Solution
+from ..core.settings import reduces_fp32_precision
+from .plans import finish, matrix_plan
+
+# default: torch's own product where that honours the call, and otherwise `fp32`.
+# fp32:    sums in fp32 whatever the operands, then scales, adds the bias and rounds.
+# swap:    `w @ x.T`, which some libraries block better when M is small.
+_KERNELS = ("default", "fp32", "swap", "swap_fp32")
+_INT32_LIMIT = 2**31 - 1
+_CHUNK_ELEMENTS = 2**26
+
+
+class TorchOps(Backend):
+    name = "torch"
+
+    def invalid(self, solution: Solution) -> str | None:
+        if solution.kernel not in _KERNELS:
+            return f"torch has no kernel {solution.kernel!r}"
+        return bad_parameters(solution, {})
+
+    def declines(self, call: Call) -> str | None:
+        return None
+
+    def candidates(self, call: Call) -> list[Solution]:
+        if call.place.type == "cuda":
+            return [self.default(call)]
+        native = _is_native(call) and call.x.dtype != torch.float32
+        kernels = _KERNELS if native else ("default", "swap_fp32")
+        return [Solution(self.name, kernel) for kernel in kernels]
+
+    def default(self, call: Call) -> Solution:
+        return Solution(self.name)
+
+    def prepare(self, call: Call, solution: Solution) -> Plan:
+        if 0 in call.shape:
+            return lambda x, w, bias, a, b, c, out: x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
+        if solution.kernel == "swap":
+            if not _is_native(call):
+                raise Declined("the swap kernel takes no scales and no second dtype")
+            return matrix_plan(call, _swapped)
+        if solution.kernel == "default" and _is_native(call):
+            return _native_plan(call)
+        return matrix_plan(call, functools.partial(_in_fp32, call, solution.kernel == "swap_fp32"))
+
+
+def _fits_blas(call: Call) -> bool:
+    return max(*call.problem[:3], *call.x.strides, *call.w.strides) <= _INT32_LIMIT
+
+
+def _is_native(call: Call) -> bool:
+    """Whether `F.linear` computes exactly this call."""
+    dtype = call.x.dtype
+    return (
+        dtype.itemsize > 1
+        and call.y.dtype == dtype
+        and (call.bias is None or call.bias.dtype == dtype)
+        and not any(call.scales)
+        and call.problem.k > 0
+        and _fits_blas(call)
+    )
+
+
+def _native_plan(call: Call) -> Plan:
+    m, n, k = call.problem[:3]
+    rank = len(call.shape)
+
+    def direct(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+        return linear(x, w, bias)
+
+    def into_out(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+        if bias is None:
+            torch.mm(x.view(m, k), w.t(), out=out.view(m, n))
+        else:
+            torch.addmm(bias, x.view(m, k), w.t(), out=out.view(m, n))
+        return out
+
+    if call.has_out and call.y.aligned and call.y.strides == (n, 1):
+        return into_out
+    # On any other input, `F.linear` may round the product first and then add the bias.
+    if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1))):
+        return direct
+    return matrix_plan(call, lambda x, w, bias, *scales: linear(x, w, bias))
+
+
+def _swapped(x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: None) -> torch.Tensor:
+    y = torch.mm(w, x.t()) if bias is None else torch.addmm(bias[:, None], w, x.t())
+    return y.t().contiguous()
+
+
+def _in_fp32(call: Call, swap: bool, x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: Any) -> torch.Tensor:
+    """Works in blocks, so that the widened copies stay small however large the operands are."""
+    m, n, k = call.problem[:3]
+    columns = min(n, max(1, _CHUNK_ELEMENTS // max(k, 1)))
+    rows = min(m, max(1, _CHUNK_ELEMENTS // max(k, columns)))
+
+    def block(x: torch.Tensor, w: torch.Tensor, bias: Any) -> torch.Tensor:
+        sums = _sums(call, w, x).t().contiguous() if swap else _sums(call, x, w)
+        return finish(sums, bias, scales[0], scales[1], scales[2], call.y.dtype)
+
+    if (rows, columns) == (m, n):
+        return block(x, w, bias)
+    y = x.new_empty((m, n), dtype=call.y.dtype)
+    for j in range(0, n, columns):
+        for i in range(0, m, rows):
+            part = slice(j, j + columns)
+            y[i : i + rows, part] = block(x[i : i + rows], w[part], None if bias is None else bias[part])
+    return y
+
+
+def _sums(call: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not _fits_blas(call):
+        a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
+    if call.device.is_nvidia and a.dtype != torch.float32 and call.problem.k and _mm_widens(call):
+        if a.dtype.itemsize == 1:
+            a, b = a.bfloat16(), b.bfloat16()  # exact
+        return torch.mm(a, b.t(), out_dtype=torch.float32)
+    # A CPU that is allowed to would cut fp32 operands to bf16, which holds every type here but fp16.
+    if a.dtype == torch.float16 and a.is_cpu and reduces_fp32_precision("cpu"):
+        return torch.mm(a.double(), b.double().t()).float()
+    return torch.mm(a.float(), b.float().t())
+
+
+def _mm_widens(call: Call) -> bool:
+    return _HAS_MM_DTYPE and int(call.device.arch[2:]) >= 80
+
+
+_HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()

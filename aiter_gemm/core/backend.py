@@ -1,0 +1,53 @@
+"""What a back end must provide."""
+
+from collections.abc import Hashable
+from typing import Protocol
+
+from .call import Call, Plan
+from .device import Device
+from .problem import Solution
+
+
+class Backend(Protocol):
+    """A source of kernels. Instances hold no state, so the tuner can send them to its workers."""
+
+    name: str
+
+    def version(self, device: Device) -> str:
+        """The library build that this back end's solutions depend on; empty if they hold for any."""
+        return ""
+
+    def invalid(self, solution: Solution) -> str | None:
+        """Why no call could use this solution: an unknown kernel, or a parameter out of range."""
+
+    def declines(self, call: Call) -> str | None:
+        """Why no solution could serve this call with every argument honoured."""
+
+    def candidates(self, call: Call) -> list[Solution]:
+        """What the tuner should try, for a call that is not declined."""
+
+    def default(self, call: Call) -> Solution:
+        """A fair choice without measurements. May raise `Declined`."""
+
+    def prepare(self, call: Call, solution: Solution) -> Plan:
+        """Compile and bind, without launching. Raises `Declined` if the solution does not suit the call."""
+
+    def builds(self, call: Call) -> dict[Solution, Hashable]:
+        """The candidates that need compiling, each with a key shared by all that use the same binary."""
+        return {}
+
+    def build(self, call: Call, solution: Solution) -> None:
+        """Compile one of `builds` into a cache on disk that other processes will find."""
+        return None
+
+
+def bad_parameters(solution: Solution, allowed: dict[str, range | tuple[int, ...]]) -> str | None:
+    """The first parameter of `solution` that is unknown or outside its allowed values, described."""
+    for name, value in solution.params:
+        values = allowed.get(name)
+        if values is None:
+            return f"{solution.backend} kernel {solution.kernel!r} has no parameter {name!r}"
+        if value not in values:
+            expected = f"{values[0]} to {values[-1]}" if isinstance(values, range) else f"one of {values}"
+            return f"parameter {name} is {value}; expected {expected}"
+    return None

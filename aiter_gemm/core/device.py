@@ -1,0 +1,47 @@
+"""Which card a tensor is on, in the terms that tables use."""
+
+import functools
+import os
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+
+class Device(NamedTuple):
+    arch: str  # "gfx942", "sm90", "x86_64"
+    cu_num: int
+    name: str
+
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    def __str__(self) -> str:
+        return f"{self.name or 'unnamed card'} ({self.arch}, {self.cu_num} compute units)"
+
+
+@functools.cache
+def identify(place: torch.device) -> Device:
+    """The device behind a torch device, which must carry its index if it is a GPU."""
+    if place.type == "cuda":
+        card = torch.cuda.get_device_properties(place)
+        # ROCm appends feature flags, as in "gfx942:sramecc+:xnack-".
+        arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
+        return Device(arch, card.multi_processor_count, " ".join(card.name.split()))
+    if place.type == "cpu":
+        return Device(platform.machine().lower(), os.cpu_count() or 1, _cpu_name())
+    return Device(place.type, 1, place.type)
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else ():
+        if line.startswith("model name"):
+            return " ".join(line.partition(":")[2].split())
+    return platform.processor() or "CPU"

@@ -1,0 +1,17 @@
+"""What the package raises and warns."""
+
+
+class InputError(ValueError):
+    """A file or a setting is wrong, and the message says where and why."""
+
+
+class TableWarning(UserWarning):
+    """A table or a row was passed over. The answer is still right, but it may come more slowly."""
+
+
+class Declined(Exception):
+    """A back end cannot serve this call with this solution."""
+
+
+class NotDuringCapture(Declined):
+    """A back end could serve this call, but must first start up outside graph capture."""

@@ -1,0 +1,63 @@
+"""The two halves of a table row: what is asked, and how to compute it."""
+
+from typing import NamedTuple
+
+from .elements import ANY_FP8, FP8, native_fp8
+
+
+class Problem(NamedTuple):
+    """A product of A `[M, K]` and B `[N, K]`, described coarsely enough to be a table key."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str = "bf16"
+    wdtype: str = "bf16"
+    outdtype: str = "bf16"
+    bias: bool = False
+    scale: str = "none"  # "none", "tensor", or a recipe. fp8 operands always count as scaled.
+    a_major: str = "k"  # "k" or "mn": the dimension along which elements are adjacent
+    b_major: str = "k"
+    tf32: bool = False
+    op: str = "gemm"
+    batch: int = 1  # batches or groups
+    accumulate: bool = False
+    preshuffled: bool = False
+
+    def on(self, arch: str) -> "Problem":
+        """This problem with the portable name `fp8` replaced by the architecture's own format."""
+        fields = {name: getattr(self, name) for name in ("dtype", "wdtype", "outdtype")}
+        return self._replace(**{name: native_fp8(arch) for name, held in fields.items() if held == ANY_FP8})  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        scaled_anyway = self.scale == "tensor" and self.dtype in (*FP8, ANY_FP8)
+        words = [
+            self.op != "gemm" and self.op,
+            f"{self.m}x{self.n}x{self.k}",
+            self.batch != 1 and f"B={self.batch}",
+            self.dtype
+            + (f"*{self.wdtype}" if self.wdtype != self.dtype else "")
+            + (f">{self.outdtype}" if self.outdtype != self.dtype else ""),
+            self.bias and "bias",
+            self.scale != "none" and not scaled_anyway and f"scale={self.scale}",
+            (self.a_major, self.b_major) != ("k", "k") and f"majors={self.a_major},{self.b_major}",
+            self.tf32 and "tf32",
+            self.accumulate and "accumulate",
+            self.preshuffled and "preshuffled",
+        ]
+        return " ".join(word for word in words if isinstance(word, str))
+
+
+class Solution(NamedTuple):
+    """A back end, one of its kernels, and that kernel's parameters sorted by name."""
+
+    backend: str
+    kernel: str = "default"
+    params: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, backend: str, kernel: str = "default", **params: int) -> "Solution":
+        return cls(backend, kernel, tuple(sorted(params.items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.backend, self.kernel, *(f"{name}={value}" for name, value in self.params)])

@@ -1,0 +1,128 @@
+"""The only device memory that the runtime keeps: workspaces and split-K counters.
+
+Launches that can overlap must not share either. Eager launches on one stream cannot overlap, so each stream
+has one set. Graphs captured on one stream can later be replayed at the same time, so a captured launch takes
+its workspace from the graph's own pool, and each capture has counters of its own.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from .libraries import open_loaded
+from .torch_internals import is_capturing
+
+WORKSPACE_BYTES = 32 << 20
+MAX_COUNTERS = 512
+# Kernels leave counters at zero, so a capture that borrows from this reserve needs no node to clear them.
+# Nothing tells us when a graph dies; once the reserve is spent, captured launches clear their own.
+_RESERVE_CAPTURES = 4096
+
+Scratch = tuple[torch.Tensor, torch.Tensor]  # an fp32 workspace, and int32 counters that are all zero
+T = TypeVar("T")
+
+
+class DeviceScratch:
+    def __init__(self, place: torch.device) -> None:
+        self._place = place
+        self._lock = threading.Lock()
+        self._by_stream: dict[int, Scratch] = {}
+        self._reserve: torch.Tensor | None = None
+        self._lent = 0
+        self._last_capture: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def borrow(self, stream: int, workspace_bytes: int, counters: int = 0) -> Scratch:
+        """Memory for one launch on `stream`, the current stream of the current device."""
+        if is_capturing():
+            workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
+            return workspace, self._captured_counters(stream) if counters else workspace
+        return self._by_stream.get(stream) or self._open(stream)
+
+    def held_bytes(self) -> int:
+        tensors = [tensor for pair in list(self._by_stream.values()) for tensor in pair]
+        return sum(tensor.nbytes for tensor in [*tensors, self._reserve] if tensor is not None)
+
+    def _open(self, stream: int) -> Scratch:
+        def allocate() -> Scratch:
+            if self._reserve is None:
+                self._reserve = self._zeros(_RESERVE_CAPTURES, MAX_COUNTERS)
+            workspace = torch.empty(WORKSPACE_BYTES // 4, dtype=torch.float32, device=self._place)
+            counters = self._zeros(MAX_COUNTERS)
+            torch.cuda.current_stream(self._place).synchronize()
+            return workspace, counters
+
+        with self._lock:
+            if stream not in self._by_stream:
+                # The caller's thread may be routing allocations to a pool that is later recycled, as
+                # torch.compile's graphs and `use_mem_pool` do. A new thread allocates normally.
+                self._by_stream[stream] = in_new_thread(allocate)
+            return self._by_stream[stream]
+
+    def _captured_counters(self, stream: int) -> torch.Tensor:
+        capture = _capture_id(stream)
+        with self._lock:
+            last = self._last_capture.get(stream)
+            if last is not None and last[0] == capture:
+                return last[1]
+            if capture is None or self._reserve is None or self._lent == len(self._reserve):
+                return self._zeros(MAX_COUNTERS)
+            counters = self._reserve[self._lent]
+            self._lent += 1
+            self._last_capture[stream] = capture, counters
+            return counters
+
+    def _zeros(self, *shape: int) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self._place)
+
+
+_devices: dict[torch.device, DeviceScratch] = {}
+
+
+def scratch_on(place: torch.device) -> DeviceScratch:
+    return _devices.get(place) or _devices.setdefault(place, DeviceScratch(place))
+
+
+def held_bytes() -> int:
+    return sum(scratch.held_bytes() for scratch in list(_devices.values()))
+
+
+def in_new_thread(work: Callable[[], T]) -> T:
+    """Runs `work` free of this thread's torch state, and waits until that thread has ended."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+    return results[0]
+
+
+@functools.cache
+def _capture_query() -> Callable[..., int] | None:
+    stem, prefix = ("libamdhip64", "hip") if torch.version.hip else ("libcudart", "cuda")
+    query = getattr(open_loaded(stem), f"{prefix}StreamGetCaptureInfo", None)
+    if query is not None:
+        # Stream, status and id, then up to four optional outputs, depending on the runtime's version.
+        query.argtypes = [ctypes.c_void_p] * 7
+    return query
+
+
+def _capture_id(stream: int) -> int | None:
+    """A number that no other capture in this process has, or None if the runtime will not say."""
+    query = _capture_query()
+    status, capture = ctypes.c_int(), ctypes.c_uint64()
+    if query is None or query(stream, ctypes.byref(status), ctypes.byref(capture), None, None, None, None):
+        return None
+    return capture.value if status.value == 1 else None

@@ -1,0 +1,1 @@
+"""Chooses a solution for each call, and keeps the plans."""

@@ -1,0 +1,80 @@
+"""The tables in force: loaded ones, then `AITER_GEMM_TABLES`, the user's folder, and the shipped ones."""
+
+import os
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..core.device import Device
+from ..core.errors import InputError
+from ..tables import sources
+from ..tables.index import Index
+from ..tables.read import read_table
+from ..tables.rows import Table
+from .reporting import logger, warn_once
+
+
+class Layers:
+    """Reads nothing until it is first asked."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._loaded: list[Table] = []
+        self._environment: list[Table] | None = None
+        self._found: list[Table] = []
+        self._index: Index | None = None
+        self._devices_checked: set[Device] = set()
+
+    def load(self, paths: Iterable[str | os.PathLike[str]]) -> None:
+        """Puts tables in front of all others. If one cannot be read, nothing changes."""
+        tables = [_read(path) for path in sources.expand(paths)]
+        files = {os.path.realpath(table.file) for table in tables}
+        with self._lock:
+            self._loaded = tables + [table for table in self._loaded if os.path.realpath(table.file) not in files]
+            self._index = None
+            self._devices_checked.clear()
+
+    def index(self) -> Index:
+        with self._lock:
+            if self._environment is None:
+                environment = [_read(path) for path in sources.environment_paths()]
+                self._found = _read_found()
+                self._environment = environment
+            if self._index is None:
+                self._index = Index([*self._loaded, *self._environment, *self._found])
+            return self._index
+
+    def warn_of_foreign_tables(self, device: Device) -> None:
+        """Someone who names a table expects it to be used."""
+        with self._lock:
+            if device in self._devices_checked or not (device.is_amd or device.is_nvidia):
+                return
+            self._devices_checked.add(device)
+            named = [*self._loaded, *(self._environment or ())]
+        archs = {row.device.arch for table in named for row in table.rows}
+        if archs and device.arch not in archs:
+            files = ", ".join(table.file for table in named)
+            warn_once((files, device), f"{files}: no row is for {device}; they are for {', '.join(sorted(archs))}")
+
+
+def _read(path: Path) -> Table:
+    table = read_table(path)
+    logger().debug("read %d rows from %s", len(table.rows), path)
+    if table.errors:
+        others = f", and {len(table.errors) - 1} more" if len(table.errors) > 1 else ""
+        warn_once(table.errors[0], f"{table.errors[0]}. Skipping this row{others}; see `aiter-gemm table check`.")
+    return table
+
+
+def _read_found() -> list[Table]:
+    """Nobody named these files, so one that is unusable must not stop a server."""
+    shipped = sources.shipped_folder()
+    if shipped is None:
+        warn_once("shipped", "this copy of the package has no `configs` folder, so no shipped table is in use")
+    tables = []
+    for path in sources.files_in(sources.user_folder()) + (sources.files_in(shipped / "tables") if shipped else []):
+        try:
+            tables.append(_read(path))
+        except InputError as error:
+            warn_once(path, f"{error}. Skipping this file.")
+    return tables

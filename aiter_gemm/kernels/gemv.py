@@ -1,0 +1,69 @@
+"""`y = x @ w.T` for a few rows, without matrix instructions.
+
+A block takes a few weight rows through all of K. That fills the device even when N is small, and needs no
+sum across blocks, which is what a short split-K launch spends most of its time on.
+"""
+
+import triton
+import triton.language as tl
+
+from ..core.call import Call
+from ..core.errors import Declined
+from .common import load_k, load_scale, store_result, wait_for_inputs
+from .launch import Launch, product_launch
+
+PARAMETERS: dict[str, range | tuple[int, ...]] = {
+    "block_m": (1, 2, 4, 8),
+    "block_n": (1, 2, 4, 8, 16),
+    "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
+    "warps": (1, 2, 4, 8, 16),
+    "pdl": (0, 1),
+}
+_MAX_PRODUCTS_PER_THREAD = 512
+
+
+@triton.jit(do_not_specialize=["M"])
+def _gemv(
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
+    scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor,
+    stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
+    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    m_tiles = tl.cdiv(M, BLOCK_M)
+    rows = tl.program_id(0) % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    columns = tl.program_id(0) // m_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    # Axes: runs of K, rows, columns, and the elements of a run. A run is one wide load of one thread.
+    m = rows[None, :, None, None]
+    n = columns[None, None, :, None]
+    k = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN + tl.arange(0, RUN)[None, None, None, :]
+    x += m.to(tl.int64) * stride_x_m + k.to(tl.int64) * stride_x_k
+    w += n.to(tl.int64) * stride_w_n + k.to(tl.int64) * stride_w_k
+
+    wait_for_inputs(PDL)
+    factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
+    sums = tl.zeros((BLOCK_K // RUN, BLOCK_M, BLOCK_N), tl.float32)
+    for start in range(0, K, BLOCK_K):
+        w_tile = load_k(w, n < N, k < K - start, EVEN_K)
+        x_tile = load_k(x, m < M, k < K - start, EVEN_K)
+        sums += tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3)
+        x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
+        w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
+    store_result(
+        tl.sum(sums, 0), rows[:, None], columns[None, :], M, N, y, stride_y_m, stride_y_n,
+        bias, stride_bias, factor_a * factor_b, factor_c, LIMIT,
+    )  # fmt: skip
+
+
+def describe(
+    call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4, pdl: int = 0
+) -> Launch:
+    if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * 32 * warps:
+        raise Declined("the tile is too large for this many warps")
+    tiles = triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)
+    return product_launch(
+        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0,
+        constants={"RUN": 16 // call.x.dtype.itemsize},
+    )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The public operations: validate tensors, describe a call, hand it to dispatch."""

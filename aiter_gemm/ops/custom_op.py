@@ -1,0 +1,109 @@
+"""`torch.ops.aiter_gemm.mm`: the product as torch's compiler, autograd and tensor subclasses see it.
+
+The operator is opaque, so a graph that is compiled once still chooses its kernel by the real M.
+"""
+
+from typing import Any, Optional
+
+import torch
+
+from ..core.torch_internals import has_tangent
+from . import eager
+from .arguments import check, check_kinds
+
+_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@torch.library.custom_op("aiter_gemm::mm", mutates_args=())
+def mm_op(
+    inp: torch.Tensor, weights: torch.Tensor, bias: Optional[torch.Tensor], otype: torch.dtype,  # noqa: UP045
+    scale_a: Optional[torch.Tensor], scale_b: Optional[torch.Tensor], scale_c: Optional[torch.Tensor],  # noqa: UP045
+) -> torch.Tensor:  # fmt: skip
+    if not _autocasting(inp):
+        return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
+    # Autocast would reach only the routes that are made of torch operations.
+    with torch.autocast(inp.device.type, enabled=False):
+        return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
+
+
+@mm_op.register_fake
+def _result_like(inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any) -> Any:
+    check(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
+    return inp.new_empty((*inp.shape[:-1], weights.shape[0]), dtype=otype)
+
+
+def _save(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    inp, weights, bias, _, *scales = inputs
+    if inp.dtype.itemsize == 1 or output.dtype.itemsize == 1:
+        raise RuntimeError("tgemm.mm has no gradient for fp8 inputs or outputs; detach them or use torch.no_grad()")
+    ctx.save_for_backward(inp, weights, bias, *scales)
+
+
+def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    inp, weights, bias, scale_a, scale_b, scale_c = ctx.saved_tensors
+    need_inp, need_weights, need_bias, _, *need_scales = (*ctx.needs_input_grad, False, False, False)[:7]
+    x, g = (each.flatten(0, -2) if each.dim() > 1 else each[None] for each in (inp, grad))
+    grads: list[torch.Tensor | None] = [None] * 7
+
+    def product(a: torch.Tensor, b: torch.Tensor, otype: torch.dtype, *scales: Any) -> torch.Tensor:
+        if a.dtype != b.dtype:
+            a, b = a.float(), b.float()
+        return mm_op(a, b, None, otype, *scales)  # type: ignore[no-any-return]
+
+    def times(value: torch.Tensor, *scales: torch.Tensor | None) -> torch.Tensor:
+        for scale in scales:
+            value = value if scale is None else value * scale.reshape(())
+        return value
+
+    if need_inp:
+        grads[0] = product(g, weights.t(), inp.dtype, scale_a, scale_b, scale_c).reshape(inp.shape)
+    if need_weights:
+        grads[1] = product(g.t(), x.t(), weights.dtype, scale_a, scale_b, scale_c)
+    if need_bias:
+        grads[2] = times(g.sum(0, dtype=torch.float32), scale_c).to(bias.dtype)
+    if any(need_scales):
+        along_sums = (g.float() * product(x, weights, torch.float32, None, None, None)).sum()
+        along_bias = 0.0 if bias is None else (g.float() * bias.float()).sum()
+        slopes = (
+            times(along_sums, scale_b, scale_c),
+            times(along_sums, scale_a, scale_c),
+            times(along_sums, scale_a, scale_b) + along_bias,
+        )
+        for position, scale in enumerate((scale_a, scale_b, scale_c)):
+            if need_scales[position]:
+                grads[4 + position] = slopes[position].reshape(scale.shape)
+    return tuple(grads)
+
+
+mm_op.register_autograd(_backward, setup_context=_save)
+
+
+def _autocasting(inp: torch.Tensor) -> bool:
+    return inp.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(inp.device.type)
+
+
+def autocast(inp: Any, weights: Any, bias: Any) -> tuple[Any, Any, Any]:
+    """The operands as autocast would hand them to `F.linear`."""
+    if not (_autocasting(inp) and inp.dtype in _AUTOCAST_TYPES):
+        return inp, weights, bias
+    dtype = torch.get_autocast_dtype(inp.device.type)
+    inp, weights, bias = [
+        each.to(dtype) if each is not None and each.dtype in _AUTOCAST_TYPES else each for each in (inp, weights, bias)
+    ]
+    return inp, weights, bias
+
+
+def run(
+    inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, out: Any
+) -> torch.Tensor:
+    """The product through torch's dispatcher, for every call that torch needs to see."""
+    check_kinds(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
+    inp, weights, bias = autocast(inp, weights, bias)
+    otype = check(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
+    tensors = [each for each in (inp, weights, bias, scale_a, scale_b, scale_c, out) if each is not None]
+    if out is not None and torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
+        raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
+    if not torch.compiler.is_compiling() and any(map(has_tangent, tensors)):
+        raise RuntimeError("tgemm.mm has no forward-mode derivative")
+    y = mm_op(inp, weights, bias, otype, scale_a, scale_b, scale_c)
+    return y if out is None else out.copy_(y)  # type: ignore[no-any-return]

@@ -1,0 +1,56 @@
+"""The warm path: tuple, dict, launch. It is written out flat because each call and object costs host time."""
+
+import functools
+from typing import Any
+
+import torch
+
+from ..core.settings import reduces_fp32_precision
+from ..dispatch.state import make_plan, plans
+from .describe import adapt, describe, may_overlap
+
+_FP32 = torch.float32
+
+
+class NotInMemory(RuntimeError):
+    """A tensor's values are not simply those at its address: it is sparse, say, or inside `vmap`."""
+
+
+def run(
+    inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, out: Any
+) -> torch.Tensor:
+    """The product of plain tensors, below autograd. The key holds all that `describe` looks at."""
+    try:
+        key: Any = (
+            inp.shape, inp.stride(), inp.dtype, inp.device, inp.data_ptr() & 15,
+            weights.shape, weights.stride(), weights.dtype, weights.device, weights.data_ptr() & 15,
+            getattr(weights, "is_shuffled", False), otype, inp.dtype is _FP32 and _fp32_key(inp, weights),
+            None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() & 15),
+        )  # fmt: skip
+        if not (scale_a is scale_b is scale_c is out is None):
+            key = key, _scale_key(scale_a), _scale_key(scale_b), _scale_key(scale_c)
+            if out is not None:
+                key = key, out.shape, out.stride(), out.dtype, out.device, out.data_ptr() & 15
+        plan = plans.get(key)
+    except (RuntimeError, TypeError) as error:
+        raise NotInMemory(str(error)) from error
+    if plan is None:
+        call = describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
+        plan = make_plan(key, call, functools.partial(adapt, inp=inp, out=out))
+    if out is None:
+        return plan(inp, weights, bias, scale_a, scale_b, scale_c, None)
+    if may_overlap(out, inp, weights, bias, scale_a, scale_b, scale_c):
+        return out.copy_(run(inp, weights, bias, out.dtype, scale_a, scale_b, scale_c, None))  # type: ignore[no-any-return]
+    # Kernels write behind torch's back, and autograd must learn that a tensor it saved has changed.
+    torch.autograd.graph.increment_version(out)
+    return plan(inp, weights, bias, scale_a, scale_b, scale_c, out)
+
+
+def _fp32_key(inp: torch.Tensor, weights: torch.Tensor) -> bool:
+    if inp.is_neg() or weights.is_neg():  # as `z.conj().imag` is
+        raise RuntimeError("an operand's negation is still pending")
+    return inp.is_cuda and reduces_fp32_precision("cuda")
+
+
+def _scale_key(scale: torch.Tensor | None) -> Any:
+    return None if scale is None else (scale.numel(), scale.dtype, scale.device, scale.data_ptr() & 15)

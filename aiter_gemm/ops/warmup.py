@@ -1,0 +1,58 @@
+"""`tgemm.warmup`: pays for compilation and start-up before serving does."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..core.scratch import in_new_thread
+from ..dispatch import state
+from . import custom_op
+from .arguments import check_kinds
+from .describe import describe
+
+
+def warmup(
+    weights: Tensor,
+    bias: Tensor | None = None,
+    otype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_c: Tensor | None = None,
+    *,
+    m: int | Iterable[int] = 256,
+) -> None:
+    """Readies `mm` for these arguments and a dense input, for every M from 1 to `m`, or every M in `m`.
+
+    Each kernel that the range needs is compiled and run once. Call it before capturing graphs.
+    """
+    check_kinds(weights, weights, bias, otype, scale_a, scale_b, scale_c, None)
+    sizes = list(m) if isinstance(m, Iterable) else [m]
+    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"m is {m!r}; expected a positive integer, or several")
+    _, weights, bias = custom_op.autocast(weights, weights, bias)
+    k = weights.shape[-1] if weights.dim() else 0
+    single = describe(weights.new_empty((1, k)), weights, bias, otype, scale_a, scale_b, scale_c, None)
+    if weights.is_meta:
+        return
+    launched = set()
+    with torch.no_grad(), torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):
+        for size in sizes if isinstance(m, Iterable) else range(1, m + 1):
+            call = single._replace(problem=single.problem._replace(m=size), shape=(size, single.problem.n))
+            choice = state.select_and_report(call)
+            if choice.solution not in launched:
+                launched.add(choice.solution)
+                choice.plan(weights.new_zeros((size, k)), weights, bias, scale_a, scale_b, scale_c, None)
+        if weights.is_cuda:
+            # torch gives each thread a BLAS handle, and cannot create one during capture. A thread that
+            # ends hands its own back, ready for a new thread whose first product is captured.
+            _start_torch_blas(weights.device)
+            in_new_thread(lambda: _start_torch_blas(weights.device))
+
+
+def _start_torch_blas(place: torch.device) -> None:
+    with torch.cuda.device(place):
+        square = torch.zeros((16, 16), dtype=torch.float16, device=place)
+        torch.mm(square, square)
+        torch.addmm(square[0], square, square)
+        torch.cuda.current_stream().synchronize()

@@ -1,0 +1,1 @@
+"""Tuning tables and shape lists as data: read, layer, look up, write."""

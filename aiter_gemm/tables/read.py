@@ -1,0 +1,231 @@
+"""Tables and shape lists from files. Errors name the file, line, column and cause."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..core.device import Device
+from ..core.elements import ANY_FP8
+from ..core.errors import InputError
+from ..core.problem import Problem, Solution
+from . import cells
+from .rows import FORMAT_VERSION, OPERATIONS, Evidence, Row, Shape, Table
+from .text import KNOWN_KEYS, Sheet, column_key, read_sheet
+
+T = TypeVar("T")
+_REQUIRED: Any = object()
+_KIND_COLUMNS = (
+    "format", "op", "B", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe", "amajor", "bmajor", "tf32",
+    "accumulate", "bpreshuffle", "lda", "ldb",
+)  # fmt: skip
+_DEVICE_COLUMNS = ("gfx", "cu_num", "device")
+_SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver")
+_COUNT_KEYS = ("calls", "count")
+
+
+class _BadRow(Exception):
+    pass
+
+
+class _Parser:
+    """Rows repeat most of their cells, so each group of columns is parsed once for each distinct spelling."""
+
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet = sheet
+        self.width = len(sheet.header)
+        self.positions: dict[str, int] = {}
+        self.extras: list[tuple[str, int]] = []
+        for position, title in enumerate(sheet.header):
+            name = KNOWN_KEYS.get(column_key(title))
+            if name in self.positions:
+                raise InputError(f"{sheet.file}:{sheet.header_line}: the header has column {name} twice")
+            if name is not None:
+                self.positions[name] = position
+                continue
+            title = cells.text(title)
+            while any(title == taken for taken, _ in self.extras) or not title:
+                title = f"{title or 'unnamed'}_{position + 1}"
+            self.extras.append((title, position))
+        self._last_needed = max(self.positions.values())
+        self._sizes, self._evidence = self._getter(("M", "N", "K")), self._getter(Evidence._fields)
+        self._groups = {
+            parse.__name__: (self._getter(columns), parse, dict[Any, Any]())
+            for columns, parse in (
+                (_KIND_COLUMNS, self._kind),
+                ((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind),
+                (_SOLUTION_COLUMNS, self._solution),
+            )
+        }
+
+    def _getter(self, columns: Iterable[str]) -> Callable[[list[str]], Any]:
+        # Absent columns read the empty cell that `each` appends.
+        return itemgetter(*(self.positions.get(name, self.width) for name in columns))
+
+    def _group(self, name: str, row: list[str]) -> Any:
+        getter, parse, seen = self._groups[name]
+        spelling = getter(row)
+        if spelling not in seen:
+            seen[spelling] = parse(row)
+        return seen[spelling]
+
+    def each(self, parse: Callable[[list[str], int], T], errors: list[str]) -> Iterator[T]:
+        for line, row in self.sheet.rows:
+            try:
+                if len(row) != self.width:
+                    if len(row) <= self._last_needed or any(map(str.strip, row[self.width :])):
+                        raise _BadRow(f"{len(row)} cells where the header has {self.width}")
+                    row = (row + [""] * self.width)[: self.width]
+                row.append("")
+                yield parse(row, line)
+            except _BadRow as error:
+                errors.append(f"{self.sheet.file}:{line}: {error}")
+
+    def _cell(self, row: list[str], column: str, parse: Callable[[str], T], default: T = _REQUIRED) -> T:
+        cell = row[self.positions.get(column, self.width)]
+        if default is not _REQUIRED and cells.is_missing(cell):
+            return default
+        try:
+            if not cell.strip():
+                raise ValueError("expected a value")
+            return parse(cell)
+        except ValueError as error:
+            raise _BadRow(f"column {column} is {cell.strip()[:80]!r}; {error}") from None
+
+    def _integer(self, row: list[str], column: str, low: int, default: Any = _REQUIRED) -> Any:
+        return self._cell(row, column, lambda cell: cells.integer(cell, self.sheet.delimiter, low), default)
+
+    def _mnk(self, row: list[str]) -> tuple[int, int, int]:
+        m, n, k = self._sizes(row)
+        digits = m + n + k
+        if digits.isascii() and digits.isdigit() and len(digits) < 19 and m and n and k:
+            sizes = int(m), int(n), int(k)
+            if all(sizes):
+                return sizes
+        return self._integer(row, "M", 1), self._integer(row, "N", 1), self._integer(row, "K", 1)
+
+    def _kind(self, row: list[str]) -> Shape:
+        """The shape, less its sizes."""
+        version = self._integer(row, "format", 1, FORMAT_VERSION)
+        if version > FORMAT_VERSION:
+            raise _BadRow(f"column format is {version}, but this release reads only {FORMAT_VERSION}; upgrade")
+        dtype = self._cell(row, "dtype", cells.dtype, "bf16")
+        is_8_bit = dtype not in ("bf16", "fp16", "fp32")
+        bias, scaled, tf32, accumulate, preshuffled = (
+            self._cell(row, name, cells.boolean, False)
+            for name in ("bias", "scaleAB", "tf32", "accumulate", "bpreshuffle")
+        )
+        a_major, b_major = (
+            self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), "k") for name in ("amajor", "bmajor")
+        )
+        scaled = scaled or dtype == ANY_FP8 or dtype.startswith(("e4m3", "e5m2"))
+        problem = Problem(
+            0, 0, 0, dtype,
+            wdtype=self._cell(row, "wdtype", cells.dtype, dtype),
+            outdtype=self._cell(row, "outdtype", cells.dtype, "bf16" if is_8_bit else dtype),
+            scale=self._cell(row, "recipe", cells.recipe, "tensor" if scaled else "none"),
+            op=self._cell(row, "op", lambda cell: cells.one_of(cell, OPERATIONS), "gemm"),
+            batch=self._integer(row, "B", 1, 1),
+            bias=bias, a_major=a_major, b_major=b_major, tf32=tf32 and dtype == "fp32",
+            accumulate=accumulate, preshuffled=preshuffled,
+        )  # fmt: skip
+        return Shape(problem, self._integer(row, "lda", 0, 0), self._integer(row, "ldb", 0, 0))
+
+    def _device_and_kind(self, row: list[str]) -> tuple[Device, tuple[Any, ...], int, int]:
+        kind = self._kind(row)
+        arch = self._cell(row, "gfx", cells.text).lower().split(":")[0]
+        name = " ".join(self._cell(row, "device", cells.text, "").split())
+        return (
+            Device(arch, self._integer(row, "cu_num", 1), name),
+            kind.problem.on(arch)[3:],
+            kind.lda,
+            kind.ldb,
+        )
+
+    def _solution(self, row: list[str]) -> tuple[Solution, str]:
+        params: dict[str, int] = self._cell(row, "params", cells.parameters, {})
+        if (index := self._integer(row, "solidx", -(2**31), None)) is not None:
+            params["solidx"] = index
+        backend = self._cell(row, "libtype", cells.text).lower()
+        kernel = self._cell(row, "kernelName", cells.text, "default")
+        return Solution(backend, kernel, tuple(sorted(params.items()))), self._cell(row, "libver", cells.text, "")
+
+    def _measurements(self, row: list[str]) -> Evidence:
+        try:
+            values = [float(cell) if cell else None for cell in self._evidence(row)]
+            return Evidence._make([value if value == value else None for value in values])
+        except ValueError:
+            parse = functools.partial(cells.measurement, delimiter=self.sheet.delimiter)
+            return Evidence._make([self._cell(row, name, parse, None) for name in Evidence._fields])
+
+    def row(self, row: list[str], line: int) -> Row:
+        device, kind, lda, ldb = self._group("_device_and_kind", row)
+        solution, libver = self._group("_solution", row)
+        extras = tuple((title, cells.text(row[at])) for title, at in self.extras if row[at]) if self.extras else ()
+        problem = Problem._make(self._mnk(row) + kind)
+        return Row(
+            device,
+            problem,
+            solution,
+            libver,
+            self._measurements(row),
+            lda,
+            ldb,
+            extras,
+            self.sheet.file,
+            line,
+        )
+
+    def shape(self, row: list[str], line: int) -> Shape:
+        kind = self._group("_kind", row)
+        problem = Problem._make(self._mnk(row) + kind.problem[3:])
+        strides = []
+        for column, stride, major, rows in (
+            ("lda", kind.lda, problem.a_major, problem.m),
+            ("ldb", kind.ldb, problem.b_major, problem.n),
+        ):
+            dense = problem.k if major == "k" else rows
+            if 0 < stride < dense:
+                raise _BadRow(f"column {column} is {stride}; expected at least {dense}, or nothing")
+            strides.append(0 if stride == dense else stride)
+        return Shape(problem, strides[0], strides[1], self._integer(row, "calls", 0, 1))
+
+
+def read_table(path: Path) -> Table:
+    """Every row that can be read, and an error for each that cannot. Raises if the whole file is unusable."""
+    sheet = read_sheet(path)
+    parser = _Parser(sheet)
+    if missing := [name for name in ("gfx", "cu_num", "libtype") if name not in parser.positions]:
+        raise InputError(
+            f"{path}:{sheet.header_line}: not a tuning table, as the header lacks {', '.join(missing)}; "
+            "`aiter-gemm tune` makes a table from a shape list"
+        )
+    errors: list[str] = []
+    rows = list(parser.each(parser.row, errors))
+    filled = {title for row in rows for title, _ in row.extras}
+    titles = [title for title, position in parser.extras if sheet.header[position] or title in filled]
+    return Table(str(path), rows, errors, sheet.notes, titles)
+
+
+def read_whole_table(path: Path) -> Table:
+    table = read_table(path)
+    _refuse(table.errors)
+    return table
+
+
+def read_shapes(path: Path) -> list[Shape]:
+    parser = _Parser(read_sheet(path))
+    for title, position in parser.extras:
+        if column_key(title) in _COUNT_KEYS:
+            parser.positions.setdefault("calls", position)
+    errors: list[str] = []
+    shapes = list(parser.each(parser.shape, errors))
+    _refuse(errors)
+    return shapes
+
+
+def _refuse(errors: list[str]) -> None:
+    if errors:
+        more = [f"and {len(errors) - 10} more"] if len(errors) > 10 else []
+        raise InputError("\n".join(errors[:10] + more))

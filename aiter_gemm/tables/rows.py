@@ -1,0 +1,62 @@
+"""What a table and a shape list hold, and the columns of format version 1."""
+
+from typing import NamedTuple
+
+from ..core.device import Device
+from ..core.problem import Problem, Solution
+
+FORMAT_VERSION = 1
+COLUMNS = (
+    "format", "gfx", "cu_num", "device",
+    "op", "B", "M", "N", "K", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe",
+    "amajor", "bmajor", "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
+    "libtype", "kernelName", "solidx", "params", "libver",
+    "us", "torch_us", "err", "tflops", "bw",
+)  # fmt: skip
+OPERATIONS = ("gemm", "m_grouped_contiguous", "m_grouped_psum", "m_grouped_masked", "k_grouped", "awq")
+
+
+class Shape(NamedTuple):
+    """A problem to tune, with what is known about how a model meets it."""
+
+    problem: Problem
+    lda: int = 0  # the stride between rows of A (columns, if it is MN-major); 0 when it is dense
+    ldb: int = 0
+    calls: int = 1
+
+
+class Evidence(NamedTuple):
+    us: float | None = None
+    torch_us: float | None = None
+    err: float | None = None  # the worst element's error, as a share of the error allowed
+    tflops: float | None = None
+    bw: float | None = None  # GB/s
+
+
+class Row(NamedTuple):
+    device: Device
+    problem: Problem
+    solution: Solution
+    libver: str = ""
+    evidence: Evidence = Evidence()
+    lda: int = 0
+    ldb: int = 0
+    extras: tuple[tuple[str, str], ...] = ()  # cells of the columns that this version does not know
+    file: str = ""
+    line: int = 0
+
+    @property
+    def key(self) -> tuple[Device, Problem]:
+        return self.device, self.problem
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Table(NamedTuple):
+    file: str
+    rows: list[Row]
+    errors: list[str]  # one for each row that could not be read
+    notes: list[str]  # title and comment lines
+    extra_columns: list[str]

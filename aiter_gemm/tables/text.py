@@ -1,0 +1,146 @@
+"""From the bytes of a CSV file, however it was saved, to a header and numbered rows of cells."""
+
+import codecs
+import csv
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.errors import InputError
+from .rows import COLUMNS
+
+MAX_BYTES = 256 << 20
+MAX_ROWS = 1_000_000
+_HEADER_WITHIN = 1000  # lines
+_DELIMITERS = ",;\t|"
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
+)  # fmt: skip
+
+
+class Sheet(NamedTuple):
+    file: str
+    delimiter: str
+    header: list[str]
+    header_line: int
+    rows: Iterator[tuple[int, list[str]]]  # line number and cells
+    notes: list[str]  # grows as `rows` is read
+
+
+def column_key(name: str) -> str:
+    """A header cell without its case, spaces or punctuation between words."""
+    return re.sub(r"[\s_\-\ufeff]", "", name).lower()
+
+
+KNOWN_KEYS = {column_key(name): name for name in COLUMNS}
+
+
+def read_sheet(path: Path) -> Sheet:
+    lines = _read_text(path).split("\n")
+    if len(lines) > MAX_ROWS + _HEADER_WITHIN:
+        raise _too_many_rows(path)
+    position, delimiter, header = _find_header(path, lines)
+    if len(lines) - lines.count("") - position - 1 > MAX_ROWS:
+        raise _too_many_rows(path)
+    notes = [note for line in lines[:position] if (note := _note(line, delimiter))]
+    rows = _rows(path, lines, position + 1, delimiter, header, notes)
+    return Sheet(str(path), delimiter, header, position + 1, rows, notes)
+
+
+def _too_many_rows(path: Path) -> InputError:
+    return InputError(f"{path}: more than {MAX_ROWS:,} rows; split the file")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            # A pipe has no size, so the read is bounded as well.
+            too_large = path.stat().st_size > MAX_BYTES
+            data = b"" if too_large else file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from None
+    if too_large or len(data) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB; split the file")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
+    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8-sig":
+            raise InputError(f"{path}: not valid {encoding} at byte {error.start}") from None
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: this is not a text file")
+    # Lines can end in two returns when a file has been converted twice, and in Ctrl-Z on old systems.
+    return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a")) if "\r" in text or text.endswith("\x1a") else text
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    near_miss = ""
+    for position, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in () if line.lstrip().startswith("#") else _DELIMITERS:
+            cells = _split(line, delimiter)
+            missing = sorted({"m", "n", "k"} - {column_key(cell) for cell in cells})
+            if not missing:
+                return position, delimiter, [cell.strip() for cell in cells]
+            if len(missing) == 1 and not near_miss:
+                near_miss = f"{path}:{position + 1}: the header has no column {missing[0].upper()}"
+    if not any(line.strip() for line in lines):
+        raise InputError(f"{path}: the file is empty; expected a header with the columns M, N and K")
+    raise InputError(near_miss or f"{path}: found no header with the columns M, N and K")
+
+
+def _note(line: str, delimiter: str) -> str:
+    """The text of a title or comment, less the quotes and empty cells that a spreadsheet adds."""
+    text = line.strip().rstrip(delimiter + " ")
+    if text.startswith('"'):
+        text = delimiter.join(_split(text, delimiter)).rstrip(delimiter)
+    return "" if re.fullmatch(r"sep=.?", text, re.IGNORECASE) else text.lstrip("#").strip()
+
+
+def _rows(
+    path: Path, lines: list[str], start: int, delimiter: str, header: list[str], notes: list[str]
+) -> Iterator[tuple[int, list[str]]]:
+    number = start
+    between_rows = True
+
+    def without_comments() -> Iterator[str]:
+        nonlocal number, between_rows
+        for line in lines[start:]:
+            number += 1
+            # Comments are set aside before parsing, because a quote in one would swallow the rows below.
+            if between_rows and line.lstrip(' \t"').startswith("#") and not is_row(line):
+                notes.extend(filter(None, [_note(line, delimiter)]))
+            else:
+                between_rows = False
+                yield line + "\n"
+
+    def is_row(line: str) -> bool:
+        """A first cell such as "#3" in a column of the user's own does not make a comment."""
+        cells = _split(line, delimiter)
+        return first_is_free and len(cells) == len(header) and all(cells[i].strip()[:1].isdigit() for i in sizes)
+
+    keys = [column_key(cell) for cell in header]
+    sizes = [keys.index(name) for name in "mnk"]
+    first_is_free = keys[0] not in KNOWN_KEYS
+    try:
+        for cells in csv.reader(without_comments(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            between_rows = True
+            # Files that were joined end to end repeat their header.
+            repeated = len(cells) > sizes[0] and cells[sizes[0]][:1] > "9" and list(map(column_key, cells)) == keys
+            if not repeated and any(map(str.strip, cells)):
+                yield number, cells
+    except csv.Error as error:
+        raise InputError(f"{path}:{number}: {error}; is a quote left open?") from None

@@ -1,0 +1,112 @@
+"""Tables and shape lists to files. A reader sees the old table or the new one, never a part."""
+
+import csv
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from ..core.errors import InputError
+from ..core.problem import Problem
+from .cells import DTYPE_CELLS, as_text
+from .read import read_whole_table
+from .rows import COLUMNS, FORMAT_VERSION, Row, Shape, Table
+
+_ALWAYS_LISTED = ("M", "N", "K", "bias", "dtype", "outdtype", "scaleAB")
+
+
+def _problem_cells(problem: Problem, lda: int, ldb: int) -> dict[str, Any]:
+    return {
+        "M": problem.m, "N": problem.n, "K": problem.k, "bias": problem.bias,
+        "dtype": DTYPE_CELLS[problem.dtype], "outdtype": DTYPE_CELLS[problem.outdtype],
+        "scaleAB": problem.scale != "none", "op": problem.op, "B": problem.batch,
+        "wdtype": DTYPE_CELLS[problem.wdtype] if problem.wdtype != problem.dtype else "",
+        "recipe": "" if problem.scale in ("none", "tensor") else problem.scale,
+        "amajor": problem.a_major, "bmajor": problem.b_major, "tf32": problem.tf32,
+        "accumulate": problem.accumulate, "bpreshuffle": problem.preshuffled, "lda": lda or "", "ldb": ldb or "",
+    }  # fmt: skip
+
+
+def _row_cells(row: Row) -> dict[str, Any]:
+    params = dict(row.solution.params)
+    return {
+        **dict(row.extras),
+        "format": FORMAT_VERSION, "gfx": row.device.arch, "cu_num": row.device.cu_num, "device": row.device.name,
+        **_problem_cells(row.problem, row.lda, row.ldb),
+        "libtype": row.solution.backend, "kernelName": row.solution.kernel, "solidx": params.pop("solidx", ""),
+        "params": " ".join(f"{name}={value}" for name, value in params.items()), "libver": row.libver,
+        **{name: "" if value is None else value for name, value in row.evidence._asdict().items()},
+    }  # fmt: skip
+
+
+def _csv(columns: Sequence[str], records: Iterable[dict[str, Any]], notes: Iterable[str] = ()) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([f"# {note}"] for note in notes)
+    writer.writerow(map(as_text, columns))
+    writer.writerows([as_text(str(record.get(name, ""))) for name in columns] for record in records)
+    return text.getvalue()
+
+
+def shapes_text(shapes: Iterable[Shape]) -> str:
+    """A shape list with the usual columns, and any other that some shape needs."""
+    usual = {**_problem_cells(Problem(1, 1, 1), 0, 0), "calls": 1}
+    records = [{**_problem_cells(shape.problem, shape.lda, shape.ldb), "calls": shape.calls} for shape in shapes]
+    columns = [name for name in usual if name in _ALWAYS_LISTED or any(each[name] != usual[name] for each in records)]
+    return _csv(columns, records)
+
+
+def table_text(table: Table) -> str:
+    """Sorted with M last, so that the rows for one weight stand together and diffs stay small."""
+    rows = sorted(table.rows, key=lambda row: (row.device, row.problem[3:], row.problem[1:3], row.problem.m))
+    return _csv([*COLUMNS, *table.extra_columns], map(_row_cells, rows), table.notes)
+
+
+def merge(tables: Sequence[Table]) -> Table:
+    """For each key the first table's row, as in serving. Other rows for it lend cells of unknown columns."""
+    rows: dict[Any, Row] = {}
+    for table in tables:
+        for row in table.rows:
+            kept = rows.setdefault(row.key, row)
+            if kept is not row and row.extras:
+                rows[row.key] = kept._replace(extras=tuple((dict(row.extras) | dict(kept.extras)).items()))
+    notes = list(dict.fromkeys(note for table in tables for note in table.notes))
+    columns = list(dict.fromkeys(name for table in tables for name in table.extra_columns))
+    return Table("", list(rows.values()), [], notes, columns)
+
+
+def read_existing(path: Path) -> Table:
+    """The table that a write to `path` would add to."""
+    if path.exists() and (path.is_dir() or path.stat().st_size):
+        return read_whole_table(path)
+    return Table(str(path), [], [], [], [])
+
+
+def update_table(path: Path, new: Table) -> None:
+    """Adds rows to the table at `path`, replacing those with the same key and keeping everything else."""
+    target = path.resolve()
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_name(f".{target.name}.lock")):
+            old = read_existing(path)
+            keys = {row.key for row in new.rows}
+            merged = merge([new, old._replace(rows=[row for row in old.rows if row.key in keys])])
+            untouched = [row for row in old.rows if row.key not in keys]
+            with temporary.open("w", encoding="utf-8", newline="") as file:
+                file.write(table_text(merged._replace(rows=merged.rows + untouched)))
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, temporary)
+            temporary.replace(target)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the table ({error.strerror or error})") from None
+    finally:
+        if os.path.exists(temporary):
+            temporary.unlink()

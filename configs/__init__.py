@@ -1,0 +1,1 @@
+"""Shipped data: measured tables in `tables/`, shape lists in `suites/`."""

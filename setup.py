@@ -1,0 +1,12 @@
+"""Installs the top-level `configs` and `tuner` folders inside the one package, `aiter_gemm`."""
+
+from setuptools import find_packages, setup
+
+MOUNTED = {"aiter_gemm.configs": "configs", "aiter_gemm.tuner": "tuner"}
+
+setup(
+    packages=[*find_packages(include=["aiter_gemm", "aiter_gemm.*"]), *MOUNTED],
+    package_dir={"aiter_gemm": "aiter_gemm", **MOUNTED},
+    package_data={"aiter_gemm": ["py.typed"], "aiter_gemm.configs": ["suites/*.csv", "tables/*.csv"]},
+    include_package_data=False,
+)
