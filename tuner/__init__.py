@@ -1,0 +1,1 @@
+"""The `aiter-gemm` command: the offline tuner, the benchmark and the table tools."""

@@ -1,0 +1,56 @@
+"""Terminal output. Results go to stdout and everything else to stderr; no text is read as markup."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from aiter_gemm.core.errors import InputError
+
+errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: object) -> str:
+    """Control characters from a user's file must not drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
+
+
+def say(message: object) -> None:
+    errors.print(printable(message))
+
+
+def show(message: object) -> None:
+    print(printable(message), flush=True)
+
+
+def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A column whose name starts with ">" is right-aligned."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for name in columns:
+        table.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    show(f"\n{title}")
+    # Wide, because a figure that is cut short is worse than a line that wraps.
+    Console(markup=False, highlight=False, emoji=False, width=400).print(table)
+
+
+def geometric_mean(values: Sequence[float]) -> float:
+    return math.exp(sum(map(math.log, values)) / len(values))
+
+
+def require_writable(path: Path, option: str) -> None:
+    """Finds out before the work is done, and not after. Missing folders are created."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{option} {path}: cannot create its folder ({error.strerror})") from None
+    if path.is_dir():
+        raise InputError(f"{option} {path}: this is a folder; expected a file")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{option} {path}: permission denied")

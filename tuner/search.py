@@ -1,0 +1,158 @@
+"""Tunes one shape, inside a worker: check each candidate, time it, then race the best against torch."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.call import Call
+from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.dispatch.select import default_backend
+from aiter_gemm.ops.describe import describe
+from aiter_gemm.tables.rows import Evidence, Row, Shape
+from aiter_gemm.testing import linear
+from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.timer import Product, ratios, timer_for
+
+from .baseline import plan_product
+from .machine import lacks_memory
+
+MIN_GAIN = 1.02
+_SCREENING_ROUNDS = 3
+_FINALISTS = 5
+_FINAL_ROUNDS = 16
+
+
+class Trial(NamedTuple):
+    solution: Solution
+    verdict: str  # "ok", "declined", "wrong", "failed", "crashed" or "hung"
+    detail: str = ""
+    us: float = float("inf")
+    err: float | None = None
+
+
+class Running(NamedTuple):
+    """Says what is to blame if the worker dies or falls silent now."""
+
+    solution: Solution | None
+
+
+class Skipped(NamedTuple):
+    reason: str
+
+
+def beats_noise(gains: Sequence[float]) -> bool:
+    """Whether per-round ratios show `MIN_GAIN` even after two standard errors are taken off their median."""
+    middle = statistics.median(gains)
+    # The median absolute deviation, scaled to a normal distribution, ignores the odd disturbed round.
+    deviation = 1.4826 * statistics.median(abs(gain - middle) for gain in gains)
+    return middle - 2 * 1.2533 * deviation / len(gains) ** 0.5 >= MIN_GAIN
+
+
+def search(
+    shape: Shape, place: torch.device, backends: Sequence[Backend], known: dict[Solution, Trial]
+) -> Iterator[Running | Trial | Skipped | Row]:
+    """Ends with a `Row` or `Skipped`. Candidates in `known` were tried before a restart."""
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    if reason := lacks_memory(shape, place):
+        yield Skipped(reason)
+        return
+    try:
+        with linear.torch_precision(shape.problem):
+            yield from _Search(shape, place, backends).run(dict(known))
+    except torch.OutOfMemoryError:
+        yield Skipped("it cannot fit in memory")
+
+
+class _Search:
+    def __init__(self, shape: Shape, place: torch.device, backends: Sequence[Backend]) -> None:
+        self.shape = shape
+        self.inputs = linear.make_inputs(shape, place)
+        self.call = describe(*self.inputs, None)
+        self.expected = linear.reference(self.inputs, shape.problem.tf32)
+        self.timer = timer_for(self.inputs.weights, linear.flops(shape.problem))
+        incumbent = default_backend(self.call)
+        self.baseline = incumbent.default(self.call)
+        self.challengers = [backend for backend in backends if backend.declines(self.call) is None]
+        self.backends = {backend.name: backend for backend in (incumbent, *self.challengers)}
+
+    def run(self, trials: dict[Solution, Trial]) -> Iterator[Running | Trial | Skipped | Row]:
+        for solution in self._candidates():
+            if solution not in trials:
+                yield Running(solution)
+                trials[solution] = self._try(solution)
+                yield trials[solution]
+        passed = sorted((trial for trial in trials.values() if trial.verdict == "ok"), key=lambda trial: trial.us)
+        if not passed:
+            yield Skipped("no candidate gave the right answer")
+            return
+        # Even a torch that fails the check is timed, so that the row can say what being right costs.
+        torch_runs = trials[self.baseline].verdict in ("ok", "wrong")
+        entrants = list(dict.fromkeys([self.baseline] * torch_runs + [trial.solution for trial in passed[:_FINALISTS]]))
+        loaded = []
+        for solution in entrants:
+            yield Running(solution)
+            loaded.append(self.timer.load(self._product(solution, self.call)))
+        yield Running(None)
+        times = dict(zip(entrants, self.timer.race(loaded, _FINAL_ROUNDS), strict=True))
+        yield self._judge(trials, times)
+
+    def _candidates(self) -> Iterator[Solution]:
+        yield self.baseline
+        for backend in self.challengers:
+            try:
+                yield from backend.candidates(self.call)
+            except Declined:
+                continue
+
+    def _product(self, solution: Solution, call: Call, out: torch.Tensor | None = None) -> Product:
+        return plan_product(self.backends[solution.backend].prepare(call, solution), self.inputs, out)
+
+    def _try(self, solution: Solution) -> Trial:
+        call, weights = self.call, self.inputs.weights
+        try:
+            # Memory that torch hands out may still hold the last candidate's right answer.
+            out = poisoned(call.shape, call.y.dtype, call.place)
+            self._product(solution, call._replace(has_out=True), out)(weights)
+            product = self._product(solution, call)
+            result = product(weights)
+            err = max(self.expected.error(out), self.expected.error(result))
+            if err > 1:
+                return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
+            if not same_bits(result, product(weights)):
+                return Trial(solution, "wrong", "two runs gave different bits", err=err)
+            us = statistics.median(self.timer.race([self.timer.load(product)], _SCREENING_ROUNDS)[0])
+            return Trial(solution, "ok", us=us, err=err)
+        except Declined as error:
+            return Trial(solution, "declined", str(error))
+        except Exception as error:
+            if call.place.type == "cuda":
+                torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
+            return Trial(solution, "failed", summary(error))
+
+    def _judge(self, trials: dict[Solution, Trial], times: dict[Solution, list[float]]) -> Row:
+        reference = next(iter(times.values()))
+        gains = {solution: ratios(reference, each) for solution, each in times.items()}
+        eligible = [solution for solution in times if trials[solution].verdict == "ok"]
+        if self.baseline in eligible:
+            eligible = [each for each in eligible if each == self.baseline or beats_noise(gains[each])]
+        winner = max(eligible, key=lambda solution: statistics.median(gains[solution]))
+        problem, device = self.shape.problem, self.call.device
+        us = statistics.median(reference) / statistics.median(gains[winner])
+        evidence = Evidence(
+            us=round(us, 2),
+            torch_us=round(statistics.median(reference), 2) if self.baseline in times else None,
+            err=round(trials[winner].err or 0.0, 2),
+            tflops=round(linear.flops(problem) / us / 1e6, 2),
+            bw=round(linear.bytes_moved(problem) / us / 1e3, 1),
+        )
+        version = self.backends[winner.backend].version(device)
+        return Row(device, problem, winner, version, evidence, self.shape.lda, self.shape.ldb)
+
+
+def summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"

@@ -1,0 +1,88 @@
+"""`aiter-gemm table check` and `table merge`."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.errors import Declined
+from aiter_gemm.dispatch.select import prepare, staleness
+from aiter_gemm.tables.index import is_same_card
+from aiter_gemm.tables.read import read_table, read_whole_table
+from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.tables.write import merge, table_text, update_table
+from aiter_gemm.testing import linear
+
+from .output import require_writable, say, show
+
+
+def check(files: Sequence[Path], place: torch.device) -> bool:
+    """Names each row that is bad, stale, declined or for another card. Returns whether none is at fault."""
+    device = identify(place)
+    first_with_key: dict[object, Row] = {}
+    clean = True
+    for table in map(read_table, files):
+        faults = list(table.errors)
+        foreign: dict[Device, list[int]] = {}
+        for row in table.rows:
+            first = first_with_key.setdefault(row.key, row)
+            if first is not row and first.file == row.file:
+                faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
+            elif first is not row:
+                show(f"{row.where}: note: {first.where} has the same key, and wins")
+            if fault := _fault(row, device, place):
+                faults.append(f"{row.where}: {fault}")
+            if not is_same_card(row.device, device):
+                foreign.setdefault(row.device, []).append(row.line)
+        for fault in faults:
+            show(fault)
+        for other, lines in foreign.items():
+            use = "used only where this card has no row" if other.arch == device.arch else "not used here"
+            show(f"{table.file}:{_spans(lines)}: note: tuned for {other}, not {device}; {use}")
+        backends = Counter(row.solution.backend for row in table.rows)
+        counts = "".join(f", {count} {name}" for name, count in backends.most_common())
+        show(f"{table.file}: {len(table.rows)} rows{counts}; {len(faults) or 'no'} faults")
+        clean = clean and not faults
+    return clean
+
+
+def _fault(row: Row, device: Device, place: torch.device) -> str | None:
+    applies = row.device.arch == device.arch
+    if reason := staleness(row, device if applies else None):
+        return f"stale: {reason}"
+    if not applies:
+        return None
+    try:
+        if reason := linear.unsupported(row.problem, place):
+            raise Declined(reason)
+        call = linear.call_for(Shape(row.problem, row.lda, row.ldb), place)
+        prepare(BACKENDS[row.solution.backend], call, row.solution)
+    except Declined as error:
+        return f"declined: {error}"
+    return None
+
+
+def _spans(lines: Sequence[int]) -> str:
+    """Rising line numbers in the form "2-5,9"."""
+    runs: list[list[int]] = []
+    for line in lines:
+        if runs and runs[-1][-1] == line - 1:
+            runs[-1][1:] = [line]
+        else:
+            runs.append([line])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def merge_files(files: Sequence[Path], target: Path | None) -> None:
+    tables = [read_whole_table(path) for path in files]
+    merged = merge(tables)
+    if target is None:
+        print(table_text(merged), end="")
+    else:
+        require_writable(target, "--output")
+        update_table(target, merged)
+    shadowed = sum(len(table.rows) for table in tables) - len(merged.rows)
+    say(f"Merged {len(merged.rows)} rows; {shadowed} more had the key of an earlier row.")

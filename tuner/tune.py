@@ -1,0 +1,149 @@
+"""`aiter-gemm tune`: what to tune, saving as it goes, and the report."""
+
+import contextlib
+import csv
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.dispatch.select import staleness
+from aiter_gemm.tables import sources
+from aiter_gemm.tables.cells import as_text
+from aiter_gemm.tables.rows import Row, Shape, Table
+from aiter_gemm.tables.write import read_existing, update_table
+from aiter_gemm.testing import linear
+
+from . import output
+from .output import say, show
+from .schedule import Compiled, Finished, tune_shapes
+from .shapes import for_device
+
+
+def default_table(device: Device) -> Path:
+    name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_")
+    return sources.user_folder() / f"{name}.csv"
+
+
+def tune(
+    shapes: Sequence[Shape],
+    places: Sequence[torch.device],
+    backends: Sequence[Backend],
+    table: Path,
+    *,
+    again: bool = False,
+    timeout: float = 120,
+    profile: Path | None = None,
+) -> bool:
+    """Returns whether every shape now has a row."""
+    started = time.monotonic()
+    device = identify(places[0])
+    shapes = for_device(shapes, device.arch)
+    existing = read_existing(table).rows
+    output.require_writable(table, "the table")
+    # Of two rows with one key, serving takes the first.
+    saved = {row.problem: row for row in reversed(existing) if row.device == device and not staleness(row, device)}
+    rows = {} if again else {shape.problem: saved[shape.problem] for shape in shapes if shape.problem in saved}
+    if rows:
+        say(f"{len(rows)} of {len(shapes)} shapes are already in {table}; pass --all to tune them again.")
+    wanted = []
+    for shape in shapes:
+        if reason := linear.unsupported(shape.problem, places[0]):
+            say(f"Skipped {shape.problem}: {reason}")
+        elif shape.problem not in rows:
+            wanted.append(shape)
+    if wanted:
+        say(f"Tuning {len(wanted)} shapes on {len(places)} x {device}")
+
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(*columns, console=output.errors, transient=True, disable=not output.errors.is_terminal)
+    bar, done = progress.add_task("Tuning", total=len(wanted)), 0
+    try:
+        with progress, contextlib.closing(tune_shapes(wanted, places, backends, timeout)) as events:
+            for event in events:
+                if isinstance(event, Compiled):
+                    progress.update(bar, description=f"Tuning ({event.done} of {event.known} kernels compiled)")
+                    continue
+                if isinstance(event.outcome, Row):
+                    update_table(table, Table("", [event.outcome], [], [], []))
+                    rows[event.shape.problem] = event.outcome
+                if profile is not None:
+                    _append_profile(profile, device, event)
+                done += 1
+                _report(f"[{done}/{len(wanted)}]", event)
+                progress.advance(bar)
+    except KeyboardInterrupt:
+        say(f"Interrupted. Finished shapes are saved in {table}; tune again without --all to do the rest.")
+        raise
+    if rows:
+        _show_gains(device, [(shape, rows[shape.problem]) for shape in shapes if shape.problem in rows])
+        show(f"{len(rows)} of {len(shapes)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
+        if table.resolve().parent != sources.user_folder().resolve():
+            say("To serve from it, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
+    return len(rows) == len(shapes)
+
+
+def _gain(row: Row) -> float | None:
+    us, torch_us = row.evidence.us, row.evidence.torch_us
+    return torch_us / us if us and torch_us and 0 < us < float("inf") and 0 < torch_us < float("inf") else None
+
+
+def _report(position: str, finished: Finished) -> None:
+    problem, outcome = finished.shape.problem, finished.outcome
+    for trial in finished.trials:
+        if trial.verdict not in ("ok", "declined"):
+            say(f"  {problem}: rejected {trial.solution} ({trial.verdict}: {trial.detail})")
+    if isinstance(outcome, Row):
+        gain = _gain(outcome)
+        say(
+            f"{position} {problem}: {outcome.solution.backend} {outcome.solution.kernel}, {outcome.evidence.us} us"
+            f"{f', {gain:.2f}x torch' if gain else ''} ({len(finished.trials)} candidates)"
+        )
+    else:
+        say(f"{position} Skipped {problem}: {outcome.reason}")
+
+
+def _append_profile(path: Path, device: Device, finished: Finished) -> None:
+    with path.open("a", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        if not file.seekable() or file.tell() == 0:
+            writer.writerow(["device", "problem", "solution", "verdict", "us", "err", "detail"])
+        for trial in finished.trials:
+            us = f"{trial.us:.2f}" if trial.verdict == "ok" else ""
+            err = "" if trial.err is None else f"{trial.err:.2f}"
+            cells = (
+                device.name,
+                finished.shape.problem,
+                trial.solution,
+                trial.verdict,
+                us,
+                err,
+                trial.detail,
+            )
+            writer.writerow(as_text(str(cell)) for cell in cells)
+
+
+def _show_gains(device: Device, tuned: Sequence[tuple[Shape, Row]]) -> None:
+    output.show_table(
+        f"Gains on {device}",
+        ("shape (MxNxK)", ">calls", ">torch us", ">tuned us", ">gain", "back end"),
+        (
+            (
+                str(shape.problem), str(shape.calls),
+                *("" if us is None else f"{us:.2f}" for us in (row.evidence.torch_us, row.evidence.us)),
+                f"{gain:.2f}x" if (gain := _gain(row)) else "", f"{row.solution.backend} {row.solution.kernel}",
+            )
+            for shape, row in tuned
+        ),
+    )  # fmt: skip
+    timed = [(shape.calls * (row.evidence.us or 0.0), gain) for shape, row in tuned if (gain := _gain(row))]
+    if total := sum(us for us, _ in timed):
+        show(
+            f"Geometric mean {output.geometric_mean([gain for _, gain in timed]):.2f}x; "
+            f"{sum(us * gain for us, gain in timed) / total:.2f}x in total time, weighted by calls."
+        )
