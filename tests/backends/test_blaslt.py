@@ -1,0 +1,72 @@
+import pytest
+
+from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import describe
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing.linear import call_for
+from support import CPU, GPU, IS_HOPPER, ROOT, checked_mm, inputs_for, row_for, run_python, write_rows
+
+LT = BACKENDS["cublaslt"]
+needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs an NVIDIA GPU with fp8")
+
+
+@pytest.mark.parametrize("scheme", [1, 4])
+def test_reductions_in_the_outputs_type_are_out_of_range(scheme):
+    assert "reduction" in LT.invalid(Solution.of("cublaslt", solidx=6, split=4, reduction=scheme))
+    assert LT.invalid(Solution.of("cublaslt", solidx=6, split=4, reduction=2)) is None
+
+
+def test_other_vendors_devices_are_declined():
+    call = call_for(Shape(Problem(16, 64, 64)), CPU)._replace(device=Device("gfx942", 304, "MI300X"))
+    assert LT.declines(call) == "cublaslt does not run on gfx942"
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("m", "dtype", "outdtype", "bias"),
+    [
+        (1, "bf16", "bf16", False), (16, "bf16", "bf16", True), (128, "fp16", "fp32", True),
+        (16, "fp32", "fp32", True), (16, "e4m3fn", "bf16", True), (128, "e4m3fn", "fp32", True),
+    ],
+)  # fmt: skip
+def test_every_candidate_is_right(m, dtype, outdtype, bias):
+    inputs = inputs_for(GPU, m, 576, 7168, dtype, outdtype, bias=bias, scale="tensor" if dtype == "e4m3fn" else "none")
+    if bias and dtype != "e4m3fn":
+        inputs = inputs._replace(bias=inputs.bias.to(inputs.otype))
+    candidates = LT.candidates(describe(*inputs, None))
+    assert len(candidates) > 1
+    for solution in candidates:
+        assert LT.invalid(solution) is None
+        with state.forcing(solution):
+            assert tgemm.explain(*inputs).solution == solution
+            checked_mm(*inputs)
+
+
+@needs_hopper
+def test_an_unknown_algorithm_is_declined():
+    call = describe(*inputs_for(GPU, 16, 576, 7168), None)
+    for solution in (Solution.of("cublaslt", solidx=60000), Solution.of("cublaslt")):
+        with pytest.raises(Declined):
+            LT.prepare(call, solution)
+
+
+REPLAY = """
+from aiter_gemm import tgemm
+from support import GPU, checked_mm, inputs_for
+inputs = inputs_for(GPU, 16, 576, 7168)
+checked_mm(*inputs)
+print(tgemm.explain(*inputs).solution)
+"""
+
+
+@needs_hopper
+def test_a_row_replays_in_a_new_process(tmp_path):
+    solution = LT.candidates(describe(*inputs_for(GPU, 16, 576, 7168), None))[-1]
+    table = write_rows(tmp_path / "table.csv", row_for(Problem(16, 576, 7168), solution, GPU))
+    done = run_python("-c", REPLAY, cwd=ROOT / "tests", AITER_GEMM_TABLES=str(table))
+    assert done.stdout.strip() == str(solution), done.stderr

@@ -1,0 +1,97 @@
+import pytest
+import torch
+
+from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS, plans
+from aiter_gemm.core import scratch, torch_internals
+from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import describe
+from support import GPU, TRITON_PLACE, TRITON_ROUTES, checked_mm, inputs_for, run_python
+
+pytestmark = pytest.mark.triton
+TRITON = BACKENDS["triton"]
+
+
+@pytest.mark.parametrize(
+    ("solution", "reason"),
+    [
+        (Solution("triton", "auto"), "no kernel 'auto'"),
+        (Solution.of("triton", "tiled", block_m=48), "block_m is 48; expected one of"),
+        (Solution.of("triton", "split_k", split=10**6), "split is 1000000; expected 1 to 128"),
+        (Solution.of("triton", "gemv", tma=1), "no parameter 'tma'"),
+    ],
+)
+def test_parameters_are_checked_before_anything_compiles(solution, reason):
+    assert reason in TRITON.invalid(solution)
+
+
+@pytest.mark.parametrize("m", [1, 33, 200])
+def test_the_default_suits_any_m(monkeypatch, m):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "triton")
+    inputs = inputs_for(TRITON_PLACE, m, 72, 1100, "fp16", bias=True)
+    checked_mm(*inputs)
+    assert tgemm.explain(*inputs).backend == "triton"
+
+
+@pytest.mark.parametrize("split", [2, 5, 17, 40, 128])
+def test_any_number_of_parts(split):
+    """More parts than are gathered at once, parts of unequal length, and more parts than steps."""
+    with state.forcing(Solution.of("triton", "split_k", block_n=16, block_k=32, split=split)):
+        checked_mm(*inputs_for(TRITON_PLACE, 3, 20, 1300, "fp16"))
+
+
+def test_partial_sums_that_outgrow_the_workspace_are_declined():
+    inputs = inputs_for(TRITON_PLACE, 16, 16 * 513, 64, "fp16")
+    solution = Solution.of("triton", "split_k", block_n=16, block_k=32, split=2)
+    with state.forcing(solution), pytest.warns(TableWarning, match="do not fit in the workspace"):
+        checked_mm(*inputs)
+
+
+def test_the_other_back_ends_work_without_triton():
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch
+from aiter_gemm import tgemm
+print(tgemm.mm(torch.ones(1, 8), torch.ones(1, 8)).item())
+"""
+    done = run_python("-c", program, AITER_GEMM_BACKEND="triton")
+    assert done.stdout.strip() == "8.0"
+    assert "Triton cannot be imported" in done.stderr
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_needs_too_much_shared_memory_is_declined():
+    solution = Solution.of("triton", "tiled", block_m=128, block_n=128, block_k=128, stages=8, warps=8)
+    with state.forcing(solution), pytest.warns(TableWarning, match="did not compile or load"):
+        checked_mm(*inputs_for(GPU, 128, 128, 2048))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("triton_route", TRITON_ROUTES, ids=str)
+def test_the_public_stand_ins_for_private_interfaces(triton_route, monkeypatch):
+    from aiter_gemm.kernels import triton_internals
+
+    monkeypatch.setattr(triton_internals, "_TESTED", ())
+    monkeypatch.setattr(plans, "current_stream", torch_internals._public_stream)
+    monkeypatch.setattr(plans, "current_device", torch.cuda.current_device)
+    monkeypatch.setattr(plans, "empty_on_gpu", torch_internals._public_empty)
+    monkeypatch.setattr(scratch, "is_capturing", torch.cuda.is_current_stream_capturing)
+    inputs = inputs_for(GPU, 19, 80, 400, bias=True, scale="tensor")
+    TRITON.build(describe(*inputs, None), triton_route.target)
+    with state.forcing(triton_route.target):
+        checked_mm(*inputs)
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_after_warmup(monkeypatch):
+    import triton
+
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "triton")
+    x, w, *_ = inputs_for(GPU, 100, 208, 1024)
+    tgemm.warmup(w, m=100)
+    monkeypatch.setattr(triton, "compile", lambda *arguments, **keywords: pytest.fail("compiled"))
+    for m in range(1, 101):
+        checked_mm(x[:m], w)

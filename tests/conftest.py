@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+import support
+from aiter_gemm.dispatch import state
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif item.get_closest_marker("triton") and support.WHY_NO_TRITON:
+            item.add_marker(pytest.mark.skip(reason=support.WHY_NO_TRITON))
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AITER_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    state.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    return support.CPU if request.param == "cpu" else support.GPU
+
+
+@pytest.fixture(params=support.ROUTES, ids=str)
+def route(request):
+    """One way of computing a product, on one device."""
+    with request.param.forced():
+        yield request.param

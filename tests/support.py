@@ -1,0 +1,161 @@
+"""Helpers that the tests share."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import identify
+from aiter_gemm.core.elements import TORCH_TYPES, native_fp8
+from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.tables.rows import Row, Shape, Table
+from aiter_gemm.tables.write import table_text
+from aiter_gemm.testing import linear
+from aiter_gemm.testing.accuracy import poisoned
+
+ROOT = Path(__file__).resolve().parents[1]
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+HAS_GPU = torch.cuda.is_available()
+TRITON_PLACE = GPU if HAS_GPU else CPU
+IS_NVIDIA = HAS_GPU and identify(GPU).is_nvidia
+IS_HOPPER = IS_NVIDIA and torch.cuda.get_device_capability() >= (9, 0)
+FP8_NAME = native_fp8(identify(TRITON_PLACE).arch)
+FP8 = TORCH_TYPES[FP8_NAME]
+
+
+def _why_no_triton():
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton"
+    if HAS_GPU:
+        return None
+    if importlib.util.find_spec("numpy") is None:
+        return "Triton's interpreter needs NumPy"
+    import numpy
+    import triton
+
+    if _version(triton) < (3, 7) and _version(numpy) >= (2, 4):
+        return "this Triton's interpreter needs numpy<2.4"
+    return None
+
+
+def _version(module):
+    return tuple(int(part) for part in module.__version__.split(".")[:2])
+
+
+# Triton reads this when it is imported. Tests that need its compiler start a process without it.
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+WHY_NO_TRITON = _why_no_triton()
+
+
+class Route(NamedTuple):
+    name: str
+    place: torch.device
+    target: Solution | str  # one solution, or a back end left to choose its own
+
+    def __str__(self):
+        return f"{self.place.type}-{self.name}"
+
+    @property
+    def backend(self):
+        return self.target if isinstance(self.target, str) else self.target.backend
+
+    @contextlib.contextmanager
+    def forced(self):
+        """A route may decline a call; whatever serves it instead must be right too."""
+        with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
+            warnings.simplefilter("ignore", TableWarning)
+            if isinstance(self.target, str):
+                patch.setenv("AITER_GEMM_BACKEND", self.target)
+                state.reset()
+                yield
+            else:
+                with state.forcing(self.target):
+                    yield
+
+
+def _triton(name, kernel, **params):
+    marks = [pytest.mark.triton]
+    if params.get("tma") and HAS_GPU and not IS_HOPPER:
+        marks.append(pytest.mark.skip(reason="needs TMA"))
+    solution = Solution.of("triton", kernel, pdl=int(IS_HOPPER), **params)
+    return pytest.param(Route(name, TRITON_PLACE, solution), marks=marks)
+
+
+TRITON_ROUTES = [
+    _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256),
+    _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
+    _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
+    _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1),
+    _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2),
+    _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1),
+]
+ROUTES = [
+    *(Route(kernel, CPU, Solution("torch", kernel)) for kernel in ("default", "fp32", "swap", "swap_fp32")),
+    *(pytest.param(Route(name, GPU, name), marks=pytest.mark.gpu) for name in ("torch", "scaled_mm", "cublaslt")),
+    *TRITON_ROUTES,
+]
+
+
+def inputs_for(place, m, n, k, dtype="bf16", outdtype=None, seed=0, **fields):
+    problem = Problem(m, n, k, dtype, dtype, outdtype or dtype, **fields)
+    return linear.make_inputs(Shape(problem), place, seed)
+
+
+def scalar(value, place):
+    return torch.tensor([value], dtype=torch.float32, device=place)
+
+
+def assert_right(result, inputs, tf32=False):
+    inputs = linear.Inputs(*inputs)
+    assert result.dtype == (inputs.otype or inputs.inp.dtype)
+    assert linear.reference(inputs, tf32).error(result.detach()) <= 1
+
+
+def checked_mm(*inputs, tf32=False):
+    """Runs the product into a poisoned output and into a new one, and checks every element of both."""
+    inputs = linear.Inputs(*inputs)
+    x, w = inputs[:2]
+    out = poisoned((*x.shape[:-1], len(w)), inputs.otype or x.dtype, x.device)
+    assert tgemm.mm(*inputs, out=out) is out
+    result = tgemm.mm(*inputs)
+    assert result.is_contiguous()
+    expected = linear.reference(inputs, tf32)
+    assert result.dtype == out.dtype
+    assert expected.error(out) <= 1
+    assert expected.error(result) <= 1
+    return result
+
+
+def row_for(problem, solution, place=CPU, **device_fields):
+    device = identify(place)
+    backend = BACKENDS.get(solution.backend)
+    return Row(device._replace(**device_fields), problem, solution, backend.version(device) if backend else "")
+
+
+def write_rows(path, *rows):
+    """Writes rows in the order given, so that the first is on line 2."""
+    texts = [table_text(Table("", [row], [], [], [])).splitlines() for row in rows]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in [texts[0][0], *(text[1] for text in texts)]))
+    return path
+
+
+def child_environment(**extra):
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | extra
+
+
+def run_python(*arguments, cwd=None, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=child_environment(**environment))
