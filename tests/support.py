@@ -89,6 +89,8 @@ def _triton(name, kernel, **params):
     marks = [pytest.mark.triton]
     if params.get("tma") and HAS_GPU and not IS_HOPPER:
         marks.append(pytest.mark.skip(reason="needs TMA"))
+    if "prefetch" in params:
+        params["prefetch"] = int(IS_HOPPER)
     solution = Solution.of("triton", kernel, pdl=int(IS_HOPPER), **params)
     return pytest.param(Route(name, TRITON_PLACE, solution), marks=marks)
 
@@ -96,7 +98,7 @@ def _triton(name, kernel, **params):
 TRITON_ROUTES = [
     _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256),
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
-    _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
+    _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1, prefetch=1),
     _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1),
     _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2),
     _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1),
@@ -120,7 +122,8 @@ def scalar(value, place):
 def assert_right(result, inputs, tf32=False):
     inputs = linear.Inputs(*inputs)
     assert result.dtype == (inputs.otype or inputs.inp.dtype)
-    assert linear.reference(inputs, tf32).error(result.detach()) <= 1
+    error = linear.reference(inputs, tf32).error(result.detach())
+    assert error <= 1, f"{error} times the error allowed"
 
 
 def checked_mm(*inputs, tf32=False):
@@ -133,8 +136,8 @@ def checked_mm(*inputs, tf32=False):
     assert result.is_contiguous()
     expected = linear.reference(inputs, tf32)
     assert result.dtype == out.dtype
-    assert expected.error(out) <= 1
-    assert expected.error(result) <= 1
+    errors = expected.error(out), expected.error(result)
+    assert max(errors) <= 1, f"{errors} times the error allowed, by {tgemm.explain(*inputs)}"
     return result
 
 

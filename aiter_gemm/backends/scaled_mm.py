@@ -28,8 +28,8 @@ class ScaledMm(Backend):
             return "scaled_mm needs N and K to be multiples of 16"
         if not (call.x.has_aligned_rows(problem.k) and call.w.has_aligned_rows(problem.k)):
             return "scaled_mm needs row-major operands whose rows start on 16 bytes"
-        if max(*problem[:3], call.x.strides[0], call.w.strides[0]) >= 2**31:
-            return "scaled_mm needs sizes and strides below 2**31"
+        if not call.fits_blas:
+            return "scaled_mm needs sizes below 2**31 and strides of at most 2**24"
         return None
 
     def candidates(self, call: Call) -> list[Solution]:

@@ -17,8 +17,8 @@ from .plans import finish, matrix_plan
 # fp32:    sums in fp32 whatever the operands, then scales, adds the bias and rounds.
 # swap:    `w @ x.T`, which some libraries block better when M is small.
 _KERNELS = ("default", "fp32", "swap", "swap_fp32")
-_INT32_LIMIT = 2**31 - 1
 _CHUNK_ELEMENTS = 2**26
+_HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
 
 
 class TorchOps(Backend):
@@ -54,10 +54,6 @@ class TorchOps(Backend):
         return matrix_plan(call, functools.partial(_in_fp32, call, solution.kernel == "swap_fp32"))
 
 
-def _fits_blas(call: Call) -> bool:
-    return max(*call.problem[:3], *call.x.strides, *call.w.strides) <= _INT32_LIMIT
-
-
 def _is_native(call: Call) -> bool:
     """Whether `F.linear` computes exactly this call."""
     dtype = call.x.dtype
@@ -67,8 +63,24 @@ def _is_native(call: Call) -> bool:
         and (call.bias is None or call.bias.dtype == dtype)
         and not any(call.scales)
         and call.problem.k > 0
-        and _fits_blas(call)
+        and call.fits_blas
+        and not _may_round_twice(call)
     )
+
+
+def _may_round_twice(call: Call) -> bool:
+    """Unless all its rows lie on 16 bytes, torch's 16-bit product on NVIDIA falls to older cuBLAS kernels.
+
+    Those may add the parts of a split K, or the bias, in 16 bits. Only a global setting would forbid it.
+    """
+    if not call.device.is_nvidia or call.x.dtype == torch.float32:
+        return False
+    m, n, k = call.problem[:3]
+    for operand, rows in ((call.x, m), (call.w, n)):
+        transposed = operand._replace(strides=operand.strides[::-1])
+        if not ((operand.has_aligned_rows(k) and k % 8 == 0) or (transposed.has_aligned_rows(rows) and rows % 8 == 0)):
+            return True
+    return n % 8 != 0 or (call.bias is not None and not (call.bias.aligned and call.bias.strides == (1,)))
 
 
 def _native_plan(call: Call) -> Plan:
@@ -119,9 +131,9 @@ def _in_fp32(call: Call, swap: bool, x: torch.Tensor, w: torch.Tensor, bias: Any
 
 
 def _sums(call: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    if not _fits_blas(call):
+    if not call.fits_blas:
         a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
-    if call.device.is_nvidia and a.dtype != torch.float32 and call.problem.k and _mm_widens(call):
+    if a.dtype != torch.float32 and call.problem.k and _mm_widens(call):
         if a.dtype.itemsize == 1:
             a, b = a.bfloat16(), b.bfloat16()  # exact
         return torch.mm(a, b.t(), out_dtype=torch.float32)
@@ -132,7 +144,5 @@ def _sums(call: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def _mm_widens(call: Call) -> bool:
-    return _HAS_MM_DTYPE and int(call.device.arch[2:]) >= 80
-
-
-_HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
+    """Whether `torch.mm` can give 16-bit operands an fp32 result."""
+    return _HAS_MM_DTYPE and call.device.generation >= 80

@@ -64,7 +64,7 @@ class TritonGemm(Backend):
             if call.place.type != "cpu" or problem.dtype == "e4m3fnuz" or problem.outdtype not in ("fp16", "fp32"):
                 return "Triton's interpreter needs CPU tensors, cannot read fnuz, and rounds only to fp16"
             return None
-        if not (device.is_amd or (device.is_nvidia and int(device.arch[2:]) >= 80)):
+        if not (device.is_amd or device.generation >= 80):
             return f"triton does not run on {device.arch}"
         for name in (problem.dtype, problem.outdtype):
             if name in FP8 and not (has_fp8_units(device.arch) and name == native_fp8(device.arch)):

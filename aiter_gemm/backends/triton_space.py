@@ -7,6 +7,7 @@ from ..core.call import Call
 from ..core.problem import Solution
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "gfx950": 160}
+_PREFETCH_BYTES = 16 << 20
 
 
 def default(call: Call) -> Solution:
@@ -21,19 +22,21 @@ def default(call: Call) -> Solution:
 
 
 def search_space(call: Call) -> Iterator[Solution]:
-    hopper = call.device.is_nvidia and int(call.device.arch[2:]) >= 90
     yield default(call)
-    for kernel, space in (
-        ("gemv", _gemv),
-        ("split_k", _split_k),
-        ("split_k", _small_tiles),
-        ("tiled", _tiled),
-    ):
+    _, n, k = call.problem[:3]
+    may_prefetch = call.device.has_hopper_features and n * k * call.x.dtype.itemsize <= _PREFETCH_BYTES
+    for kernel, space in (("gemv", _gemv), ("split_k", _split_k), ("split_k", _small_tiles), ("tiled", _tiled)):
         for params in space(call):
-            if params.get("tma") and not hopper:
-                continue
-            chosen = {name: value for name, value in {**params, "pdl": int(hopper)}.items() if value}
+            chosen = {
+                name: value for name, value in {**params, "pdl": int(call.device.has_hopper_features)}.items() if value
+            }
             yield Solution.of("triton", kernel, **chosen)
+            if may_prefetch and kernel != "tiled" and "tma" not in chosen:
+                yield Solution.of("triton", kernel, **chosen, prefetch=1)
+
+
+def _can_use_tma(call: Call) -> bool:
+    return call.device.has_hopper_features and all(each.has_aligned_rows(call.problem.k) for each in (call.x, call.w))
 
 
 def _gemv(call: Call) -> Iterator[dict[str, int]]:
@@ -59,10 +62,11 @@ def _split_k(call: Call) -> Iterator[dict[str, int]]:
     tallest = min(max(16, _power_of_two(m)), 256)
     heights = [size for size in (tallest, tallest // 2, tallest // 4) if size >= min(32, tallest)]
     widths = [32] if n <= 32 else [32, 64, 128] if m <= 32 else [64, 128]
-    for block_m, block_n, row_bytes, tma in itertools.product(heights, widths, (128, 256, 512), (0, 1)):
-        if (row_bytes == 512 and block_m + block_n > 96) or (
-            row_bytes == 128 and m <= 32 and call.x.dtype.itemsize > 1
-        ):
+    loads = (0,) if not _can_use_tma(call) else (0, 1) if m <= 32 else (1,)
+    for block_m, block_n, row_bytes, tma in itertools.product(heights, widths, (128, 256, 512), loads):
+        # Each step costs two barriers, so short steps lose unless shared memory leaves no choice.
+        least = 16 << 10 if call.device.is_nvidia and call.x.dtype.itemsize > 1 else 8 << 10
+        if not least <= (block_m + block_n) * row_bytes <= 64 << 10 or (block_n == 32 < n and tma):
             continue
         warps = 8 if block_m * block_n >= 128 * 128 else 4
         for split, stages in _schedules(call, block_m, block_n, row_bytes):
@@ -77,14 +81,17 @@ def _small_tiles(call: Call) -> Iterator[dict[str, int]]:
     m, n, _ = call.problem[:3]
     if m * n > 16 * 8192:
         return
-    heights = [8, 16] if m <= 8 else [16] if m <= 16 else [16, 32]
-    for block_m, block_n, row_bytes in itertools.product(heights, (16, 32), (512, 1024)):
+    heights = [8] if m <= 8 else [8, 16] if n <= 64 else [16] if m <= 16 else [16, 32]
+    steps = ((512, 4), (1024, 4), (1024, 8), (2048, 8)) if n <= 64 else ((512, 4), (1024, 4), (1024, 8))
+    for block_m, block_n, (row_bytes, warps) in itertools.product(heights, (16, 32), steps):
+        if row_bytes // call.x.dtype.itemsize > 1024 or (m > 16 and n > 256):
+            continue
         if _cdiv(m, block_m) * _cdiv(n, block_n) > 4 * call.device.cu_num:
             continue
         for split, stages in _schedules(call, block_m, block_n, row_bytes):
             yield {
                 "block_m": block_m, "block_n": block_n, "block_k": row_bytes // call.x.dtype.itemsize,
-                "split": split, "stages": stages, "warps": 4, "warp_k": 1,
+                "split": split, "stages": stages, "warps": warps, "warp_k": 1,
             }  # fmt: skip
 
 
@@ -114,7 +121,7 @@ def _tiled(call: Call) -> Iterator[dict[str, int]]:
             continue
         if call.x.dtype.itemsize == 1 and block_n == 256:
             continue  # fp8 needs a second set of sums, which would spill.
-        for tma, persistent in ((0, 0), (1, 0), (1, 1)):
+        for tma, persistent in ((1, 0), (1, 1)) if _can_use_tma(call) else ((0, 0),):
             if persistent and tiles <= call.device.cu_num:
                 continue
             sharing = 1 if persistent or block_n == 256 or tiles <= call.device.cu_num else 2

@@ -49,3 +49,8 @@ class Call(NamedTuple):
     def has_aligned_matrices(self) -> bool:
         _, n, k = self.problem[:3]
         return self.x.has_aligned_rows(k) and self.w.has_aligned_rows(k) and self.y.has_aligned_rows(n)
+
+    @property
+    def fits_blas(self) -> bool:
+        """Vendor libraries take 32-bit sizes, and their kernels may use 32-bit offsets within a tile."""
+        return max(self.problem[:3]) < 2**31 and max(*self.x.strides, *self.w.strides, *self.y.strides) <= 2**24

@@ -22,6 +22,16 @@ class Device(NamedTuple):
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
+    @property
+    def generation(self) -> int:
+        """NVIDIA's compute capability, such as 90 for Hopper; 0 for any other device."""
+        return int(self.arch[2:]) if self.is_nvidia else 0
+
+    @property
+    def has_hopper_features(self) -> bool:
+        """TMA and dependent launch."""
+        return self.generation >= 90
+
     def __str__(self) -> str:
         return f"{self.name or 'unnamed card'} ({self.arch}, {self.cu_num} compute units)"
 

@@ -44,15 +44,30 @@ is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
 # A contiguous tensor on the current GPU, given its shape, strides and dtype.
 empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _public_empty
 
+# make_guard(*tensors) gives a function that says whether other tensors have the same types, dtypes, devices,
+# sizes, strides and `requires_grad`, under the same autocast and tracing state. Callers can do without it.
+make_guard: Callable[..., Callable[..., bool]] | None = None
+
+
+def beyond_guards() -> bool:
+    """Whether a dispatch mode or forward-mode AD is on, which a guard does not see. Only for use with one."""
+    return _modes() > 0 or forward_ad._current_level >= 0
+
+
 if _HOST_TESTED:
     _autocast = torch._C._is_any_autocast_enabled
     _modes = torch._C._len_torch_dispatch_stack
     _tracing = torch._C._is_tracing
 
     def _private_intercepted(x: torch.Tensor, w: torch.Tensor) -> bool:
-        return _autocast() or _modes() > 0 or _tracing() or forward_ad._current_level >= 0
+        return _autocast() or _tracing() or beyond_guards()
+
+    def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guards.check
 
     intercepted = _private_intercepted
+    make_guard = _private_guard
 
 if _GPU_TESTED:
     current_stream = torch._C._cuda_getCurrentRawStream

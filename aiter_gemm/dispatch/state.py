@@ -15,9 +15,12 @@ from .layers import Layers
 from .select import Choice, choose
 
 MAX_PLANS = 8192
+_SHORTCUTS_PER_KEY = 8
 
-# Read without the lock on every call, so this is always the same dict.
+# Read without the lock on every call, so these are always the same dicts.
 plans: dict[Hashable, Plan] = {}
+# The same plans under a coarser key, each with a guard that recognises its calls.
+shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Plan], ...]] = {}
 _lock = threading.Lock()
 _layers = Layers()
 _epoch = 0  # changes with the tables, so that a plan chosen under the old ones is not kept
@@ -60,8 +63,16 @@ def make_plan(key: Hashable, call: Call, adapt: Callable[[Plan], Plan]) -> Plan:
         if epoch == _epoch and all(miss.lasting for miss in choice.misses):
             if len(plans) >= MAX_PLANS:
                 del plans[next(iter(plans))]
+                shortcuts.clear()
             plans[key] = plan
     return plan
+
+
+def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], plan_key: Hashable) -> None:
+    with _lock:
+        entries = shortcuts.get(key, ())
+        if plan_key in plans and len(entries) < _SHORTCUTS_PER_KEY:
+            shortcuts[key] = (*entries, (make_guard(), plans[plan_key]))
 
 
 def _drop_plans() -> None:
@@ -69,6 +80,7 @@ def _drop_plans() -> None:
     with _lock:
         _epoch += 1
         plans.clear()
+        shortcuts.clear()
 
 
 def load_tables(*paths: str | os.PathLike[str]) -> None:

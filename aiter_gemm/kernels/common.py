@@ -3,9 +3,22 @@
 import triton
 import triton.language as tl
 
-from .launch import INTERPRETED
+# Kernels read no module-level constant. Triton 3.6 hashes those differently depending on which kernel a process
+# compiled first, so the tuner's workers would not find each other's binaries in the cache.
 
-_INTERPRETED = tl.constexpr(INTERPRETED)
+
+@triton.jit
+def prefetch_rows(
+    w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, k_start: tl.tensor, k_end: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Starts weights on their way to L2. It reads no value, so it may precede `wait_for_inputs`."""
+    LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = 256 // ROWS
+    rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
+    for k in range(k_start, k_end, LINES * LINE):
+        addresses = rows + tl.minimum(k + tl.arange(0, LINES) * LINE, k_end - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit
@@ -24,7 +37,7 @@ def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVE
 def multiply_add(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, DEPTH: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    if _INTERPRETED:
+    if PRECISION == "interpreter":
         # The interpreter multiplies bf16 as if its bits were integers.
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     elif a.dtype.is_fp8():

@@ -9,8 +9,8 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, store_result, wait_for_inputs
-from .launch import Launch, product_launch
+from .common import load_k, load_scale, prefetch_rows, store_result, wait_for_inputs
+from .launch import Launch, check_prefetch, product_launch
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (1, 2, 4, 8),
@@ -18,23 +18,27 @@ PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "warps": (1, 2, 4, 8, 16),
     "pdl": (0, 1),
+    "prefetch": (0, 1),
 }
 _MAX_PRODUCTS_PER_THREAD = 512
 
 
-@triton.jit(do_not_specialize=["M"])
+@triton.jit(do_not_specialize=["M", "prefetch"])
 def _gemv(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
     scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor,
     stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
-    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor,
+    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, prefetch: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
     rows = tl.program_id(0) % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = tl.program_id(0) // m_tiles * BLOCK_N + tl.arange(0, BLOCK_N)
+    n_start = tl.program_id(0) // m_tiles * BLOCK_N
+    columns = n_start + tl.arange(0, BLOCK_N)
+    if PDL:
+        prefetch_rows(w, n_start, N, stride_w_n, 0, K * prefetch, BLOCK_N)
     # Axes: runs of K, rows, columns, and the elements of a run. A run is one wide load of one thread.
     m = rows[None, :, None, None]
     n = columns[None, None, :, None]
@@ -58,12 +62,15 @@ def _gemv(
 
 
 def describe(
-    call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4, pdl: int = 0
-) -> Launch:
+    call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
+    pdl: int = 0, prefetch: int = 0,
+) -> Launch:  # fmt: skip
+    check_prefetch(call, prefetch, pdl)
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * 32 * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)
     return product_launch(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0,
+        sizes={"prefetch": prefetch},
         constants={"RUN": 16 // call.x.dtype.itemsize},
     )  # fmt: skip

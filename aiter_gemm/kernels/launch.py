@@ -53,7 +53,7 @@ def product_launch(
     """The arguments that all product kernels share, followed by a kernel's own `sizes` and `constants`."""
     m, n, k = call.problem[:3]
     block_m, block_n, block_k = block
-    if pdl and not has_hopper_features(call):
+    if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
     if grid[0] * 32 * warps >= 2**31:
         raise Declined("the grid is too large")
@@ -62,7 +62,7 @@ def product_launch(
     x: Operand | Tiles = call.x
     w: Operand | Tiles = call.w
     if tma:
-        if not (has_hopper_features(call) or INTERPRETED):
+        if not (call.device.has_hopper_features or INTERPRETED):
             raise Declined("tma needs an NVIDIA GPU of sm90 or later")
         if not (call.x.has_aligned_rows(k) and call.w.has_aligned_rows(k)):
             raise Declined("tma needs row-major operands whose rows start on 16 bytes")
@@ -84,7 +84,7 @@ def product_launch(
         constants={
             "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
             "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
-            "PRECISION": "tf32" if call.problem.tf32 and _has_tf32(call) else "ieee",
+            "PRECISION": _precision(call),
             "PDL": bool(pdl), "TMA": bool(tma),
             **(constants or {}),
         },
@@ -93,12 +93,15 @@ def product_launch(
     )  # fmt: skip
 
 
-def has_hopper_features(call: Call) -> bool:
-    return call.device.is_nvidia and int(call.device.arch[2:]) >= 90
+def check_prefetch(call: Call, prefetch: int, pdl: int, tma: int = 0) -> None:
+    if prefetch and (not pdl or tma or call.w.strides[1] != 1):
+        raise Declined("prefetch needs pdl and row-major weights, and cannot be combined with tma")
 
 
-def _has_tf32(call: Call) -> bool:
-    return call.device.is_nvidia or call.device.arch == "gfx942"
+def _precision(call: Call) -> str:
+    if INTERPRETED:
+        return "interpreter"
+    return "tf32" if call.problem.tf32 and (call.device.is_nvidia or call.device.arch == "gfx942") else "ieee"
 
 
 class _Placeholder:

@@ -83,7 +83,10 @@ def _is_tested(device: Device) -> bool:
 def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     """Leaves the launch's binary in Triton's cache on disk."""
     if _is_tested(device):
-        cross_compile(binary_of(launch), device.arch)
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        compiled = cross_compile(binary_of(launch), device.arch)
+        CudaLauncher(compiled.src, compiled.metadata)  # Builds the launcher's C code, and needs no context.
     else:
         with torch.cuda.device(place):
             compile_publicly(launch)

@@ -7,6 +7,7 @@ import torch
 
 from ..core.settings import reduces_fp32_precision
 from ..dispatch.state import make_plan, plans
+from . import shortcut
 from .describe import adapt, describe, may_overlap
 
 _FP32 = torch.float32
@@ -17,8 +18,9 @@ class NotInMemory(RuntimeError):
 
 
 def run(
-    inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, out: Any
-) -> torch.Tensor:
+    inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, out: Any,
+    make_shortcut: bool = False,
+) -> torch.Tensor:  # fmt: skip
     """The product of plain tensors, below autograd. The key holds all that `describe` looks at."""
     try:
         key: Any = (
@@ -37,6 +39,8 @@ def run(
     if plan is None:
         call = describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
         plan = make_plan(key, call, functools.partial(adapt, inp=inp, out=out))
+    elif make_shortcut:
+        shortcut.add(inp, weights, bias, otype, key)
     if out is None:
         return plan(inp, weights, bias, scale_a, scale_b, scale_c, None)
     if may_overlap(out, inp, weights, bias, scale_a, scale_b, scale_c):

@@ -12,6 +12,7 @@ from ..dispatch.select import Explanation
 from . import custom_op, eager
 from .arguments import check_kinds
 from .describe import describe
+from .shortcut import find as find_shortcut
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -37,19 +38,20 @@ def mm(
         scale_a, scale_b, scale_c: One-element fp32 tensors on the same device.
         out: A tensor `[..., N]` to write into and return.
     """
-    if (
-        not is_dynamo_compiling()
-        and type(inp) in _PLAIN
-        and type(weights) in _PLAIN
-        and not intercepted(inp, weights)
-        and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
-        and (bias is None or _is_plain(bias))
-        and (scale_a is scale_b is scale_c is out is None or _are_plain(scale_a, scale_b, scale_c, out))
-    ):
-        try:
-            return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-        except eager.NotInMemory:
-            pass
+    if not is_dynamo_compiling() and type(inp) in _PLAIN and type(weights) in _PLAIN:
+        simple = scale_a is scale_b is scale_c is out is None
+        if simple and (plan := find_shortcut(inp, weights, bias, otype)):
+            return plan(inp, weights, bias, None, None, None, None)
+        if (
+            not intercepted(inp, weights)
+            and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
+            and (bias is None or _is_plain(bias))
+            and (simple or _are_plain(scale_a, scale_b, scale_c, out))
+        ):
+            try:
+                return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out, simple)
+            except eager.NotInMemory:
+                pass
     return custom_op.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
 
 

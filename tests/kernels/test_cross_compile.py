@@ -34,3 +34,14 @@ def test_search_spaces_are_in_range_and_keep_hoppers_extras_to_it(device):
         for solution in solutions:
             assert BACKENDS["triton"].invalid(solution) is None
             assert device.is_nvidia or not {"tma", "pdl"} & dict(solution.params).keys()
+
+
+def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
+    program = """
+import sys
+from aiter_gemm.kernels import gemv, split_k, tiled
+kernels = [gemv._gemv, split_k._split_k, tiled._tiled]
+print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
+"""
+    forwards, backwards = (run_python("-c", program, step).stdout for step in (1, -1))
+    assert forwards == backwards != ""

@@ -1,9 +1,14 @@
 """Bad arguments get an error that names them, whether or not a similar call has a plan already."""
 
+import warnings
+
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from aiter_gemm import tgemm
+from support import assert_right, inputs_for
 
 X, W = torch.ones(2, 8), torch.ones(4, 8)
 SHUFFLED = W.clone()
@@ -43,6 +48,41 @@ def test_the_error_names_the_argument(function, changes, error, message):
     tgemm.mm(X, W)
     with pytest.raises(error, match=message):
         function(**{"inp": X, "weights": W, **changes})
+
+
+def test_a_warm_call_still_notices_every_change(place):
+    """From the third call on, 16-bit operands take the shortcut."""
+    x, w, bias, *_ = inputs_for(place, 16, 16, 16, bias=True)
+    for _ in range(3):
+        tgemm.mm(x, w, bias), tgemm.mm(x, w)
+    for arguments in ((x.t(), w), (x, w.t(), bias), (x.half(), w.half()), (x.view(2, 8, 16), w), (x, w, bias.float())):
+        assert_right(tgemm.mm(*arguments), arguments)
+    assert tgemm.mm(x, w.clone().requires_grad_()).requires_grad
+    assert tgemm.mm(x, w, bias.clone().requires_grad_()).requires_grad
+    assert tgemm.mm(x.to("meta"), w.to("meta")).is_meta
+    assert "aiter_gemm.mm" in make_fx(lambda x, w: tgemm.mm(x, w))(x, w).code
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        assert "aiter_gemm::mm" in str(torch.jit.trace(lambda x, w: tgemm.mm(x, w), (x, w)).graph)
+    with torch.autocast(place.type, torch.float16):
+        assert tgemm.mm(x, w).dtype == torch.float16
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        tgemm.mm(forward_ad.make_dual(x, w), w)
+    with pytest.raises(TypeError, match="bias is of type int"):
+        tgemm.mm(x, w, 1)
+    with pytest.raises(ValueError, match="bias has shape"):
+        tgemm.mm(x, w, bias[:8])
+    w.is_shuffled = True
+    with pytest.raises(ValueError, match="is_shuffled"):
+        tgemm.mm(x, w)
+
+
+def test_a_shortcut_made_without_grad_is_not_taken_with_it(place):
+    x, w, *_ = inputs_for(place, 4, 16, 16)
+    w = torch.nn.Parameter(w)
+    with torch.no_grad():
+        assert not any(tgemm.mm(x, w).requires_grad for _ in range(3))
+    assert tgemm.mm(x, w).requires_grad
 
 
 @pytest.mark.parametrize("m", [0, -1, [], [1, 0], 2.5, "8"])

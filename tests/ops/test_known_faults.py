@@ -116,7 +116,8 @@ def test_a_cached_plan_never_meets_a_misaligned_pointer(route, dtype):
     inputs = inputs_for(
         route.place, 16, 64, 256, dtype, "fp16", bias=True, scale="none" if dtype == "fp16" else "tensor"
     )
-    checked_mm(*inputs)
+    for _ in range(3):
+        checked_mm(*inputs)
     for name, tensor in inputs._asdict().items():
         if isinstance(tensor, torch.Tensor):
             checked_mm(*inputs._replace(**{name: shifted(tensor)}))

@@ -11,6 +11,7 @@ from aiter_gemm import tgemm
 from aiter_gemm.core import torch_internals
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.ops import linear as linear_op
+from aiter_gemm.ops import shortcut
 from aiter_gemm.testing.accuracy import same_bits
 from support import FP8_NAME, assert_right, inputs_for, row_for, scalar, write_rows
 
@@ -19,6 +20,7 @@ from support import FP8_NAME, assert_right, inputs_for, row_for, scalar, write_r
 def either_detection(request, monkeypatch):
     if request.param == "public":
         monkeypatch.setattr(linear_op, "intercepted", torch_internals._public_intercepted)
+        monkeypatch.setattr(shortcut, "make_guard", None)
 
 
 def formula(x, w, bias, a, b, c):

@@ -69,23 +69,18 @@ class BlasLt(Backend):
             return f"{name} needs a contiguous bias of {bias_dtype} here"
         if not (call.has_aligned_matrices and all(each.aligned for each in (call.bias, *call.scales) if each)):
             return f"{name} needs row-major tensors whose rows start on 16 bytes"
-        if max(*problem[:3], call.x.strides[0], call.w.strides[0], call.y.strides[0]) >= 2**31:
-            return f"{name} needs sizes and strides below 2**31"
+        if not call.fits_blas:
+            return f"{name} needs sizes below 2**31 and strides of at most 2**24"
         return None
 
     def candidates(self, call: Call) -> list[Solution]:
-        with torch.cuda.device(call.place):
-            product = self._product(call)
-            suggested = self._suggested(product, _SUGGESTIONS)
-            varied = [params for seed in suggested for params in self.vendor.variations(product, seed)]
-            return list(dict.fromkeys(Solution.of(self.name, "default", **each) for each in suggested + varied))
+        return self._suggested(call, _SUGGESTIONS)
 
     def default(self, call: Call) -> Solution:
-        with torch.cuda.device(call.place):
-            suggested = self._suggested(self._product(call), 1)
+        suggested = self._suggested(call, 1)
         if not suggested:
             raise Declined(f"{self.name} has no algorithm for this call")
-        return Solution.of(self.name, "default", **suggested[0])
+        return suggested[0]
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         with torch.cuda.device(call.place):
@@ -101,5 +96,8 @@ class BlasLt(Backend):
             raise Declined(library)
         return Product(library, call)
 
-    def _suggested(self, product: Product, wanted: int) -> list[dict[str, int]]:
-        return [self.vendor.name_algorithm(product.library, each) for each in product.suggestions(wanted)]
+    def _suggested(self, call: Call, wanted: int) -> list[Solution]:
+        with torch.cuda.device(call.place):
+            product = self._product(call)
+            named = [self.vendor.name_algorithm(product.library, each) for each in product.suggestions(wanted)]
+        return list(dict.fromkeys(Solution.of(self.name, "default", **params) for params in named))

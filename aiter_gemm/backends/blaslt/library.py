@@ -111,12 +111,12 @@ class Product:
         number = self.library.vendor.attributes[attribute]
         self.library.check("MatmulDescSetAttribute", self.descriptor, number, byref(value), ctypes.sizeof(value))
 
-    def suggestions(self, wanted: int, workspace_bytes: int = WORKSPACE_BYTES) -> list[Algorithm]:
+    def suggestions(self, wanted: int) -> list[Algorithm]:
         """The heuristic's algorithms, best first."""
         library, vendor = self.library, self.library.vendor
         preference = library.create(self, "MatmulPreference")
         for number, value in {
-            _PREFERENCE_MAX_WORKSPACE: c_uint64(workspace_bytes),
+            _PREFERENCE_MAX_WORKSPACE: c_uint64(WORKSPACE_BYTES),
             **vendor.preferences(),
         }.items():
             library.check("MatmulPreferenceSetAttribute", preference, number, byref(value), ctypes.sizeof(value))

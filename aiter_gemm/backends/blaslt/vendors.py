@@ -1,7 +1,6 @@
 """All that differs between the BLASLt libraries: numbers, struct sizes, and how an algorithm is named."""
 
 import ctypes
-from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar, Protocol
 
@@ -37,9 +36,6 @@ class Vendor(Protocol):
 
     def name_algorithm(self, library: Library, algorithm: Algorithm) -> dict[str, int]:
         """Parameters from which `restore` rebuilds this algorithm in another process."""
-
-    def variations(self, product: Product, params: dict[str, int]) -> Iterator[dict[str, int]]:
-        """Relatives of a suggested algorithm that the heuristic leaves out. `restore` may refuse them."""
 
     def restore(self, product: Product, params: dict[str, int]) -> tuple[Algorithm, int]:
         """The algorithm and its workspace size, once the library has accepted it for this exact product."""
@@ -96,9 +92,6 @@ class CublasLt(Vendor):
             if value != default:
                 params[name] = value
         return params
-
-    def variations(self, product: Product, params: dict[str, int]) -> Iterator[dict[str, int]]:
-        yield from ()
 
     def restore(self, product: Product, params: dict[str, int]) -> tuple[Algorithm, int]:
         library = product.library

@@ -1,0 +1,34 @@
+import itertools
+
+import pytest
+
+from aiter_gemm.backends import torch_ops
+from aiter_gemm.testing.accuracy import poisoned
+from support import GPU, checked_mm, inputs_for
+
+
+@pytest.fixture(autouse=True)
+def only_torch(monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("majors", [("k", "k"), ("k", "mn"), ("mn", "mn")], ids="-".join)
+def test_sizes_at_which_torch_alone_would_sum_in_16_bits(bias, majors):
+    for m, n, k in itertools.product((1, 4, 16, 128, 1000), (8, 32, 100, 257, 1024), (512, 1001, 4100, 8200)):
+        checked_mm(*inputs_for(GPU, m, n, k, bias=bias, a_major=majors[0], b_major=majors[1]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 16])
+def test_rows_with_an_odd_stride(m):
+    x, w, bias, *_ = inputs_for(GPU, m, 32, 8192, bias=True)
+    padded = poisoned((m, 8193), x.dtype, GPU)[:, :-1].copy_(x)
+    checked_mm(padded, w, bias)
+    checked_mm(padded, w)
+
+
+def test_large_operands_are_widened_in_blocks(place, monkeypatch):
+    monkeypatch.setattr(torch_ops, "_CHUNK_ELEMENTS", 500)
+    checked_mm(*inputs_for(place, 23, 37, 64, "bf16", "fp32", bias=True, scale="tensor"))

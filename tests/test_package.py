@@ -1,0 +1,52 @@
+"""The shape of the package: its layers, its public names, and what importing it costs."""
+
+import ast
+import importlib.util
+
+import aiter_gemm
+from support import ROOT, run_python
+
+RUNTIME = ["ops", "dispatch", "tables", "backends", "kernels", "core"]
+MAY_IMPORT = {
+    "core": set(),
+    "kernels": {"core"},
+    "backends": {"kernels", "core"},
+    "tables": {"core"},
+    "dispatch": {"tables", "backends", "core"},
+    "ops": {"dispatch", "core"},
+    "testing": set(RUNTIME),
+}
+
+
+def imported_layers(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        if isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names = [f"{base}.{alias.name}" for alias in node.names]
+        yield from (name.split(".")[1] for name in names if name.startswith("aiter_gemm."))
+
+
+def test_imports_go_one_way():
+    for layer, allowed in MAY_IMPORT.items():
+        for path in (ROOT / "aiter_gemm" / layer).rglob("*.py"):
+            assert set(imported_layers(path)) <= allowed | {layer}, path
+
+
+def test_importing_touches_no_gpu_and_loads_nothing_heavy():
+    program = """
+import sys, torch
+before = set(sys.modules)
+import aiter_gemm
+heavy = ("pandas", "triton", "rich", "typer", "aiter_gemm.tuner", "aiter_gemm.testing")
+print([name for name in heavy if name in sys.modules and name not in before], torch.cuda.is_initialized())
+"""
+    assert run_python("-c", program).stdout.strip() == "[] False"
+
+
+def test_the_public_names():
+    from aiter_gemm.tuned_gemm import tgemm
+
+    assert aiter_gemm.__all__ == ["load_tables", "stats", "tgemm"]
+    assert tgemm is aiter_gemm.tgemm

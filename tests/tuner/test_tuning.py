@@ -1,0 +1,81 @@
+"""The tuner, with real worker processes."""
+
+import random
+
+import pytest
+
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.problem import Problem
+from aiter_gemm.tables.read import read_whole_table
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tuner.schedule import Finished, tune_shapes
+from aiter_gemm.tuner.search import beats_noise
+from aiter_gemm.tuner.tune import tune
+from faulty import Faulty
+from support import CPU, GPU
+
+SHAPE = Shape(Problem(16, 512, 2048, "fp32", "fp32", "fp32"))
+
+
+def finished(shapes, backend, places=(CPU,), timeout=60):
+    return [event for event in tune_shapes(shapes, places, [backend], timeout) if isinstance(event, Finished)]
+
+
+def verdicts(result):
+    return {trial.solution.kernel: trial.verdict for trial in result.trials if trial.solution.backend == "faulty"}
+
+
+def test_wrong_candidates_are_rejected_however_fast(place):
+    (result,) = finished([SHAPE], Faulty("right", "skips_the_last_row", "varies", "raises", "declines"), [place])
+    assert verdicts(result) == {
+        "right": "ok", "skips_the_last_row": "wrong", "varies": "wrong", "raises": "failed", "declines": "declined"
+    }  # fmt: skip
+    assert result.outcome.solution.kernel in ("right", "default")
+    assert result.outcome.evidence.err <= 1
+
+
+def test_crashes_and_hangs_are_reported_and_the_good_rows_kept(tmp_path, capsys):
+    backend = Faulty("crashes", "build_crashes", "hangs", "build_works")
+    assert tune([SHAPE], [CPU], [backend], tmp_path / "t.csv", timeout=8, profile=tmp_path / "all.csv")
+    messages = capsys.readouterr().err
+    assert "faulty crashes (crashed: the worker died (Killed))" in messages
+    assert "faulty build_crashes (crashed: compiling: the worker died" in messages
+    assert "faulty hangs (hung: no answer within 8 s)" in messages
+    assert "faulty build_works,ok," in (tmp_path / "all.csv").read_text()
+    assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [SHAPE.problem]
+
+
+@pytest.mark.gpu
+def test_a_candidate_that_ruins_the_gpu_context_costs_only_itself():
+    (result,) = finished([SHAPE], Faulty("ruins_the_gpu", "right"), [GPU])
+    assert verdicts(result) == {"ruins_the_gpu": "crashed", "right": "ok"}
+
+
+def test_the_recorded_layout_is_the_one_timed():
+    shape = Shape(Problem(4, 128, 64), ldb=128)
+    (result,) = finished([shape], Faulty("needs_padded_weights"))
+    assert verdicts(result) == {"needs_padded_weights": "ok"}
+    assert (result.outcome.problem[:3], result.outcome.ldb) == ((4, 128, 64), 128)
+
+
+def test_shapes_that_cannot_run_are_skipped_with_a_reason(tmp_path, capsys):
+    shapes = [Shape(Problem(2**20, 2**20, 2**20)), Shape(Problem(4, 8, 16, batch=3)), Shape(Problem(4, 8, 16))]
+    assert not tune(shapes, [CPU], [BACKENDS["torch"]], tmp_path / "t.csv")
+    messages = capsys.readouterr().err
+    assert "Skipped 1048576x1048576x1048576 bf16: it cannot fit in memory" in messages
+    assert "Skipped 4x8x16 B=3 bf16: only plain products" in messages
+    assert len(read_whole_table(tmp_path / "t.csv").rows) == 1
+
+
+def test_several_workers_share_the_shapes():
+    shapes = [Shape(Problem(m, 8, 16)) for m in range(1, 5)]
+    results = finished(shapes, Faulty(), [CPU, CPU])
+    assert sorted(result.outcome.problem.m for result in results) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("gain", "noise", "wins"), [(1.01, 0.0, False), (1.01, 0.01, False), (1.04, 0.2, False), (1.04, 0.005, True)]
+)
+def test_only_a_gain_beyond_noise_unseats_torch(gain, noise, wins):
+    draw = random.Random(1)
+    assert beats_noise([draw.gauss(gain, noise) for _ in range(16)]) == wins
