@@ -89,19 +89,17 @@ def _triton(name, kernel, **params):
     marks = [pytest.mark.triton]
     if params.get("tma") and HAS_GPU and not IS_HOPPER:
         marks.append(pytest.mark.skip(reason="needs TMA"))
-    if "prefetch" in params:
-        params["prefetch"] = int(IS_HOPPER)
-    solution = Solution.of("triton", kernel, pdl=int(IS_HOPPER), **params)
+    solution = Solution.of("triton", kernel, **{**params, "pdl": params.get("pdl", 0) * IS_HOPPER})
     return pytest.param(Route(name, TRITON_PLACE, solution), marks=marks)
 
 
 TRITON_ROUTES = [
-    _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256),
+    _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256, pdl=1),
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
-    _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1, prefetch=1),
-    _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1),
+    _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
+    _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1, pdl=1),
     _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2),
-    _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1),
+    _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1, pdl=1),
 ]
 ROUTES = [
     *(Route(kernel, CPU, Solution("torch", kernel)) for kernel in ("default", "fp32", "swap", "swap_fp32")),

@@ -35,7 +35,7 @@ def usable_cores() -> int:
 
 
 def lacks_memory(shape: Shape, place: torch.device) -> str | None:
-    needed = linear.bytes_to_check(shape) + 2 * rotation_bytes(place)
+    needed = linear.bytes_to_check(shape) + 3 * rotation_bytes(place)
     if place.type == "cuda":
         torch.cuda.empty_cache()  # The last shape's graphs leave pools behind that nothing else can use.
         free = torch.cuda.mem_get_info(place)[0]

@@ -7,7 +7,6 @@ from ..core.call import Call
 from ..core.problem import Solution
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227, "gfx950": 160}
-_PREFETCH_BYTES = 16 << 20
 
 
 def default(call: Call) -> Solution:
@@ -23,16 +22,13 @@ def default(call: Call) -> Solution:
 
 def search_space(call: Call) -> Iterator[Solution]:
     yield default(call)
-    _, n, k = call.problem[:3]
-    may_prefetch = call.device.has_hopper_features and n * k * call.x.dtype.itemsize <= _PREFETCH_BYTES
     for kernel, space in (("gemv", _gemv), ("split_k", _split_k), ("split_k", _small_tiles), ("tiled", _tiled)):
         for params in space(call):
-            chosen = {
-                name: value for name, value in {**params, "pdl": int(call.device.has_hopper_features)}.items() if value
-            }
+            chosen = {name: value for name, value in params.items() if value}
             yield Solution.of("triton", kernel, **chosen)
-            if may_prefetch and kernel != "tiled" and "tma" not in chosen:
-                yield Solution.of("triton", kernel, **chosen, prefetch=1)
+            # On an H200 a dependent launch costs 0.3 us, which only a short prefetch has been seen to win back.
+            if kernel == "gemv" and call.device.has_hopper_features and call.problem.n <= 256:
+                yield Solution.of("triton", kernel, **chosen, pdl=1)
 
 
 def _can_use_tma(call: Call) -> bool:
@@ -40,15 +36,17 @@ def _can_use_tma(call: Call) -> bool:
 
 
 def _gemv(call: Call) -> Iterator[dict[str, int]]:
+    """Without matrix instructions, more than a few rows pay only while the weights are small."""
     m, n, k = call.problem[:3]
-    if m > 32 or (m > 4 and m * n > 2048):
+    if m > 32 or (m > 2 and n > 4096) or (m > 4 and m * n > 2048):
         return
-    for block_m, block_n, warps, loads in itertools.product((1, 2, 4), (1, 2, 4, 8), (4, 8), (1, 2, 4)):
+    for block_m, block_n, warps, loads in itertools.product((1, 2, 4), (1, 2, 4, 8), (2, 4, 8), (1, 2, 4)):
         block_k = 32 * warps * loads * 16 // call.x.dtype.itemsize
         blocks = _cdiv(m, block_m) * _cdiv(n, block_n)
-        if block_m > _power_of_two(m) or (n > 64 and block_m < min(m, 4)):
+        if block_m > _power_of_two(m) or (n > 64 and block_m < min(m, 4)) or (warps == 2 and (n < 4096 or loads > 1)):
             continue
-        if block_k > min(_power_of_two(k), 8192) or not 4 <= loads * (block_m + block_n) <= 24:
+        # A thread should have enough loads in flight to hide their latency, and too few to spill.
+        if block_k > min(_power_of_two(k), 8192) or not 3 <= loads * (block_m + block_n) <= 24:
             continue
         if blocks < min(m * n, 64) or (blocks > 2048 and block_n < 4):
             continue
@@ -61,7 +59,7 @@ def _split_k(call: Call) -> Iterator[dict[str, int]]:
         return
     tallest = min(max(16, _power_of_two(m)), 256)
     heights = [size for size in (tallest, tallest // 2, tallest // 4) if size >= min(32, tallest)]
-    widths = [32] if n <= 32 else [32, 64, 128] if m <= 32 else [64, 128]
+    widths = [32] if n <= 32 else [32, 64] if m <= 32 and n <= 4096 else [64] if m <= 32 else [64, 128]
     loads = (0,) if not _can_use_tma(call) else (0, 1) if m <= 32 else (1,)
     for block_m, block_n, row_bytes, tma in itertools.product(heights, widths, (128, 256, 512), loads):
         # Each step costs two barriers, so short steps lose unless shared memory leaves no choice.
@@ -79,29 +77,29 @@ def _split_k(call: Call) -> Iterator[dict[str, int]]:
 def _small_tiles(call: Call) -> Iterator[dict[str, int]]:
     """Small tiles fill the device with few parts of K, or just one, which makes the last sum cheap."""
     m, n, _ = call.problem[:3]
-    if m * n > 16 * 8192:
+    if m * n > 32 * 4096:
         return
     heights = [8] if m <= 8 else [8, 16] if n <= 64 else [16] if m <= 16 else [16, 32]
-    steps = ((512, 4), (1024, 4), (1024, 8), (2048, 8)) if n <= 64 else ((512, 4), (1024, 4), (1024, 8))
-    for block_m, block_n, (row_bytes, warps) in itertools.product(heights, (16, 32), steps):
-        if row_bytes // call.x.dtype.itemsize > 1024 or (m > 16 and n > 256):
-            continue
+    block_n = 16
+    for block_m, row_bytes in itertools.product(heights, (512, 1024)):
         if _cdiv(m, block_m) * _cdiv(n, block_n) > 4 * call.device.cu_num:
             continue
         for split, stages in _schedules(call, block_m, block_n, row_bytes):
             yield {
                 "block_m": block_m, "block_n": block_n, "block_k": row_bytes // call.x.dtype.itemsize,
-                "split": split, "stages": stages, "warps": warps, "warp_k": 1,
+                "split": split, "stages": stages, "warps": 4, "warp_k": 1,
             }  # fmt: skip
 
 
 def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterator[tuple[int, int]]:
-    """Splits that give each compute unit about half, one or two blocks, with stages that let them all fit."""
+    """Splits that give each compute unit about one or two blocks, with stages that let them all fit."""
     m, n, k = call.problem[:3]
     units = call.device.cu_num
     tiles = _cdiv(m, block_m) * _cdiv(n, block_n)
     steps = _cdiv(k * call.x.dtype.itemsize, row_bytes)
-    for split in sorted({max(1, min(blocks // tiles, steps, 32)) for blocks in (units // 2, units, 2 * units)}):
+    # Many parts make the last sum slow, so then half as many are tried too.
+    grids = (units // 2, units, 2 * units) if units >= 8 * tiles else (units, 2 * units)
+    for split in sorted({max(1, min(blocks // tiles, steps, 32)) for blocks in grids}):
         if split * block_m * block_n > 48 * 1024 or tiles * split < min(units // 4, tiles * 8):
             continue
         residents = _cdiv(tiles * split, units)

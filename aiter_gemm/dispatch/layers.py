@@ -1,8 +1,10 @@
 """The tables in force: loaded ones, then `AITER_GEMM_TABLES`, the user's folder, and the shipped ones."""
 
+import contextlib
+import gc
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..core.device import Device
@@ -27,7 +29,8 @@ class Layers:
 
     def load(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Puts tables in front of all others. If one cannot be read, nothing changes."""
-        tables = [_read(path) for path in sources.expand(paths)]
+        with _collector_paused():
+            tables = [_read(path) for path in sources.expand(paths)]
         files = {os.path.realpath(table.file) for table in tables}
         with self._lock:
             self._loaded = tables + [table for table in self._loaded if os.path.realpath(table.file) not in files]
@@ -35,7 +38,9 @@ class Layers:
             self._devices_checked.clear()
 
     def index(self) -> Index:
-        with self._lock:
+        if (index := self._index) is not None:
+            return index
+        with self._lock, _collector_paused():
             if self._environment is None:
                 environment = [_read(path) for path in sources.environment_paths()]
                 self._found = _read_found()
@@ -55,6 +60,18 @@ class Layers:
         if archs and device.arch not in archs:
             files = ", ".join(table.file for table in named)
             warn_once((files, device), f"{files}: no row is for {device}; they are for {', '.join(sorted(archs))}")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows form no cycles, and repeated sweeps over them would make loading slower than linear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _read(path: Path) -> Table:

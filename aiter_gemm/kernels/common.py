@@ -8,20 +8,6 @@ import triton.language as tl
 
 
 @triton.jit
-def prefetch_rows(
-    w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, k_start: tl.tensor, k_end: tl.tensor,
-    ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Starts weights on their way to L2. It reads no value, so it may precede `wait_for_inputs`."""
-    LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
-    LINES: tl.constexpr = 256 // ROWS
-    rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
-    for k in range(k_start, k_end, LINES * LINE):
-        addresses = rows + tl.minimum(k + tl.arange(0, LINES) * LINE, k_end - 1)[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
-
-
-@triton.jit
 def wait_for_inputs(PDL: tl.constexpr) -> None:
     """A dependent launch starts before the previous kernel has ended, so this precedes every access."""
     if PDL:

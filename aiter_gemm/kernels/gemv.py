@@ -9,27 +9,39 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, prefetch_rows, store_result, wait_for_inputs
-from .launch import Launch, check_prefetch, product_launch
+from .common import load_k, load_scale, store_result, wait_for_inputs
+from .launch import Launch, product_launch
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (1, 2, 4, 8),
     "block_n": (1, 2, 4, 8, 16),
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "warps": (1, 2, 4, 8, 16),
-    "pdl": (0, 1),
-    "prefetch": (0, 1),
+    "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
 }
 _MAX_PRODUCTS_PER_THREAD = 512
 
 
-@triton.jit(do_not_specialize=["M", "prefetch"])
+@triton.jit
+def _prefetch_rows(
+    w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, K: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """Starts weights on their way to L2. It reads no value, so it may precede `wait_for_inputs`."""
+    LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = 256 // ROWS
+    rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
+    for k in range(0, K, LINES * LINE):
+        addresses = rows + tl.minimum(k + tl.arange(0, LINES) * LINE, K - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit(do_not_specialize=["M"])
 def _gemv(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
     scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor,
     stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
-    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, prefetch: tl.tensor,
+    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -38,7 +50,7 @@ def _gemv(
     n_start = tl.program_id(0) // m_tiles * BLOCK_N
     columns = n_start + tl.arange(0, BLOCK_N)
     if PDL:
-        prefetch_rows(w, n_start, N, stride_w_n, 0, K * prefetch, BLOCK_N)
+        _prefetch_rows(w, n_start, N, stride_w_n, K, BLOCK_N)
     # Axes: runs of K, rows, columns, and the elements of a run. A run is one wide load of one thread.
     m = rows[None, :, None, None]
     n = columns[None, None, :, None]
@@ -63,14 +75,14 @@ def _gemv(
 
 def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
-    pdl: int = 0, prefetch: int = 0,
+    pdl: int = 0,
 ) -> Launch:  # fmt: skip
-    check_prefetch(call, prefetch, pdl)
+    if pdl and call.w.strides[1] != 1:
+        raise Declined("pdl needs row-major weights")
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * 32 * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)
     return product_launch(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0,
-        sizes={"prefetch": prefetch},
         constants={"RUN": 16 // call.x.dtype.itemsize},
     )  # fmt: skip

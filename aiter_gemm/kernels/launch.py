@@ -93,11 +93,6 @@ def product_launch(
     )  # fmt: skip
 
 
-def check_prefetch(call: Call, prefetch: int, pdl: int, tma: int = 0) -> None:
-    if prefetch and (not pdl or tma or call.w.strides[1] != 1):
-        raise Declined("prefetch needs pdl and row-major weights, and cannot be combined with tma")
-
-
 def _precision(call: Call) -> str:
     if INTERPRETED:
         return "interpreter"

@@ -10,8 +10,8 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, multiply_add, prefetch_rows, store_result, sum_tile, wait_for_inputs
-from .launch import Launch, check_prefetch, product_launch
+from .common import load_k, load_scale, multiply_add, store_result, sum_tile, wait_for_inputs
+from .launch import Launch, product_launch
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (8, 16, 32, 64, 128, 256),
@@ -22,7 +22,6 @@ PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "warps": (1, 2, 4, 8),
     "stages": range(1, 17),
     "pdl": (0, 1),
-    "prefetch": (0, 1),  # fetch the block's weights into L2 while the previous kernel ends
     "tma": (0, 1),
 }
 
@@ -72,13 +71,13 @@ def _add_parts(
     return sums
 
 
-@triton.jit(do_not_specialize=["M", "split", "prefetch"])
+@triton.jit(do_not_specialize=["M", "split"])
 def _split_k(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
     scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor,
     stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
-    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, split: tl.tensor, prefetch: tl.tensor,
+    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, split: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
     SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
@@ -94,8 +93,6 @@ def _split_k(
     first_step = steps * part // split
     end_step = steps * (part + 1) // split
 
-    if PDL and not TMA:
-        prefetch_rows(w, n_start, N, stride_w_n, first_step * BLOCK_K, min(end_step * BLOCK_K, K) * prefetch, BLOCK_N)
     wait_for_inputs(PDL)
     factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
     if SLICES > 1:
@@ -143,13 +140,12 @@ def _drain_stores(arch: str) -> str | None:
 
 def describe(
     call: Call, *, block_m: int = 16, block_n: int = 64, block_k: int = 128, split: int = 1,
-    warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, prefetch: int = 0, tma: int = 0,
+    warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0,
 ) -> Launch:  # fmt: skip
     m, n, k = call.problem[:3]
     slices = warps if warp_k else 1
     if block_k < 32 * slices or (warp_k and tma):
         raise Declined("warp_k needs 32 elements of K for each warp, and cannot be combined with tma")
-    check_prefetch(call, prefetch, pdl, tma)
     tiles = triton.cdiv(m, block_m) * triton.cdiv(n, block_n)
     split = min(split, triton.cdiv(k, block_k))
     registers_per_part = triton.cdiv(block_m * block_n, 32 * warps)
@@ -157,6 +153,6 @@ def describe(
     return product_launch(
         _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma,
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
-        sizes={"split": split, "prefetch": prefetch},
+        sizes={"split": split},
         constants={"SLICES": slices, "GATHER": gather, "DRAIN_STORES": _drain_stores(call.device.arch)},
     )  # fmt: skip

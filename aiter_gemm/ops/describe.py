@@ -45,16 +45,22 @@ def describe(inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_
 
 def adapt(plan: Plan, inp: torch.Tensor, out: torch.Tensor | None) -> Plan:
     """`plan`, made for `describe`'s call, as a plan for tensors laid out like these."""
-    copy_input, copy_output = _matrix(inp) is None, out is not None and _output_matrix(out) is None
-    if not (copy_input or copy_output):
+    matrix = _matrix(inp)
+    copy_input, copy_output = matrix is None, out is not None and _output_matrix(out) is None
+    # torch picks its kernel by the row stride even of a single row, so that must be as described too.
+    restride = matrix is not None and inp.dim() == 2 and len(inp) == 1 and inp.stride() != matrix.strides
+    if not (copy_input or copy_output or restride):
         return plan
+    strides = matrix.strides if matrix else ()
 
-    def with_copies(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+    def adapted(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
         if copy_input:
             x = x.clone(memory_format=torch.contiguous_format)
+        elif restride:
+            x = x.as_strided(x.shape, strides)
         return out.copy_(plan(x, w, bias, a, b, c, None)) if copy_output else plan(x, w, bias, a, b, c, out)
 
-    return with_copies
+    return adapted
 
 
 def may_overlap(out: torch.Tensor, *others: torch.Tensor | None) -> bool:

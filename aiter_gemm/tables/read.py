@@ -23,6 +23,8 @@ _KIND_COLUMNS = (
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver")
 _COUNT_KEYS = ("calls", "count")
+# Files with these columns imply their dtype by their name, so the usual default would misread them.
+_FOREIGN_KEYS = {"qdtypew", "kernelid"}
 
 
 class _BadRow(Exception):
@@ -50,25 +52,18 @@ class _Parser:
             self.extras.append((title, position))
         self._last_needed = max(self.positions.values())
         self._sizes, self._evidence = self._getter(("M", "N", "K")), self._getter(Evidence._fields)
-        self._groups = {
-            parse.__name__: (self._getter(columns), parse, dict[Any, Any]())
-            for columns, parse in (
-                (_KIND_COLUMNS, self._kind),
-                ((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind),
-                (_SOLUTION_COLUMNS, self._solution),
-            )
-        }
+        self._kinds = self._remembering(_KIND_COLUMNS, self._kind)
+        self._devices_and_kinds = self._remembering((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind)
+        self._solutions = self._remembering(_SOLUTION_COLUMNS, self._solution)
 
     def _getter(self, columns: Iterable[str]) -> Callable[[list[str]], Any]:
         # Absent columns read the empty cell that `each` appends.
         return itemgetter(*(self.positions.get(name, self.width) for name in columns))
 
-    def _group(self, name: str, row: list[str]) -> Any:
-        getter, parse, seen = self._groups[name]
-        spelling = getter(row)
-        if spelling not in seen:
-            seen[spelling] = parse(row)
-        return seen[spelling]
+    def _remembering(self, columns: Iterable[str], parse: Callable[[list[str]], T]) -> Callable[[list[str]], T]:
+        spelling_of = self._getter(columns)
+        seen: dict[Any, T] = {}
+        return lambda row: seen.get(spelling := spelling_of(row)) or seen.setdefault(spelling, parse(row))
 
     def each(self, parse: Callable[[list[str], int], T], errors: list[str]) -> Iterator[T]:
         for line, row in self.sheet.rows:
@@ -153,15 +148,15 @@ class _Parser:
 
     def _measurements(self, row: list[str]) -> Evidence:
         try:
-            values = [float(cell) if cell else None for cell in self._evidence(row)]
-            return Evidence._make([value if value == value else None for value in values])
+            # Only NaN differs from itself.
+            return Evidence._make([v if cell and (v := float(cell)) == v else None for cell in self._evidence(row)])
         except ValueError:
             parse = functools.partial(cells.measurement, delimiter=self.sheet.delimiter)
             return Evidence._make([self._cell(row, name, parse, None) for name in Evidence._fields])
 
     def row(self, row: list[str], line: int) -> Row:
-        device, kind, lda, ldb = self._group("_device_and_kind", row)
-        solution, libver = self._group("_solution", row)
+        device, kind, lda, ldb = self._devices_and_kinds(row)
+        solution, libver = self._solutions(row)
         extras = tuple((title, cells.text(row[at])) for title, at in self.extras if row[at]) if self.extras else ()
         problem = Problem._make(self._mnk(row) + kind)
         return Row(
@@ -178,7 +173,7 @@ class _Parser:
         )
 
     def shape(self, row: list[str], line: int) -> Shape:
-        kind = self._group("_kind", row)
+        kind = self._kinds(row)
         problem = Problem._make(self._mnk(row) + kind.problem[3:])
         strides = []
         for column, stride, major, rows in (
@@ -216,6 +211,8 @@ def read_whole_table(path: Path) -> Table:
 
 def read_shapes(path: Path) -> list[Shape]:
     parser = _Parser(read_sheet(path))
+    if "dtype" not in parser.positions and _FOREIGN_KEYS & {column_key(title) for title, _ in parser.extras}:
+        raise InputError(f"{path}: this is one of aiter's quantized or batched tables; it has no dtype column")
     for title, position in parser.extras:
         if column_key(title) in _COUNT_KEYS:
             parser.positions.setdefault("calls", position)

@@ -121,7 +121,7 @@ def _rows(
         for line in lines[start:]:
             number += 1
             # Comments are set aside before parsing, because a quote in one would swallow the rows below.
-            if between_rows and line.lstrip(' \t"').startswith("#") and not is_row(line):
+            if between_rows and "#" in line and line.lstrip(' \t"').startswith("#") and not is_row(line):
                 notes.extend(filter(None, [_note(line, delimiter)]))
             else:
                 between_rows = False

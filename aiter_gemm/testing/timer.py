@@ -77,6 +77,7 @@ class GpuTimer:
         self._stream = _capture_stream(weights.device)
         self._pool = torch.cuda.graph_pool_handle()
         self._tiny = weights.new_zeros(256, dtype=torch.float32)
+        self._sweep = weights.new_zeros(rotation_bytes(weights.device) // 4, dtype=torch.float32)
         self._spacers = self.load(lambda weights: None)
 
     def load(self, product: Product) -> Any:
@@ -100,19 +101,20 @@ class GpuTimer:
         """Microseconds a call, for each graph in each round."""
         graphs = [*loaded, self._spacers]
         order = _alternating(len(graphs), rounds)
-        events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
-        # These upload the graphs, and keep the GPU busy while the host queues the rest.
-        for graph in reversed(graphs):
-            graph.replay()
-        events[0].record()
-        for side, event in zip(order, events[1:], strict=True):
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
+        for side, (start, end) in zip(order, events, strict=True):
+            # Whatever ran before, each timed replay follows a cleared cache and one replay of itself.
+            # That also keeps the GPU busy while the host queues the launch.
+            self._sweep.sum()
             graphs[side].replay()
-            event.record()
-        events[-1].synchronize()
+            start.record()
+            graphs[side].replay()
+            end.record()
+        events[-1][1].synchronize()
         times: list[list[float]] = [[] for _ in graphs]
-        for side, (start, end) in zip(order, itertools.pairwise(events), strict=True):
+        for side, (start, end) in zip(order, events, strict=True):
             times[side].append(start.elapsed_time(end) * 1000 / len(self._weights))
-        spacer = statistics.median_low(times.pop())
+        spacer = statistics.median(times.pop())
         return [[max(each - spacer, 0.01) for each in side] for side in times]
 
 

@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
+from aiter_gemm import tgemm
 from aiter_gemm.backends import torch_ops
+from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned
 from support import GPU, checked_mm, inputs_for
 
@@ -16,8 +18,12 @@ def only_torch(monkeypatch):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("majors", [("k", "k"), ("k", "mn"), ("mn", "mn")], ids="-".join)
 def test_sizes_at_which_torch_alone_would_sum_in_16_bits(bias, majors):
+    wrong = []
     for m, n, k in itertools.product((1, 4, 16, 128, 1000), (8, 32, 100, 257, 1024), (512, 1001, 4100, 8200)):
-        checked_mm(*inputs_for(GPU, m, n, k, bias=bias, a_major=majors[0], b_major=majors[1]))
+        inputs = inputs_for(GPU, m, n, k, bias=bias, a_major=majors[0], b_major=majors[1])
+        if linear.reference(inputs).error(tgemm.mm(*inputs)) > 1:
+            wrong.append((m, n, k))
+    assert wrong == []
 
 
 @pytest.mark.gpu

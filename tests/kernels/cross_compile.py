@@ -44,7 +44,7 @@ def main(arch):
         ]
     if arch == "sm90":
         cases.append((Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)))
-        cases.append((Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1, prefetch=1)))
+        cases.append((Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)))
         cases.append((Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, pdl=1, persistent=1)))
     print(json.dumps([report(arch, *case) for case in cases]))
 
