@@ -1,5 +1,6 @@
 """The command line. Exit status: 0 done, 1 something was skipped or found wrong, 2 bad input, 130 Ctrl-C."""
 
+import io
 import json
 import os
 import signal
@@ -184,6 +185,8 @@ def _require_new(path: Path | None, option: str, in_use: list[Path]) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # Tables are UTF-8, whatever the locale.
     warnings.formatwarning = lambda message, *details, **more: f"warning: {message}\n"
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

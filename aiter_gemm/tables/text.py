@@ -14,6 +14,7 @@ MAX_BYTES = 256 << 20
 MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 1000  # lines
 _DELIMITERS = ",;\t|"
+_SPREADSHEET_ERROR = re.compile(r'\s*"?#(N/A|[A-Z/0]+[!?])"?\s*[,;\t|]')
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
@@ -107,7 +108,7 @@ def _note(line: str, delimiter: str) -> str:
     text = line.strip().rstrip(delimiter + " ")
     if text.startswith('"'):
         text = delimiter.join(_split(text, delimiter)).rstrip(delimiter)
-    return "" if re.fullmatch(r"sep=.?", text, re.IGNORECASE) else text.lstrip("#").strip()
+    return "" if re.fullmatch(r"sep=.?|```\w*", text, re.IGNORECASE) else text.lstrip("#").strip()
 
 
 def _rows(
@@ -123,12 +124,14 @@ def _rows(
             # Comments are set aside before parsing, because a quote in one would swallow the rows below.
             if between_rows and "#" in line and line.lstrip(' \t"').startswith("#") and not is_row(line):
                 notes.extend(filter(None, [_note(line, delimiter)]))
-            else:
+            elif not (between_rows and line.startswith("```")):
                 between_rows = False
                 yield line + "\n"
 
     def is_row(line: str) -> bool:
-        """A first cell such as "#3" in a column of the user's own does not make a comment."""
+        """A spreadsheet's error, or "#3" in a column of the user's own, does not start a comment."""
+        if _SPREADSHEET_ERROR.match(line):
+            return True
         cells = _split(line, delimiter)
         return first_is_free and len(cells) == len(header) and all(cells[i].strip()[:1].isdigit() for i in sizes)
 
