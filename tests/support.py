@@ -37,12 +37,15 @@ FP8 = TORCH_TYPES[FP8_NAME]
 def _why_no_triton():
     if importlib.util.find_spec("triton") is None:
         return "needs Triton"
+    import triton
+
+    if _version(triton) < (3, 4):
+        return "needs Triton 3.4"
     if HAS_GPU:
         return None
     if importlib.util.find_spec("numpy") is None:
         return "Triton's interpreter needs NumPy"
     import numpy
-    import triton
 
     if _version(triton) < (3, 7) and _version(numpy) >= (2, 4):
         return "this Triton's interpreter needs numpy<2.4"

@@ -63,7 +63,7 @@ def is_clean(report: dict[str, Any]) -> bool:
 def _suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
     results, skipped = [], {}
     for shape in shapes:
-        reason = linear.unsupported(shape.problem, place) or machine.lacks_memory(shape, place)
+        reason = linear.unsupported(shape, place) or machine.lacks_memory(shape, place)
         if reason is None:
             try:
                 with linear.torch_precision(shape.problem):

@@ -19,6 +19,7 @@ from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
 from aiter_gemm.tables import cells, sources
+from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tables.write import shapes_text
 from aiter_gemm.testing import linear
@@ -76,7 +77,9 @@ def tune_command(
     if len(places) < len(found):
         say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
     table = table or tune.default_table(identify(places[0]))
-    _require_new(profile, "--profile", [table, *sources.expand(inputs or [])])
+    if profile is not None and profile.resolve() == table.resolve():
+        raise InputError(f"--profile {profile}: this is the table; name another file")
+    _require_own_kind(profile, "--profile", ",".join(tune.PROFILE_COLUMNS))
     if not tune.tune(wanted, places[:mp], backends, table, again=again, timeout=timeout, profile=profile):
         raise typer.Exit(1)
 
@@ -95,8 +98,8 @@ def bench_command(
         suites = list(shapes.BENCHMARK_SUITES) if place.type == "cuda" else ["demo"]
     lists = {name: shapes.from_suite(name) for name in suites or []}
     lists |= {str(path): shapes.from_files([path]) for path in inputs or []}
-    load_tables(*tables or [])
-    _require_new(json_file, "--json", sources.expand([*(inputs or []), *(tables or [])]))
+    _load_whole(tables)
+    _require_own_kind(json_file, "--json", "{")
     report = bench.bench(lists, place)
     if json_file is not None:
         json_file.write_text(json.dumps(report, indent=1) + "\n")
@@ -137,9 +140,9 @@ def explain_command(
     scale = "tensor" if scaled or is_fp8 else "none"
     problem = Problem(m, n, k, operands, operands, result, bias, scale, tf32=tf32 and operands == "fp32")
     problem = problem.on(identify(place).arch)
-    if reason := linear.unsupported(problem, place):
+    if reason := linear.unsupported(Shape(problem), place):
         raise InputError(f"{problem}: {reason}")
-    load_tables(*tables or [])
+    _load_whole(tables)
     choice = state.select(linear.call_for(Shape(problem), place))
     show(f"{problem} on {identify(place)}\n{choice.explanation()}")
     if choice.row is not None and choice.row.evidence.us and choice.row.evidence.torch_us:
@@ -177,11 +180,21 @@ def _dtype(name: str, option: str) -> str:
         raise InputError(f"{option} is {name!r}; {error}") from None
 
 
-def _require_new(path: Path | None, option: str, in_use: list[Path]) -> None:
+def _require_own_kind(path: Path | None, option: str, opening: str) -> None:
+    """A report may replace or extend an earlier one, which starts with `opening`, but no other file."""
     if path is not None:
-        if path.resolve() in [each.resolve() for each in in_use]:
-            raise InputError(f"{option} {path}: this command already uses that file; name another")
         require_writable(path, option)
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(opening)) not in (b"", opening.encode()):
+                    raise InputError(f"{option} {path}: this file holds something else; name another")
+
+
+def _load_whole(tables: list[Path] | None) -> None:
+    """Serving skips a bad row, but a command stops on it."""
+    for path in sources.expand(tables or []):
+        read_whole_table(path)
+    load_tables(*tables or [])
 
 
 def main() -> None:

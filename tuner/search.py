@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from aiter_gemm.backends.torch_ops import may_round_twice
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.errors import Declined
@@ -17,7 +18,7 @@ from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.timer import Product, ratios, timer_for
 
-from .baseline import plan_product
+from .baseline import plan_product, torch_product
 from .machine import lacks_memory
 
 MIN_GAIN = 1.02
@@ -90,16 +91,24 @@ class _Search:
         if not passed:
             yield Skipped("no candidate gave the right answer")
             return
-        # Even a torch that fails the check is timed, so that the row can say what being right costs.
-        torch_runs = trials[self.baseline].verdict in ("ok", "wrong")
-        entrants = list(dict.fromkeys([self.baseline] * torch_runs + [trial.solution for trial in passed[:_FINALISTS]]))
+        # The incumbent comes first, unless it has failed: the gains are reckoned against the first entrant.
+        incumbent = [trial for trial in passed if trial.solution == self.baseline]
+        entrants = list(dict.fromkeys(trial.solution for trial in incumbent + passed[:_FINALISTS]))
         loaded = []
         for solution in entrants:
             yield Running(solution)
             loaded.append(self.timer.load(self._product(solution, self.call)))
         yield Running(None)
-        times = dict(zip(entrants, self.timer.race(loaded, _FINAL_ROUNDS), strict=True))
-        yield self._judge(trials, times)
+        # Where the incumbent is not torch's plain product, the row still says what that product takes.
+        incumbent_is_torch = bool(incumbent) and not may_round_twice(self.call)
+        if not incumbent_is_torch:
+            loaded.append(self.timer.load(torch_product(self.inputs)))
+        times: list[list[float]] = [[] for _ in loaded]
+        for _ in range(_FINAL_ROUNDS // 2):
+            for so_far, more in zip(times, self.timer.race(loaded, 2), strict=True):
+                so_far += more
+            yield Running(None)  # A sign of life, for shapes whose race outlasts the timeout.
+        yield self._judge(trials, dict(zip(entrants, times, strict=False)), times[0 if incumbent_is_torch else -1])
 
     def _candidates(self) -> Iterator[Solution]:
         yield self.baseline
@@ -134,18 +143,22 @@ class _Search:
                 torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
             return Trial(solution, "failed", summary(error))
 
-    def _judge(self, trials: dict[Solution, Trial], times: dict[Solution, list[float]]) -> Row:
-        reference = next(iter(times.values()))
-        gains = {solution: ratios(reference, each) for solution, each in times.items()}
-        eligible = [solution for solution in times if trials[solution].verdict == "ok"]
-        if self.baseline in eligible:
-            eligible = [each for each in eligible if each == self.baseline or beats_noise(gains[each])]
-        winner = max(eligible, key=lambda solution: statistics.median(gains[solution]))
+    def _judge(
+        self, trials: dict[Solution, Trial], times: dict[Solution, list[float]], torch_times: list[float]
+    ) -> Row:
+        first = next(iter(times.values()))
+        gains = {solution: ratios(first, each) for solution, each in times.items()}
+        if self.baseline in gains:
+            gains = {
+                solution: each for solution, each in gains.items() if solution == self.baseline or beats_noise(each)
+            }
+        winner = max(gains, key=lambda solution: statistics.median(gains[solution]))
         problem, device = self.shape.problem, self.call.device
-        us = statistics.median(reference) / statistics.median(gains[winner])
+        torch_us = statistics.median(torch_times)
+        us = torch_us / statistics.median(ratios(torch_times, times[winner]))
         evidence = Evidence(
             us=round(us, 2),
-            torch_us=round(statistics.median(reference), 2) if self.baseline in times else None,
+            torch_us=round(torch_us, 2),
             err=round(trials[winner].err or 0.0, 2),
             tflops=round(linear.flops(problem) / us / 1e6, 2),
             bw=round(linear.bytes_moved(problem) / us / 1e3, 1),

@@ -53,13 +53,11 @@ def _fault(row: Row, device: Device, place: torch.device) -> str | None:
     applies = row.device.arch == device.arch
     if reason := staleness(row, device if applies else None):
         return f"stale: {reason}"
-    if not applies:
-        return None
+    shape = Shape(row.problem, row.lda, row.ldb)
+    if not applies or linear.unsupported(shape, place):
+        return None  # No call here will ever meet this row.
     try:
-        if reason := linear.unsupported(row.problem, place):
-            raise Declined(reason)
-        call = linear.call_for(Shape(row.problem, row.lda, row.ldb), place)
-        prepare(BACKENDS[row.solution.backend], call, row.solution)
+        prepare(BACKENDS[row.solution.backend], linear.call_for(shape, place), row.solution)
     except Declined as error:
         return f"declined: {error}"
     return None

@@ -24,6 +24,8 @@ from .output import say, show
 from .schedule import Compiled, Finished, tune_shapes
 from .shapes import for_device
 
+PROFILE_COLUMNS = ("device", "problem", "solution", "verdict", "us", "err", "detail")
+
 
 def default_table(device: Device) -> Path:
     name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_")
@@ -51,12 +53,7 @@ def tune(
     rows = {} if again else {shape.problem: saved[shape.problem] for shape in shapes if shape.problem in saved}
     if rows:
         say(f"{len(rows)} of {len(shapes)} shapes are already in {table}; pass --all to tune them again.")
-    wanted = []
-    for shape in shapes:
-        if reason := linear.unsupported(shape.problem, places[0]):
-            say(f"Skipped {shape.problem}: {reason}")
-        elif shape.problem not in rows:
-            wanted.append(shape)
+    wanted = _tunable([shape for shape in shapes if shape.problem not in rows], places[0], backends)
     if wanted:
         say(f"Tuning {len(wanted)} shapes on {len(places)} x {device}")
 
@@ -88,6 +85,29 @@ def tune(
     return len(rows) == len(shapes)
 
 
+def _tunable(shapes: Sequence[Shape], place: torch.device, backends: Sequence[Backend]) -> list[Shape]:
+    """Says why the other shapes are skipped, and which back ends take none."""
+    tunable = []
+    refusals: dict[str, list[str | None]] = {backend.name: [] for backend in backends}
+    for shape in shapes:
+        reason = linear.unsupported(shape, place)
+        if reason is None:
+            call = linear.call_for(shape, place)
+            reasons = {backend.name: backend.declines(call) for backend in backends}
+            # A row for torch would claim that it had won, and keep the shape from being tuned later.
+            reason = "; ".join(map(str, reasons.values())) if all(reasons.values()) else None
+        if reason:
+            say(f"Skipped {shape.problem}: {reason}")
+            continue
+        tunable.append(shape)
+        for name, refusal in reasons.items():
+            refusals[name].append(refusal)
+    for name, each in refusals.items():
+        if each and all(each) and place.type == "cuda":
+            say(f"Not trying {name}: {each[0]}")
+    return tunable
+
+
 def _gain(row: Row) -> float | None:
     us, torch_us = row.evidence.us, row.evidence.torch_us
     return torch_us / us if us and torch_us and 0 < us < float("inf") and 0 < torch_us < float("inf") else None
@@ -112,7 +132,7 @@ def _append_profile(path: Path, device: Device, finished: Finished) -> None:
     with path.open("a", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         if not file.seekable() or file.tell() == 0:
-            writer.writerow(["device", "problem", "solution", "verdict", "us", "err", "detail"])
+            writer.writerow(PROFILE_COLUMNS)
         for trial in finished.trials:
             us = f"{trial.us:.2f}" if trial.verdict == "ok" else ""
             err = "" if trial.err is None else f"{trial.err:.2f}"

@@ -12,11 +12,13 @@ from ..core.scratch import scratch_on
 from ..core.torch_internals import current_device, current_stream, empty_on_gpu
 
 
-def launching_plan(call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0) -> Plan:
+def launching_plan(
+    backend: str, call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0
+) -> Plan:
     """A plan around `launch(stream, x, w, y, bias, scale_a, scale_b, scale_c, workspace, counters)`."""
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    borrow = scratch_on(call.place).borrow
+    borrow = scratch_on(call.place, backend).borrow
 
     def plan(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
         if current_device() != index:
@@ -47,7 +49,10 @@ def matrix_plan(call: Call, product: Callable[..., torch.Tensor]) -> Plan:
     is_matrix = len(shape) == 2
 
     def plan(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
-        y = product(x, w, bias, a, b, c) if is_matrix else product(x.view(m, k), w, bias, a, b, c).view(shape)
+        y = product(x if is_matrix else x.view(m, k), w, bias, a, b, c)
+        if not is_matrix:
+            # Autograd restricts in-place changes to a view, and the other routes do not return one.
+            y = y.view(shape).detach()
         return y if out is None else out.copy_(y)
 
     return plan

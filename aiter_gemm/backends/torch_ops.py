@@ -64,16 +64,16 @@ def _is_native(call: Call) -> bool:
         and not any(call.scales)
         and call.problem.k > 0
         and call.fits_blas
-        and not _may_round_twice(call)
+        and not may_round_twice(call)
     )
 
 
-def _may_round_twice(call: Call) -> bool:
+def may_round_twice(call: Call) -> bool:
     """Unless all its rows lie on 16 bytes, torch's 16-bit product on NVIDIA falls to older cuBLAS kernels.
 
     Those may add the parts of a split K, or the bias, in 16 bits. Only a global setting would forbid it.
     """
-    if not call.device.is_nvidia or call.x.dtype == torch.float32:
+    if not call.device.is_nvidia or call.x.dtype.itemsize != 2:
         return False
     m, n, k = call.problem[:3]
     for operand, rows in ((call.x, m), (call.w, n)):

@@ -33,10 +33,10 @@ def _kernels_module(name: str) -> ModuleType:
 @functools.cache
 def _unavailable() -> str | None:
     try:
-        _kernels_module("triton_internals")
+        version = _kernels_module("triton_internals").VERSION
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
-    return None
+    return None if tuple(map(int, version.split("."))) >= (3, 4) else f"Triton {version} is older than 3.4"
 
 
 def describe(call: Call, solution: Solution) -> "Launch":
@@ -85,7 +85,7 @@ class TritonGemm(Backend):
         except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
             detail = str(error).strip().splitlines() or [type(error).__name__]
             raise Declined(f"the kernel did not compile or load: {detail[-1]}") from error
-        return launching_plan(call, run, launch.workspace_bytes, counters=launch.grid[0])
+        return launching_plan(self.name, call, run, launch.workspace_bytes, counters=launch.grid[0])
 
     def builds(self, call: Call) -> dict[Solution, Hashable]:
         binary_of = _kernels_module("triton_internals").binary_of

@@ -1,8 +1,9 @@
 """The only device memory that the runtime keeps: workspaces and split-K counters.
 
-Launches that can overlap must not share either. Eager launches on one stream cannot overlap, so each stream
-has one set. Graphs captured on one stream can later be replayed at the same time, so a captured launch takes
-its workspace from the graph's own pool, and each capture has counters of its own.
+Launches that can overlap must not share either. Eager launches on one stream cannot overlap, so each stream has
+one set. Each back end has its own, because a library's product may be two kernels and another thread's launch
+could land between them. Graphs captured on one stream can later be replayed at the same time, so a captured
+launch takes its workspace from the graph's own pool, and each capture has counters of its own.
 """
 
 import ctypes
@@ -40,15 +41,15 @@ class DeviceScratch:
         if is_capturing():
             workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
             return workspace, self._captured_counters(stream) if counters else workspace
-        return self._by_stream.get(stream) or self._open(stream)
+        return self._by_stream.get(stream) or self._open(stream, with_reserve=counters > 0)
 
     def held_bytes(self) -> int:
         tensors = [tensor for pair in list(self._by_stream.values()) for tensor in pair]
         return sum(tensor.nbytes for tensor in [*tensors, self._reserve] if tensor is not None)
 
-    def _open(self, stream: int) -> Scratch:
+    def _open(self, stream: int, with_reserve: bool) -> Scratch:
         def allocate() -> Scratch:
-            if self._reserve is None:
+            if with_reserve and self._reserve is None:
                 self._reserve = self._zeros(_RESERVE_CAPTURES, MAX_COUNTERS)
             workspace = torch.empty(WORKSPACE_BYTES // 4, dtype=torch.float32, device=self._place)
             counters = self._zeros(MAX_COUNTERS)
@@ -79,11 +80,11 @@ class DeviceScratch:
         return torch.zeros(shape, dtype=torch.int32, device=self._place)
 
 
-_devices: dict[torch.device, DeviceScratch] = {}
+_devices: dict[tuple[torch.device, str], DeviceScratch] = {}
 
 
-def scratch_on(place: torch.device) -> DeviceScratch:
-    return _devices.get(place) or _devices.setdefault(place, DeviceScratch(place))
+def scratch_on(place: torch.device, backend: str) -> DeviceScratch:
+    return _devices.get((place, backend)) or _devices.setdefault((place, backend), DeviceScratch(place))
 
 
 def held_bytes() -> int:

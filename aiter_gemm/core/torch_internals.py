@@ -13,15 +13,14 @@ _HOST_TESTED = _VERSION in ("2.11", "2.13")
 _GPU_TESTED = _VERSION == "2.11" and torch.version.cuda is not None
 
 
-def _public_intercepted(x: torch.Tensor, w: torch.Tensor) -> bool:
+def _public_intercepted(x: torch.Tensor, *others: object) -> bool:
     """Whether something must see or change this call: autocast, a tracer, a mode, or forward-mode AD."""
     kind = x.device.type
     return (
         (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
         or torch.overrides.has_torch_function((x,))
         or torch.jit.is_tracing()
-        or has_tangent(x)
-        or has_tangent(w)
+        or any(has_tangent(each) for each in (x, *others) if isinstance(each, torch.Tensor))
     )
 
 
@@ -37,7 +36,7 @@ def _public_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch
     return torch.empty(shape, dtype=dtype, device="cuda")
 
 
-intercepted: Callable[[torch.Tensor, torch.Tensor], bool] = _public_intercepted
+intercepted: Callable[..., bool] = _public_intercepted
 current_stream: Callable[[int], int] = _public_stream
 current_device: Callable[[], int] = torch.cuda.current_device
 is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
@@ -59,7 +58,7 @@ if _HOST_TESTED:
     _modes = torch._C._len_torch_dispatch_stack
     _tracing = torch._C._is_tracing
 
-    def _private_intercepted(x: torch.Tensor, w: torch.Tensor) -> bool:
+    def _private_intercepted(*arguments: object) -> bool:
         return _autocast() or _tracing() or beyond_guards()
 
     def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:

@@ -3,6 +3,7 @@
 The operator is opaque, so a graph that is compiled once still chooses its kernel by the real M.
 """
 
+from contextlib import nullcontext
 from typing import Any, Optional
 
 import torch
@@ -19,11 +20,11 @@ def mm_op(
     inp: torch.Tensor, weights: torch.Tensor, bias: Optional[torch.Tensor], otype: torch.dtype,  # noqa: UP045
     scale_a: Optional[torch.Tensor], scale_b: Optional[torch.Tensor], scale_c: Optional[torch.Tensor],  # noqa: UP045
 ) -> torch.Tensor:  # fmt: skip
-    if not _autocasting(inp):
-        return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
     # Autocast would reach only the routes that are made of torch operations.
-    with torch.autocast(inp.device.type, enabled=False):
-        return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
+    with torch.autocast(inp.device.type, enabled=False) if _autocasting(inp) else nullcontext():
+        y = eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
+    # `F.linear` may return a view, which autograd would not let the caller change in place.
+    return y if y.dim() == 2 else y.detach()
 
 
 @mm_op.register_fake
@@ -103,7 +104,7 @@ def run(
     tensors = [each for each in (inp, weights, bias, scale_a, scale_b, scale_c, out) if each is not None]
     if out is not None and torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
-    if not torch.compiler.is_compiling() and any(map(has_tangent, tensors)):
+    if any([has_tangent(each) for each in tensors]):  # noqa: C419
         raise RuntimeError("tgemm.mm has no forward-mode derivative")
     y = mm_op(inp, weights, bias, otype, scale_a, scale_b, scale_c)
     return y if out is None else out.copy_(y)  # type: ignore[no-any-return]

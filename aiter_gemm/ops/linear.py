@@ -43,7 +43,7 @@ def mm(
         if simple and (plan := find_shortcut(inp, weights, bias, otype)):
             return plan(inp, weights, bias, None, None, None, None)
         if (
-            not intercepted(inp, weights)
+            not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)
             and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
             and (bias is None or _is_plain(bias))
             and (simple or _are_plain(scale_a, scale_b, scale_c, out))

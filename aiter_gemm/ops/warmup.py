@@ -26,6 +26,8 @@ def warmup(
 
     Each kernel that the range needs is compiled and run once. Call it before capturing graphs.
     """
+    if not isinstance(weights, Tensor):
+        raise TypeError(f"weights is of type {type(weights).__name__}; expected a tensor")
     check_kinds(weights, weights, bias, otype, scale_a, scale_b, scale_c, None)
     sizes = list(m) if isinstance(m, Iterable) else [m]
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):

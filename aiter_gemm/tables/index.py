@@ -48,7 +48,8 @@ class Index:
             m, rank, row = entry
             sibling = not is_same_card(row.device, device)
             other_size = row.device.cu_num != device.cu_num
-            return sibling, m != problem.m, rank, other_size, m < problem.m, abs(m - problem.m), row.line
+            distance = m < problem.m, abs(m - problem.m)
+            return sibling, m != problem.m, rank, other_size, *distance, not row.device.name, row.line
 
         nearby = family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):

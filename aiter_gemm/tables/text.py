@@ -133,7 +133,7 @@ def _rows(
         if _SPREADSHEET_ERROR.match(line):
             return True
         cells = _split(line, delimiter)
-        return first_is_free and len(cells) == len(header) and all(cells[i].strip()[:1].isdigit() for i in sizes)
+        return first_is_free and len(cells) == len(header) and cells[0].strip()[1:].isdigit()
 
     keys = [column_key(cell) for cell in header]
     sizes = [keys.index(name) for name in "mnk"]

@@ -3,9 +3,10 @@
 import csv
 import io
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,8 @@ def _row_cells(row: Row) -> dict[str, Any]:
 def _csv(columns: Sequence[str], records: Iterable[dict[str, Any]], notes: Iterable[str] = ()) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows([f"# {note}"] for note in notes)
+    # Unquoted, so that other tools see the "#". A spreadsheet will therefore split the note into cells.
+    text.writelines("# " + re.sub(r'([,;\t]"?)(?=[=+@-])', r"\1'", note) + "\n" for note in notes)
     writer.writerow(map(as_text, columns))
     writer.writerows([as_text(str(record.get(name, ""))) for name in columns] for record in records)
     return text.getvalue()
@@ -67,14 +69,21 @@ def table_text(table: Table) -> str:
     return _csv([*COLUMNS, *table.extra_columns], map(_row_cells, rows), table.notes)
 
 
+def _covering_key(row: Row, keys: Container[Any]) -> Any:
+    """Which of `keys` would hide this row from an earlier table: its own, or one that names no card."""
+    return next((key for key in (row.key, (row.device._replace(name=""), row.problem)) if key in keys), None)
+
+
 def merge(tables: Sequence[Table]) -> Table:
     """For each key the first table's row, as in serving. Other rows for it lend cells of unknown columns."""
     rows: dict[Any, Row] = {}
     for table in tables:
+        earlier = set(rows)
         for row in table.rows:
-            kept = rows.setdefault(row.key, row)
+            key = _covering_key(row, earlier) or row.key
+            kept = rows.setdefault(key, row)
             if kept is not row and row.extras:
-                rows[row.key] = kept._replace(extras=tuple((dict(row.extras) | dict(kept.extras)).items()))
+                rows[key] = kept._replace(extras=tuple((dict(row.extras) | dict(kept.extras)).items()))
     notes = list(dict.fromkeys(note for table in tables for note in table.notes))
     columns = list(dict.fromkeys(name for table in tables for name in table.extra_columns))
     return Table("", list(rows.values()), [], notes, columns)
@@ -96,8 +105,8 @@ def update_table(path: Path, new: Table) -> None:
         with FileLock(target.with_name(f".{target.name}.lock")):
             old = read_existing(path)
             keys = {row.key for row in new.rows}
-            merged = merge([new, old._replace(rows=[row for row in old.rows if row.key in keys])])
-            untouched = [row for row in old.rows if row.key not in keys]
+            merged = merge([new, old._replace(rows=[row for row in old.rows if _covering_key(row, keys)])])
+            untouched = [row for row in old.rows if not _covering_key(row, keys)]
             with temporary.open("w", encoding="utf-8", newline="") as file:
                 file.write(table_text(merged._replace(rows=merged.rows + untouched)))
                 file.flush()

@@ -30,8 +30,9 @@ class Inputs(NamedTuple):
     scale_c: torch.Tensor | None = None
 
 
-def unsupported(problem: Problem, place: torch.device) -> str | None:
+def unsupported(shape: Shape, place: torch.device) -> str | None:
     """Why this problem, which a table can describe, is not one that `tgemm.mm` meets."""
+    problem = shape.problem
     if problem.op != "gemm" or problem.batch != 1 or problem.accumulate or problem.preshuffled:
         return "only plain products can be run: no batches, groups, accumulation or shuffled weights"
     if problem.dtype not in TORCH_TYPES or problem.outdtype not in TORCH_TYPES or problem.wdtype != problem.dtype:
@@ -40,7 +41,7 @@ def unsupported(problem: Problem, place: torch.device) -> str | None:
         return "tgemm.mm takes only per-tensor scales"
     if problem.tf32 and place.type != "cuda":
         return "tf32 needs a GPU"
-    if max(problem.m * problem.k, problem.n * problem.k, problem.m * problem.n) >= 2**56:
+    if bytes_to_check(shape) >= 2**60:
         return "it cannot fit in memory"
     return None
 

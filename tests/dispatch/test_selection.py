@@ -77,6 +77,11 @@ def test_the_rest_of_the_key_must_match(load, fields):
     assert explain(16, **fields).source == "default"
 
 
+def test_a_row_for_this_card_comes_before_one_that_names_none(load):
+    load(row(16, "swap", name=""), row(16), row(64, "swap", name=""))
+    assert [(explain(m).source, explain(m).solution.kernel) for m in (16, 64)] == [("exact", "fp32"), ("exact", "swap")]
+
+
 def test_another_architectures_rows_are_never_used(load):
     load(row(16, arch="gfx942"))
     assert explain(16).source == "default"

@@ -8,9 +8,11 @@ import torch
 
 import aiter_gemm
 from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core import scratch
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import describe
 from aiter_gemm.testing.accuracy import same_bits
 from support import GPU, IS_NVIDIA, ROOT, assert_right, checked_mm, inputs_for, run_python
 
@@ -45,6 +47,22 @@ def test_threads_that_share_a_stream(route):
         for inputs, results in zip(cases, pool.map(work, cases), strict=True):
             assert_right(results[0], inputs)
             assert all(same_bits(result, results[0]) for result in results)
+
+
+@pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
+def test_threads_on_different_back_ends_that_share_a_stream():
+    inputs = inputs_for(GPU, 16, 256, 8192)
+    call = describe(*inputs, None)
+    library = BACKENDS["cublaslt"]
+    two_kernels = next(each for each in library.candidates(call) if "reduction" in dict(each.params))
+
+    def work(plan):
+        return [plan(inputs.inp, inputs.weights, *[None] * 5) for _ in range(2000)]
+
+    with ThreadPoolExecutor(2) as pool:
+        for results in pool.map(work, [library.prepare(call, two_kernels), BACKENDS["triton"].prepare(call, SPLIT)]):
+            assert_right(results[0], inputs)
+            assert (torch.stack(results) == results[0]).all()
 
 
 @pytest.mark.gpu
@@ -145,8 +163,6 @@ def test_capture_of_an_unseen_m_on_a_new_stream_in_a_new_thread(backend, start):
 
 @pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
 def test_a_library_never_starts_up_during_capture(monkeypatch):
-    from aiter_gemm.backends import BACKENDS
-
     inputs = inputs_for(GPU, 8, 384, 512)
     captured(lambda: None)
     checked_mm(*inputs)
@@ -168,7 +184,7 @@ def test_captured_counters(monkeypatch, reserve_spent):
     inputs = inputs_for(GPU, 8, 384, 7168)
     with state.forcing(SPLIT):
         tgemm.mm(*inputs)
-        memory = scratch.scratch_on(GPU)
+        memory = scratch.scratch_on(GPU, "triton")
         if reserve_spent:
             monkeypatch.setattr(memory, "_lent", len(memory._reserve))
         before = memory._lent

@@ -55,6 +55,14 @@ def test_a_gradient_for_the_bias_alone(place):
     assert (bias.grad == 4).all()
 
 
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3), (2, 1, 3)])
+def test_the_result_may_be_changed_in_place(route, leading):
+    x, w, bias = (torch.randn(size, device=route.place) for size in ((*leading, 64), (16, 64), (16,)))
+    y = tgemm.mm(x, w, bias.requires_grad_()).relu_()
+    y.sum().backward()
+    assert (bias.grad == (y > 0).reshape(-1, 16).sum(0)).all()
+
+
 def test_second_derivatives():
     x, w = torch.randn(3, 8, requires_grad=True), torch.randn(4, 8, requires_grad=True)
 
@@ -73,6 +81,11 @@ def test_what_has_no_gradient_is_an_error(either_detection):
         tgemm.mm(x, w, out=torch.empty(2, 16))
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
         tgemm.mm(forward_ad.make_dual(x, x), w.detach())
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        tgemm.mm(x, w.detach(), forward_ad.make_dual(x[0].clone(), x[1]))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        torch.compile(lambda: torch.func.jvp(lambda x: tgemm.mm(x, w.detach()), (x,), (x,)), backend="aot_eager")()
     with torch.no_grad():
         assert_right(tgemm.mm(x, torch.nn.Parameter(w), out=torch.empty(2, 16)), (x, w))
 

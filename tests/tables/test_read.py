@@ -162,7 +162,7 @@ def test_oversized_files_are_refused(file):
 
 
 def test_a_shape_lists_defaults(file):
-    path = file("id,M,N,K,dtype,ldb,count\n#1,4,128,64,,128,7\n#2,4,128,64,fp8,64,\n#3,1,2,3,fp32,,0\n")
+    path = file("id,M,N,K,dtype,ldb,count\n#1,4,128,64,,128,7\n#2,4,128,64,fp8,64,\n#3,1,2,3,fp32,,0\n# off,9,9,9,,,\n")
     assert read_shapes(path) == [
         Shape(Problem(4, 128, 64), ldb=128, calls=7),
         Shape(Problem(4, 128, 64, "fp8", "fp8", "bf16", scale="tensor")),

@@ -14,7 +14,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables.cells import DTYPE_CELLS
 from aiter_gemm.tables.read import read_shapes, read_whole_table
 from aiter_gemm.tables.rows import COLUMNS, OPERATIONS, Evidence, Row, Shape, Table
-from aiter_gemm.tables.write import shapes_text, table_text, update_table
+from aiter_gemm.tables.write import merge, shapes_text, table_text, update_table
 
 CARD = Device("gfx942", 304, "AMD Instinct MI300X")
 SIZES = st.integers(1, 2**40)
@@ -78,6 +78,12 @@ def test_an_update_keeps_all_that_it_does_not_replace(tmp_path):
     assert path.stat().st_mode & 0o777 == 0o640
 
 
+def test_merging_keeps_the_winner_when_a_row_names_no_card():
+    named, nameless = table_of(row(8)), table_of(row(8, "swap", CARD._replace(name="")))
+    assert merge([nameless, named]).rows == nameless.rows
+    assert merge([named, nameless]).rows == named.rows + nameless.rows
+
+
 def test_a_file_that_cannot_be_read_whole_is_left_alone(tmp_path):
     path = tmp_path / "t.csv"
     for content in ("M,N,K\n1,2,3\n", "gfx,cu_num,M,N,K,libtype\nsm90,132,?,2,3,torch\n"):
@@ -127,8 +133,8 @@ def test_a_round_trip_through_pandas(tmp_path):
         row(4),
         row(8)._replace(solution=Solution.of("cublaslt", solidx=66, tile=3), libver="cublaslt-130100", ldb=80),
     ]
-    update_table(path, table_of(*rows))
-    frame = pandas.read_csv(path)
+    update_table(path, table_of(*rows, notes=["rack 4, March"]))
+    frame = pandas.read_csv(path, comment="#")
     assert tuple(frame.columns) == COLUMNS
     frame.to_csv(path)
     assert [each[:7] for each in read_whole_table(path).rows] == [each[:7] for each in rows]

@@ -88,6 +88,14 @@ def test_tuning_resumes_after(command, tmp_path, stop, status):
     assert (len(rows), rows[: len(saved)]) == (6, saved)
 
 
+def test_no_row_is_saved_when_nothing_could_be_tried(command, tmp_path):
+    (tmp_path / "shapes.csv").write_text("M,N,K,lda\n4,32,64,\n5,32,64,9000000000000000000\n")
+    status, _, err = command("tune", "-i", "shapes.csv", "-o", "t.csv", "--libtype", "cublaslt", "--device", "cpu")
+    assert "Skipped 4x32x64 bf16: cublaslt does not run on" in err
+    assert "Skipped 5x32x64 bf16: it cannot fit in memory" in err
+    assert (status, (tmp_path / "t.csv").exists()) == (1, False)
+
+
 def test_shapes(command, tmp_path):
     (tmp_path / "a.csv").write_text("k,n,m\n64,32,1\n64,32,1\n")
     write_rows(tmp_path / "b.csv", torch_row(2))
@@ -143,14 +151,16 @@ def test_table_merge(command, tmp_path):
         ("tune -i good.csv -o good.csv", "not a tuning table"),
         ("tune -i good.csv -o .", "directory"),
         ("tune -i good.csv -o good.csv/t.csv", "cannot create its folder"),
-        ("tune -i good.csv --profile good.csv", "already uses that file"),
+        ("tune -i good.csv --profile good.csv", "holds something else"),
         ("tune -i good.csv --libtype triton,asm", "--libtype names the back end 'asm'"),
         ("tune -i good.csv --device tpu", "--device is 'tpu'"),
         ("tune -i good.csv --device cuda:99", "sees"),
         ("tune -i good.csv --mp 0", "--mp"),
         ("bench --suite nope", "there is no suite 'nope'; expected one of aiter"),
-        ("bench -i good.csv --json good.csv", "already uses that file"),
+        ("bench -i good.csv --json good.csv", "holds something else"),
         ("bench --table good.csv", "not a tuning table"),
+        ("explain 1 1 1 --table bad_table.csv", "bad_table.csv:2: column M"),
+        ("tune -i good.csv -o new.csv --profile new.csv", "this is the table"),
         ("explain 0 1 1", "M"),
         ("explain 1 1 1 --dtype fp64", "--dtype is 'fp64'"),
         ("explain 1 1 1 --dtype int8", "takes and gives only"),
@@ -161,6 +171,7 @@ def test_table_merge(command, tmp_path):
 def test_a_mistake_gives_a_message_and_status_2(command, tmp_path, arguments, message):
     for name, rows in (("good", "1,2,3\n"), ("bad", "1,x,3\n"), ("empty", "")):
         (tmp_path / f"{name}.csv").write_text(f"M,N,K\n{rows}")
+    (tmp_path / "bad_table.csv").write_text("gfx,cu_num,M,N,K,libtype\nsm90,1,?,1,1,torch\n")
     status, out, err = command(*arguments.split())
     assert (status, out, message in err) == (2, "", True), err
     assert (tmp_path / "good.csv").read_text() == "M,N,K\n1,2,3\n"

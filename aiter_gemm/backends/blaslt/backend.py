@@ -88,7 +88,7 @@ class BlasLt(Backend):
             algorithm, workspace_bytes = self.vendor.restore(product, dict(solution.params))
         if workspace_bytes > WORKSPACE_BYTES:
             raise Declined(f"the algorithm needs a workspace of {workspace_bytes} bytes")
-        return launching_plan(call, product.launcher(algorithm, workspace_bytes), workspace_bytes)
+        return launching_plan(self.name, call, product.launcher(algorithm, workspace_bytes), workspace_bytes)
 
     def _product(self, call: Call) -> Product:
         library = self._library()
