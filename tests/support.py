@@ -39,8 +39,8 @@ def _why_no_triton():
         return "needs Triton"
     import triton
 
-    if _version(triton) < (3, 4):
-        return "needs Triton 3.4"
+    if _version(triton) < (3, 5):
+        return "needs Triton 3.5"
     if HAS_GPU:
         return None
     if importlib.util.find_spec("numpy") is None:

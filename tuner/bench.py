@@ -27,7 +27,7 @@ from .output import say, show
 from .shapes import for_device
 
 _ROUNDS = 20
-_HOST_ROUNDS = 9
+_HOST_ROUNDS = 21
 _TINY = Shape(Problem(16, 64, 256))
 
 

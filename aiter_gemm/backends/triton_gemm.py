@@ -36,7 +36,7 @@ def _unavailable() -> str | None:
         version = _kernels_module("triton_internals").VERSION
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
-    return None if tuple(map(int, version.split("."))) >= (3, 4) else f"Triton {version} is older than 3.4"
+    return None if tuple(map(int, version.split("."))) >= (3, 5) else f"Triton {version} is older than 3.5"
 
 
 def describe(call: Call, solution: Solution) -> "Launch":

@@ -88,6 +88,9 @@ def _split_k(
     n_tile = tl.program_id(0) // m_tiles
     part = tl.program_id(1)
     m_start = m_tile * BLOCK_M
+    if TMA:
+        # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
+        m_start = max(min(m_start, M - BLOCK_M), 0)
     n_start = n_tile * BLOCK_N
     steps = tl.cdiv(K, BLOCK_K)
     first_step = steps * part // split

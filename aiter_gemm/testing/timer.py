@@ -133,7 +133,7 @@ def ratios(baseline: Sequence[float], other: Sequence[float]) -> list[float]:
     return [theirs / ours for theirs, ours in zip(baseline, other, strict=True)]
 
 
-def host_microseconds(call: Callable[[], Any], place: torch.device, calls: int = 1000) -> float:
+def host_microseconds(call: Callable[[], Any], place: torch.device, calls: int = 500) -> float:
     """Wall time a call over a long eager loop. The product must be small enough for the GPU to keep up."""
     call()
     if place.type == "cuda":
