@@ -83,12 +83,13 @@ def may_round_twice(call: Call) -> bool:
     return n % 8 != 0 or (call.bias is not None and not (call.bias.aligned and call.bias.strides == (1,)))
 
 
+def linear_plan(x: torch.Tensor, w: torch.Tensor, bias: Any, *unused: None) -> torch.Tensor:
+    return linear(x, w, bias)
+
+
 def _native_plan(call: Call) -> Plan:
     m, n, k = call.problem[:3]
     rank = len(call.shape)
-
-    def direct(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
-        return linear(x, w, bias)
 
     def into_out(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
         if bias is None:
@@ -101,7 +102,7 @@ def _native_plan(call: Call) -> Plan:
         return into_out
     # On any other input, `F.linear` may round the product first and then add the bias.
     if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1))):
-        return direct
+        return linear_plan
     return matrix_plan(call, lambda x, w, bias, *scales: linear(x, w, bias))
 
 

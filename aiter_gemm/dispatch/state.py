@@ -6,7 +6,11 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import torch
+from torch.nn.functional import linear
+
 from ..backends import backend_named
+from ..backends.torch_ops import linear_plan
 from ..core import scratch
 from ..core.call import Call, Plan
 from ..core.problem import Solution
@@ -19,8 +23,8 @@ _SHORTCUTS_PER_KEY = 8
 
 # Read without the lock on every call, so these are always the same dicts.
 plans: dict[Hashable, Plan] = {}
-# The same plans under a coarser key, each with a guard that recognises its calls.
-shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Plan], ...]] = {}
+# The same plans as functions of (x, w, bias), under a coarser key, each with a guard that recognises its calls.
+shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., torch.Tensor]], ...]] = {}
 _lock = threading.Lock()
 _layers = Layers()
 _epoch = 0  # changes with the tables, so that a plan chosen under the old ones is not kept
@@ -72,7 +76,9 @@ def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], 
     with _lock:
         entries = shortcuts.get(key, ())
         if plan_key in plans and len(entries) < _SHORTCUTS_PER_KEY:
-            shortcuts[key] = (*entries, (make_guard(), plans[plan_key]))
+            plan = plans[plan_key]
+            run = linear if plan is linear_plan else lambda x, w, bias: plan(x, w, bias, None, None, None, None)
+            shortcuts[key] = (*entries, (make_guard(), run))
 
 
 def _drop_plans() -> None:

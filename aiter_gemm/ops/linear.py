@@ -43,11 +43,11 @@ def mm(
         if simple and (otype is None or type(otype) is torch.dtype):
             # See `shortcut`. Written out here because each Python call adds 1% to a route through torch.
             key = inp.numel(), weights.numel(), bias is None, otype, is_grad_enabled()
-            for matches, plan in shortcuts.get(key, ()):
+            for matches, run in shortcuts.get(key, ()):
                 if matches(inp, weights) if bias is None else matches(inp, weights, bias) and not bias.data_ptr() & 15:
                     misaligned = (inp.data_ptr() | weights.data_ptr()) & 15
                     if not (misaligned or getattr(weights, "is_shuffled", False) or beyond_guards()):
-                        return plan(inp, weights, bias, None, None, None, None)
+                        return run(inp, weights, bias)
         if (
             not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)
             and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
