@@ -76,7 +76,7 @@ def _suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
     gains = [each["ratio"] for each in results]
     total = sum(each["calls"] * each["us"] for each in results)
     return {
-        "geomean": output.geometric_mean(gains) if gains else None,
+        "geomean": statistics.geometric_mean(gains) if gains else None,
         "worst": min(gains, default=None),
         "weighted": sum(each["calls"] * each["us"] * each["ratio"] for each in results) / total if total else None,
         "wrong": [each["shape"] for each in results if not each["correct"]],

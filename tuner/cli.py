@@ -69,7 +69,7 @@ def tune_command(
     """Find the fastest right kernel for each shape, and save the winners in a table."""
     if not inputs and not suites:
         raise InputError("nothing to tune; give a shape list with -i, or try --suite demo")
-    wanted = shapes.from_files(inputs or []) + [shape for name in suites or [] for shape in shapes.from_suite(name)]
+    wanted = shapes.gather(inputs or [], suites or [])
     names = list(BACKENDS) if libtype.strip().lower() == "all" else libtype.split(",")
     backends = list(dict.fromkeys(backend_named(name, "--libtype") for name in names))
     found = machine.places(device)
@@ -115,7 +115,7 @@ def shapes_command(
     """Print one clean shape list, with each shape once."""
     if not files and not suites:
         raise InputError("nothing to list; name a file, or try --suite demo")
-    found = shapes.from_files(files or []) + [shape for name in suites or [] for shape in shapes.from_suite(name)]
+    found = shapes.gather(files or [], suites or [])
     print(shapes_text(shapes.distinct(found)), end="")
 
 

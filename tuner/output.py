@@ -1,6 +1,5 @@
 """Terminal output. Results go to stdout and everything else to stderr; no text is read as markup."""
 
-import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -38,10 +37,6 @@ def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]
     show(f"\n{title}")
     # Wide, because a figure that is cut short is worse than a line that wraps.
     Console(markup=False, highlight=False, emoji=False, width=400).print(table)
-
-
-def geometric_mean(values: Sequence[float]) -> float:
-    return math.exp(sum(map(math.log, values)) / len(values))
 
 
 def require_writable(path: Path, option: str) -> None:

@@ -26,6 +26,10 @@ def from_files(paths: Sequence[Path]) -> list[Shape]:
     return shapes
 
 
+def gather(paths: Sequence[Path], suites: Sequence[str]) -> list[Shape]:
+    return from_files(paths) + [shape for name in suites for shape in from_suite(name)]
+
+
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     """Each shape once, in order of first appearance, with its calls added up."""
     calls: dict[Shape, int] = {}

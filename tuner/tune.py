@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import re
+import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -164,6 +165,6 @@ def _show_gains(device: Device, tuned: Sequence[tuple[Shape, Row]]) -> None:
     timed = [(shape.calls * (row.evidence.us or 0.0), gain) for shape, row in tuned if (gain := _gain(row))]
     if total := sum(us for us, _ in timed):
         show(
-            f"Geometric mean {output.geometric_mean([gain for _, gain in timed]):.2f}x; "
+            f"Geometric mean {statistics.geometric_mean([gain for _, gain in timed]):.2f}x; "
             f"{sum(us * gain for us, gain in timed) / total:.2f}x in total time, weighted by calls."
         )
