@@ -1,9 +1,12 @@
-"""`tgemm`, under the name and module that aiter's users know."""
+"""`tgemm` and `gemm_a16w16`, under the names and module that aiter's users know."""
+
+import torch
+from torch import Tensor
 
 from .ops.linear import explain, mm
 from .ops.warmup import warmup
 
-__all__ = ["tgemm"]
+__all__ = ["gemm_a16w16", "tgemm"]
 
 
 class TunedGemm:
@@ -15,3 +18,16 @@ class TunedGemm:
 
 
 tgemm = TunedGemm()
+
+
+def gemm_a16w16(
+    A: Tensor,
+    B: Tensor,
+    bias: Tensor | None = None,
+    otype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_c: Tensor | None = None,
+) -> Tensor:
+    """`tgemm.mm`, with the input named `A` and the weights `B`."""
+    return mm(A, B, bias, otype, scale_a, scale_b, scale_c)

@@ -26,20 +26,22 @@ class Faulty(Backend):
         return None
 
     def candidates(self, call):
+        if "crashes_while_listing" in self.kernels:
+            os.kill(os.getpid(), signal.SIGKILL)
         return [Solution(self.name, kernel) for kernel in self.kernels]
 
     def default(self, call):
         return self.candidates(call)[0]
 
     def builds(self, call):
-        return {solution: solution for solution in self.candidates(call) if solution.kernel.startswith("build")}
+        return {Solution(self.name, kernel): kernel for kernel in self.kernels if kernel.startswith("build")}
 
     def build(self, call, solution):
         if solution.kernel == "build_crashes":
             os.kill(os.getpid(), signal.SIGKILL)
 
     def prepare(self, call, solution):
-        kernel, answers = solution.kernel, []
+        kernel, answers = solution.kernel.partition("#")[0], []
         if kernel == "declines":
             raise Declined("not today")
 
@@ -54,6 +56,8 @@ class Faulty(Backend):
                 w[torch.tensor([10**9], device=w.device)].cpu()
             if kernel == "needs_padded_weights" and w.stride(0) != 128:
                 raise RuntimeError(f"the weights' row stride is {w.stride(0)}")
+            if kernel == "slow":
+                time.sleep(0.001)
             # Remembering the answer makes every one of these faster than torch.
             if not answers:
                 answers.append((x.double() @ w.double().t()).to(call.y.dtype))

@@ -16,7 +16,7 @@ from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import TORCH_TYPES, native_fp8
-from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.tables.rows import Row, Shape, Table
@@ -29,6 +29,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 HAS_GPU = torch.cuda.is_available()
 TRITON_PLACE = GPU if HAS_GPU else CPU
 IS_NVIDIA = HAS_GPU and identify(GPU).is_nvidia
+IS_AMD = HAS_GPU and identify(GPU).is_amd
 IS_HOPPER = IS_NVIDIA and torch.cuda.get_device_capability() >= (9, 0)
 FP8_NAME = native_fp8(identify(TRITON_PLACE).arch)
 FP8 = TORCH_TYPES[FP8_NAME]
@@ -96,17 +97,19 @@ def _triton(name, kernel, **params):
     return pytest.param(Route(name, TRITON_PLACE, solution), marks=marks)
 
 
+LIBRARIES = ("hipblaslt", "rocblas") if IS_AMD else ("cublaslt",)
 TRITON_ROUTES = [
     _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256, pdl=1),
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
     _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
+    _triton("split_k_xcds", "split_k", block_m=16, block_n=32, block_k=64, split=3, xcds=8),
     _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1, pdl=1),
-    _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2),
+    _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2, xcds=3),
     _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1, pdl=1),
 ]
 ROUTES = [
     *(Route(kernel, CPU, Solution("torch", kernel)) for kernel in ("default", "fp32", "swap", "swap_fp32")),
-    *(pytest.param(Route(name, GPU, name), marks=pytest.mark.gpu) for name in ("torch", "scaled_mm", "cublaslt")),
+    *(pytest.param(Route(name, GPU, name), marks=pytest.mark.gpu) for name in ("torch", "scaled_mm", *LIBRARIES)),
     *TRITON_ROUTES,
 ]
 
@@ -142,10 +145,16 @@ def checked_mm(*inputs, tf32=False):
     return result
 
 
+def _version_of(backend, place):
+    with contextlib.suppress(Declined):
+        return backend.version(place)
+    return ""
+
+
 def row_for(problem, solution, place=CPU, **device_fields):
     device = identify(place)
     backend = BACKENDS.get(solution.backend)
-    return Row(device._replace(**device_fields), problem, solution, backend.version(device) if backend else "")
+    return Row(device._replace(**device_fields), problem, solution, _version_of(backend, place) if backend else "")
 
 
 def write_rows(path, *rows):

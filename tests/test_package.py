@@ -48,5 +48,5 @@ print([name for name in heavy if name in sys.modules and name not in before], to
 def test_the_public_names():
     from aiter_gemm.tuned_gemm import tgemm
 
-    assert aiter_gemm.__all__ == ["load_tables", "stats", "tgemm"]
+    assert aiter_gemm.__all__ == ["dtypes", "gemm_a16w16", "load_tables", "record", "shuffle_weight", "stats", "tgemm"]
     assert tgemm is aiter_gemm.tgemm

@@ -34,15 +34,14 @@ _TINY = Shape(Problem(16, 64, 256))
 def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]:
     """Prints as it goes, and returns the whole report."""
     device = identify(place)
-    versions = {name: version for name, backend in BACKENDS.items() if (version := backend.version(device))}
     report: dict[str, Any] = {
         "device": {"name": device.name, "gfx": device.arch, "cu_num": device.cu_num},
-        "versions": {"torch": str(torch.__version__), **versions},
+        "versions": {"torch": str(torch.__version__), **machine.library_versions(place)},
         "suites": {},
     }
     with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
         for name, shapes in suites.items():
-            report["suites"][name] = _suite(for_device(shapes, device.arch), place)
+            report["suites"][name] = run_suite(for_device(shapes, device.arch), place)
             _show_suite(f"{name} on {device}", report["suites"][name])
         report["host"] = _host_times(place)
     output.show_table(
@@ -60,7 +59,7 @@ def is_clean(report: dict[str, Any]) -> bool:
     return not any(suite["skipped"] or suite["wrong"] for suite in report["suites"].values())
 
 
-def _suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
+def run_suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
     results, skipped = [], {}
     for shape in shapes:
         reason = linear.unsupported(shape, place) or machine.lacks_memory(shape, place)
@@ -105,7 +104,7 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
         "ratio": statistics.median(ratios(theirs, ours)),
         "floor_us": floor, "floor_share": floor / statistics.median(ours),
         "backend": route.backend, "kernel": route.solution.kernel, "solution": str(route.solution),
-        "source": route.source, "correct": correct,
+        "route": route.solution.brief, "source": route.source, "correct": correct,
     }  # fmt: skip
 
 
@@ -118,7 +117,7 @@ def _show_suite(title: str, suite: dict[str, Any]) -> None:
         (
             (
                 each["shape"], f"{each['torch_us']:.2f}", f"{each['us']:.2f}", f"{each['ratio']:.2f}x",
-                f"{each['backend']} {each['kernel']}".removesuffix(" default"), each["source"],
+                each["route"], each["source"],
                 f"{each['floor_share']:.0%}",
             )
             for each in suite["results"]

@@ -11,21 +11,20 @@ from typing import Annotated, Any
 
 import typer
 
-from aiter_gemm import load_tables
-from aiter_gemm.backends import BACKENDS, backend_named
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import ANY_FP8, FP8
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
-from aiter_gemm.tables import cells, sources
-from aiter_gemm.tables.read import read_whole_table
+from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tables.write import shapes_text
 from aiter_gemm.testing import linear
 
-from . import bench, machine, shapes, table_tools, tune
-from .output import require_writable, say, show
+from . import aiter_flags, bench, doctor, machine, shapes, table_tools
+from .options import DeviceName, Files, Inputs, Suites, Tables, dtype_named, load_whole, require_own_kind
+from .output import say, show
+from .tune_command import tune_command
 
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
@@ -38,50 +37,7 @@ app = typer.Typer(
 table_app = typer.Typer(help="Check and merge tuning tables.", **_STYLE)
 app.add_typer(table_app, name="table")
 
-Files = Annotated[list[Path], typer.Argument(metavar="FILE...", help="CSV files, or folders of them.")]
-Inputs = Annotated[
-    list[Path] | None,
-    typer.Option("-i", "--input", help="A shape list or table, or a folder of them. Repeatable."),
-]
-Suites = Annotated[
-    list[str] | None,
-    typer.Option("--suite", help=f"A shipped shape list: {', '.join(shapes.BENCHMARK_SUITES)}, demo, ... Repeatable."),
-]
-Tables = Annotated[list[Path] | None, typer.Option("--table", help="A table to put ahead of the rest. Repeatable.")]
-DeviceName = Annotated[str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU, if any.")]
-
-
-@app.command("tune")
-def tune_command(
-    inputs: Inputs = None,
-    suites: Suites = None,
-    table: Annotated[
-        Path | None,
-        typer.Option("-o", "--output", help="The table to add to. Default: one that tgemm.mm finds itself."),
-    ] = None,
-    device: DeviceName = None,
-    libtype: Annotated[str, typer.Option(help=f"Back ends to try against torch: {','.join(BACKENDS)}.")] = "all",
-    mp: Annotated[int | None, typer.Option(min=1, help="The most GPUs to use. Default: all.")] = None,
-    again: Annotated[bool, typer.Option("--all", help="Also tune shapes that the table already has.")] = False,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
-    profile: Annotated[Path | None, typer.Option(help="A CSV file to append every candidate's result to.")] = None,
-) -> None:
-    """Find the fastest right kernel for each shape, and save the winners in a table."""
-    if not inputs and not suites:
-        raise InputError("nothing to tune; give a shape list with -i, or try --suite demo")
-    wanted = shapes.gather(inputs or [], suites or [])
-    names = list(BACKENDS) if libtype.strip().lower() == "all" else libtype.split(",")
-    backends = list(dict.fromkeys(backend_named(name, "--libtype") for name in names))
-    found = machine.places(device)
-    places = [place for place in found if identify(place) == identify(found[0])]
-    if len(places) < len(found):
-        say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
-    table = table or tune.default_table(identify(places[0]))
-    if profile is not None and profile.resolve() == table.resolve():
-        raise InputError(f"--profile {profile}: this is the table; name another file")
-    _require_own_kind(profile, "--profile", ",".join(tune.PROFILE_COLUMNS))
-    if not tune.tune(wanted, places[:mp], backends, table, again=again, timeout=timeout, profile=profile):
-        raise typer.Exit(1)
+app.command("tune", cls=aiter_flags.TuneCommand)(tune_command)
 
 
 @app.command("bench")
@@ -98,8 +54,8 @@ def bench_command(
         suites = list(shapes.BENCHMARK_SUITES) if place.type == "cuda" else ["demo"]
     lists = {name: shapes.from_suite(name) for name in suites or []}
     lists |= {str(path): shapes.from_files([path]) for path in inputs or []}
-    _load_whole(tables)
-    _require_own_kind(json_file, "--json", "{")
+    load_whole(tables)
+    require_own_kind(json_file, "--json", "{")
     report = bench.bench(lists, place)
     if json_file is not None:
         json_file.write_text(json.dumps(report, indent=1) + "\n")
@@ -109,7 +65,9 @@ def bench_command(
 
 @app.command("shapes")
 def shapes_command(
-    files: Annotated[list[Path] | None, typer.Argument(metavar="[FILE]...", help="Shape lists or tables.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FILE]...", help="Shape lists, tables or logs.")
+    ] = None,
     suites: Suites = None,
 ) -> None:
     """Print one clean shape list, with each shape once."""
@@ -129,25 +87,36 @@ def explain_command(
     bias: Annotated[bool, typer.Option("--bias", help="With a bias.")] = False,
     scaled: Annotated[bool, typer.Option("--scaled", help="With scales; implied by fp8.")] = False,
     tf32: Annotated[bool, typer.Option("--tf32", help="With torch's TF32 setting on.")] = False,
+    preshuffle: Annotated[bool, typer.Option("--preshuffle", help="With shuffled weights.")] = False,
     tables: Tables = None,
     device: DeviceName = None,
 ) -> None:
     """Show which kernel tgemm.mm would use for x[M,K] and weights[N,K], and why."""
     place = machine.places(device)[0]
-    operands = _dtype(dtype, "--dtype")
+    operands = dtype_named(dtype, "--dtype")
     is_fp8 = operands in (*FP8, ANY_FP8)
-    result = _dtype(outdtype, "--outdtype") if outdtype else "bf16" if is_fp8 else operands
+    result = dtype_named(outdtype, "--outdtype") if outdtype else "bf16" if is_fp8 else operands
     scale = "tensor" if scaled or is_fp8 else "none"
     problem = Problem(m, n, k, operands, operands, result, bias, scale, tf32=tf32 and operands == "fp32")
-    problem = problem.on(identify(place).arch)
+    problem = problem._replace(preshuffled=preshuffle).on(identify(place).arch)
     if reason := linear.unsupported(Shape(problem), place):
         raise InputError(f"{problem}: {reason}")
-    _load_whole(tables)
+    load_whole(tables)
     choice = state.select(linear.call_for(Shape(problem), place))
     show(f"{problem} on {identify(place)}\n{choice.explanation()}")
     if choice.row is not None and choice.row.evidence.us and choice.row.evidence.torch_us:
         us, torch_us = choice.row.evidence[:2]
         show(f"measured at M = {choice.row.problem.m} on {choice.row.device.name}: {us} us, torch {torch_us} us")
+
+
+@app.command("doctor")
+def doctor_command(
+    device: DeviceName = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds after which a check counts as hung.")] = 120,
+) -> None:
+    """Show the device, libraries and tables, and check every back end. The report suits a bug tracker."""
+    if not doctor.examine(machine.places(device)[0], timeout):
+        raise typer.Exit(1)
 
 
 @table_app.command("check")
@@ -173,34 +142,11 @@ def _table_files(paths: list[Path]) -> list[Path]:
     return files
 
 
-def _dtype(name: str, option: str) -> str:
-    try:
-        return cells.dtype(name)
-    except ValueError as error:
-        raise InputError(f"{option} is {name!r}; {error}") from None
-
-
-def _require_own_kind(path: Path | None, option: str, opening: str) -> None:
-    """A report may replace or extend an earlier one, which starts with `opening`, but no other file."""
-    if path is not None:
-        require_writable(path, option)
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(opening)) not in (b"", opening.encode()):
-                    raise InputError(f"{option} {path}: this file holds something else; name another")
-
-
-def _load_whole(tables: list[Path] | None) -> None:
-    """Serving skips a bad row, but a command stops on it."""
-    for path in sources.expand(tables or []):
-        read_whole_table(path)
-    load_tables(*tables or [])
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # Tables are UTF-8, whatever the locale.
     warnings.formatwarning = lambda message, *details, **more: f"warning: {message}\n"
+    state.ignore_recording_variables()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(prog_name="aiter-gemm")

@@ -1,5 +1,6 @@
 """The devices that a command runs on, their free memory, and their measured limits."""
 
+import contextlib
 import functools
 import os
 import statistics
@@ -7,8 +8,9 @@ from pathlib import Path
 
 import torch
 
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.elements import FP8
-from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.errors import Declined, InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import linear
@@ -28,6 +30,14 @@ def places(device: str | None) -> list[torch.device]:
     if int(index or 0) >= count:
         raise InputError(f"--device is {device!r}, but torch {torch.__version__} sees {count} GPUs")
     return [torch.device("cuda", each) for each in ([int(index)] if index else range(count))]
+
+
+def library_versions(place: torch.device) -> dict[str, str]:
+    versions = {}
+    for name, backend in BACKENDS.items():
+        with contextlib.suppress(Declined):
+            versions[name] = backend.version(place)
+    return {name: version for name, version in versions.items() if version}
 
 
 def usable_cores() -> int:

@@ -1,35 +1,39 @@
-"""Tunes one shape, inside a worker: check each candidate, time it, then race the best against torch."""
+"""Tunes one shape, inside a worker: screen the candidates, check and time each, then race the best against torch."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.torch_ops import may_round_twice
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
-from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.errors import Declined, Unavailable
 from aiter_gemm.core.problem import Solution
-from aiter_gemm.dispatch.select import default_backend
+from aiter_gemm.dispatch.select import by_default
 from aiter_gemm.ops.describe import describe
 from aiter_gemm.tables.rows import Evidence, Row, Shape
 from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned, same_bits
-from aiter_gemm.testing.timer import Product, ratios, timer_for
+from aiter_gemm.testing.timer import Product, ratios, rough_timer, timer_for
 
 from .baseline import plan_product, torch_product
 from .machine import lacks_memory
 
 MIN_GAIN = 1.02
-_SCREENING_ROUNDS = 3
+# A back end with more candidates than this has them timed roughly first, and only the fastest checked.
+SCREEN_ABOVE = 200
+SHORTLIST = 32
+_ROUNDS = 3
 _FINALISTS = 5
 _FINAL_ROUNDS = 16
 
 
 class Trial(NamedTuple):
     solution: Solution
-    verdict: str  # "ok", "declined", "wrong", "failed", "crashed" or "hung"
+    verdict: str  # "ok", "screened", "declined", "unavailable", "wrong", "failed", "crashed" or "hung"
     detail: str = ""
     us: float = float("inf")
     err: float | None = None
@@ -76,17 +80,14 @@ class _Search:
         self.call = describe(*self.inputs, None)
         self.expected = linear.reference(self.inputs, shape.problem.tf32)
         self.timer = timer_for(self.inputs.weights, linear.flops(shape.problem))
-        incumbent = default_backend(self.call)
-        self.baseline = incumbent.default(self.call)
+        self.baseline = by_default(self.call).solution
         self.challengers = [backend for backend in backends if backend.declines(self.call) is None]
-        self.backends = {backend.name: backend for backend in (incumbent, *self.challengers)}
+        self.backends = {backend.name: backend for backend in (BACKENDS[self.baseline.backend], *self.challengers)}
 
     def run(self, trials: dict[Solution, Trial]) -> Iterator[Running | Trial | Skipped | Row]:
-        for solution in self._candidates():
-            if solution not in trials:
-                yield Running(solution)
-                trials[solution] = self._try(solution)
-                yield trials[solution]
+        yield from self._attempt(self.baseline, self._check_and_time, trials)
+        for backend in self.challengers:
+            yield from self._challenge(backend, trials)
         passed = sorted((trial for trial in trials.values() if trial.verdict == "ok"), key=lambda trial: trial.us)
         if not passed:
             yield Skipped("no candidate gave the right answer")
@@ -100,7 +101,7 @@ class _Search:
             loaded.append(self.timer.load(self._product(solution, self.call)))
         yield Running(None)
         # Where the incumbent is not torch's plain product, the row still says what that product takes.
-        incumbent_is_torch = bool(incumbent) and not may_round_twice(self.call)
+        incumbent_is_torch = bool(incumbent) and not (may_round_twice(self.call) or self.shape.problem.preshuffled)
         if not incumbent_is_torch:
             loaded.append(self.timer.load(torch_product(self.inputs)))
         times: list[list[float]] = [[] for _ in loaded]
@@ -110,38 +111,76 @@ class _Search:
             yield Running(None)  # A sign of life, for shapes whose race outlasts the timeout.
         yield self._judge(trials, dict(zip(entrants, times, strict=False)), times[0 if incumbent_is_torch else -1])
 
-    def _candidates(self) -> Iterator[Solution]:
-        yield self.baseline
-        for backend in self.challengers:
-            try:
-                yield from backend.candidates(self.call)
-            except Declined:
-                continue
+    def _challenge(self, backend: Backend, trials: dict[Solution, Trial]) -> Iterator[Running | Trial]:
+        # Listing runs the vendor's code too. If that kills the worker, only this back end is lost.
+        listing = Solution(backend.name, "listing")
+        if listing in trials:
+            return
+        yield Running(listing)
+        try:
+            candidates = backend.candidates(self.call)
+        except Declined as error:
+            yield Trial(listing, "unavailable" if isinstance(error, Unavailable) else "declined", str(error))
+            return
+        yield Running(None)
+        if len(candidates) <= SCREEN_ABOVE:
+            for solution in candidates:
+                yield from self._attempt(solution, self._check_and_time, trials)
+            return
+        yield from self._screen(candidates, trials)
+        # A wrong kernel is often the fastest, so the shortlist is of those that pass.
+        passed = 0
+        for solution in sorted(
+            candidates, key=lambda solution: (trials[solution].verdict != "ok", trials[solution].us)
+        ):
+            if passed < SHORTLIST and trials[solution].verdict == "screened":
+                del trials[solution]
+                yield from self._attempt(solution, self._check_and_time, trials)
+            passed += trials[solution].verdict == "ok"
+
+    def _screen(self, candidates: Sequence[Solution], trials: dict[Solution, Trial]) -> Iterator[Running | Trial]:
+        measure, best = rough_timer(self.inputs.weights), float("inf")
+
+        def roughly(solution: Solution) -> Trial:
+            return Trial(solution, "screened", us=measure(self._product(solution, self.call), best))
+
+        for solution in candidates:
+            yield from self._attempt(solution, roughly, trials)
+            best = min(best, trials[solution].us)
+
+    def _attempt(
+        self, solution: Solution, trial: Callable[[Solution], Trial], trials: dict[Solution, Trial]
+    ) -> Iterator[Running | Trial]:
+        if solution in trials:
+            return
+        yield Running(solution)
+        try:
+            trials[solution] = trial(solution)
+        except Declined as error:
+            trials[solution] = Trial(solution, "declined", str(error))
+        except Exception as error:
+            if self.call.place.type == "cuda":
+                torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
+            trials[solution] = Trial(solution, "failed", summary(error))
+        yield trials[solution]
 
     def _product(self, solution: Solution, call: Call, out: torch.Tensor | None = None) -> Product:
         return plan_product(self.backends[solution.backend].prepare(call, solution), self.inputs, out)
 
-    def _try(self, solution: Solution) -> Trial:
+    def _check_and_time(self, solution: Solution) -> Trial:
         call, weights = self.call, self.inputs.weights
-        try:
-            # Memory that torch hands out may still hold the last candidate's right answer.
-            out = poisoned(call.shape, call.y.dtype, call.place)
-            self._product(solution, call._replace(has_out=True), out)(weights)
-            product = self._product(solution, call)
-            result = product(weights)
-            err = max(self.expected.error(out), self.expected.error(result))
-            if err > 1:
-                return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
-            if not same_bits(result, product(weights)):
-                return Trial(solution, "wrong", "two runs gave different bits", err=err)
-            us = statistics.median(self.timer.race([self.timer.load(product)], _SCREENING_ROUNDS)[0])
-            return Trial(solution, "ok", us=us, err=err)
-        except Declined as error:
-            return Trial(solution, "declined", str(error))
-        except Exception as error:
-            if call.place.type == "cuda":
-                torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
-            return Trial(solution, "failed", summary(error))
+        # Memory that torch hands out may still hold the last candidate's right answer.
+        out = poisoned(call.shape, call.y.dtype, call.place)
+        self._product(solution, call._replace(has_out=True), out)(weights)
+        product = self._product(solution, call)
+        result = product(weights)
+        err = max(self.expected.error(out), self.expected.error(result))
+        if err > 1:
+            return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
+        if not same_bits(result, product(weights)):
+            return Trial(solution, "wrong", "two runs gave different bits", err=err)
+        us = statistics.median(self.timer.race([self.timer.load(product)], _ROUNDS)[0])
+        return Trial(solution, "ok", us=us, err=err)
 
     def _judge(
         self, trials: dict[Solution, Trial], times: dict[Solution, list[float]], torch_times: list[float]
@@ -163,7 +202,7 @@ class _Search:
             tflops=round(linear.flops(problem) / us / 1e6, 2),
             bw=round(linear.bytes_moved(problem) / us / 1e3, 1),
         )
-        version = self.backends[winner.backend].version(device)
+        version = self.backends[winner.backend].version(self.call.place)
         return Row(device, problem, winner, version, evidence, self.shape.lda, self.shape.ldb)
 
 

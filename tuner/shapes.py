@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from aiter_gemm.core.elements import HALVES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_shapes
@@ -20,7 +21,7 @@ def from_suite(name: str) -> list[Shape]:
 
 
 def from_files(paths: Sequence[Path]) -> list[Shape]:
-    shapes = [shape for path in sources.expand(paths) for shape in read_shapes(path)]
+    shapes = [shape for path in sources.expand(paths, (".csv", ".log")) for shape in read_shapes(path)]
     if paths and not shapes:
         raise InputError(f"{', '.join(map(str, paths))}: no shapes found")
     return shapes
@@ -28,6 +29,28 @@ def from_files(paths: Sequence[Path]) -> list[Shape]:
 
 def gather(paths: Sequence[Path], suites: Sequence[str]) -> list[Shape]:
     return from_files(paths) + [shape for name in suites for shape in from_suite(name)]
+
+
+def overridden(
+    shapes: Iterable[Shape], dtype: str | None, outdtype: str | None, both_biases: bool, preshuffle: bool
+) -> list[Shape]:
+    """The shapes as the command line's options change them."""
+    changed = []
+    for shape in shapes:
+        problem = shape.problem
+        if dtype is not None:
+            # A result that had the operands' type keeps following it, and a scale that came with fp8 goes with it.
+            follows = problem.outdtype == problem.dtype
+            scale = "none" if problem.scale == "tensor" and is_scaled_anyway(problem.dtype) else problem.scale
+            problem = problem._replace(
+                dtype=dtype, wdtype=dtype, tf32=problem.tf32 and dtype == "fp32",
+                outdtype=dtype if follows and dtype in (*HALVES, "fp32") else problem.outdtype,
+                scale="tensor" if scale == "none" and is_scaled_anyway(dtype) else scale,
+            )  # fmt: skip
+        problem = problem._replace(outdtype=outdtype or problem.outdtype, preshuffled=preshuffle or problem.preshuffled)
+        biases = (False, True) if both_biases else (problem.bias,)
+        changed += [shape._replace(problem=problem._replace(bias=bias)) for bias in biases]
+    return changed
 
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:

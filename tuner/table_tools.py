@@ -8,9 +8,10 @@ import torch
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.device import Device, identify
-from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.errors import Declined, Stale
 from aiter_gemm.dispatch.select import prepare, staleness
-from aiter_gemm.tables.index import is_same_card
+from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.tables.write import merge, table_text, update_table
@@ -33,15 +34,19 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
                 faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
             elif first is not row:
                 show(f"{row.where}: note: {first.where} has the same key, and wins")
-            if fault := _fault(row, device, place):
+            if not is_aiter_only(row.solution) and (fault := fault_of(row, place)):
                 faults.append(f"{row.where}: {fault}")
             if not is_same_card(row.device, device):
                 foreign.setdefault(row.device, []).append(row.line)
         for fault in faults:
             show(fault)
         for other, lines in foreign.items():
-            use = "used only where this card has no row" if other.arch == device.arch else "not used here"
+            use = "used only where this card has no row" if may_serve(other, device) else "not used here"
             show(f"{table.file}:{_spans(lines)}: note: tuned for {other}, not {device}; {use}")
+        if lines := [row.line for row in table.rows if is_aiter_only(row.solution)]:
+            show(
+                f"{table.file}: note: {len(lines)} rows name kernels that only aiter has; they serve as shapes to tune"
+            )
         backends = Counter(row.solution.backend for row in table.rows)
         counts = "".join(f", {count} {name}" for name, count in backends.most_common())
         show(f"{table.file}: {len(table.rows)} rows{counts}; {len(faults) or 'no'} faults")
@@ -49,17 +54,17 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
     return clean
 
 
-def _fault(row: Row, device: Device, place: torch.device) -> str | None:
-    applies = row.device.arch == device.arch
-    if reason := staleness(row, device if applies else None):
-        return f"stale: {reason}"
+def fault_of(row: Row, place: torch.device) -> str | None:
+    """Whether a row is stale or declined, and why. For a row that may serve here, this compiles its kernel."""
+    applies = may_serve(row.device, identify(place))
     shape = Shape(row.problem, row.lda, row.ldb)
-    if not applies or linear.unsupported(shape, place):
-        return None  # No call here will ever meet this row.
     try:
-        prepare(BACKENDS[row.solution.backend], linear.call_for(shape, place), row.solution)
+        if reason := staleness(row, place if applies else None):
+            raise Stale(reason)
+        if applies and not linear.unsupported(shape, place):
+            prepare(BACKENDS[row.solution.backend], linear.call_for(shape, place), row.solution)
     except Declined as error:
-        return f"declined: {error}"
+        return f"{'stale' if isinstance(error, Stale) else 'declined'}: {error}"
     return None
 
 

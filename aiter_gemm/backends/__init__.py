@@ -2,14 +2,15 @@
 
 from ..core.backend import Backend
 from ..core.errors import InputError
-from .blaslt.backend import BlasLt
-from .blaslt.vendors import CUBLASLT
+from .blaslt.cublaslt import CublasLt
+from .blaslt.hipblaslt import HipblasLt
+from .rocblas import RocBlas
 from .scaled_mm import ScaledMm
 from .torch_ops import TorchOps
 from .triton_gemm import TritonGemm
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (TorchOps(), ScaledMm(), BlasLt(CUBLASLT), TritonGemm())
+    backend.name: backend for backend in (TorchOps(), ScaledMm(), CublasLt(), HipblasLt(), RocBlas(), TritonGemm())
 }
 
 

@@ -8,17 +8,17 @@ import torch
 
 from ..core.call import Call, Plan
 from ..core.elements import FP8, NAMES
-from ..core.scratch import scratch_on
+from ..core.scratch import Pool, scratch_on
 from ..core.torch_internals import current_device, current_stream, empty_on_gpu
 
 
 def launching_plan(
-    backend: str, call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0
+    pool: Pool, call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0
 ) -> Plan:
     """A plan around `launch(stream, x, w, y, bias, scale_a, scale_b, scale_c, workspace, counters)`."""
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    borrow = scratch_on(call.place, backend).borrow
+    borrow = scratch_on(call.place, pool).borrow
 
     def plan(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
         if current_device() != index:
@@ -39,7 +39,7 @@ def launching_plan(
         launch(0, x, w, y, bias, a, b, c, *(scratch if workspace_bytes else (None, None)))
         return y
 
-    return plan if call.place.type == "cuda" else interpreted
+    return plan if call.device.is_gpu else interpreted
 
 
 def matrix_plan(call: Call, product: Callable[..., torch.Tensor]) -> Plan:

@@ -6,7 +6,7 @@ import torch
 
 from ..core.backend import Backend, bad_parameters
 from ..core.call import ALIGNMENT, Call, Plan
-from ..core.elements import HALVES, has_fp8_units, native_fp8
+from ..core.elements import HALVES, native_fp8
 from ..core.problem import Solution
 from ..core.torch_internals import scaled_mm
 from .plans import finish, matrix_plan
@@ -22,11 +22,13 @@ class ScaledMm(Backend):
 
     def declines(self, call: Call) -> str | None:
         problem, arch = call.problem, call.device.arch
-        if not has_fp8_units(arch) or problem.dtype != native_fp8(arch):
+        if not call.device.has_fp8_units or problem.dtype != native_fp8(arch):
             return f"scaled_mm does not multiply {problem.dtype} on {arch}"
+        if problem.preshuffled:
+            return "scaled_mm does not read shuffled weights"
         if problem.n % 16 or problem.k % 16:
             return "scaled_mm needs N and K to be multiples of 16"
-        if not (call.x.has_aligned_rows(problem.k) and call.w.has_aligned_rows(problem.k)):
+        if not call.has_aligned_operands:
             return "scaled_mm needs row-major operands whose rows start on 16 bytes"
         if not call.fits_blas:
             return "scaled_mm needs sizes below 2**31 and strides of at most 2**24"

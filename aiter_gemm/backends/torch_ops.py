@@ -11,6 +11,7 @@ from ..core.call import Call, Plan
 from ..core.errors import Declined
 from ..core.problem import Solution
 from ..core.settings import reduces_fp32_precision
+from ..core.shuffle import unshuffled
 from .plans import finish, matrix_plan
 
 # default: torch's own product where that honours the call, and otherwise `fp32`.
@@ -45,6 +46,10 @@ class TorchOps(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         if 0 in call.shape:
             return lambda x, w, bias, a, b, c, out: x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
+        if call.problem.preshuffled:
+            plain = call._replace(problem=call.problem._replace(preshuffled=False), w=call.w._replace(aligned=True))
+            plan = self.prepare(plain, solution)
+            return lambda x, w, bias, a, b, c, out: plan(x, unshuffled(w), bias, a, b, c, out)
         if solution.kernel == "swap":
             if not _is_native(call):
                 raise Declined("the swap kernel takes no scales and no second dtype")

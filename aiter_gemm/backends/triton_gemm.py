@@ -11,10 +11,10 @@ import torch
 
 from ..core.backend import Backend, bad_parameters
 from ..core.call import Call, Plan
-from ..core.device import Device
-from ..core.elements import FP8, has_fp8_units, native_fp8
+from ..core.elements import FP8, native_fp8
 from ..core.errors import Declined
 from ..core.problem import Solution
+from ..core.scratch import Pool
 from . import triton_space
 from .plans import launching_plan
 
@@ -46,7 +46,7 @@ def describe(call: Call, solution: Solution) -> "Launch":
 class TritonGemm(Backend):
     name = "triton"
 
-    def version(self, device: Device) -> str:
+    def version(self, place: torch.device) -> str:
         return "no triton" if _unavailable() else f"triton-{_kernels_module('triton_internals').VERSION}"
 
     def invalid(self, solution: Solution) -> str | None:
@@ -67,7 +67,7 @@ class TritonGemm(Backend):
         if not (device.is_amd or device.generation >= 80):
             return f"triton does not run on {device.arch}"
         for name in (problem.dtype, problem.outdtype):
-            if name in FP8 and not (has_fp8_units(device.arch) and name == native_fp8(device.arch)):
+            if name in FP8 and not (device.has_fp8_units and name == native_fp8(device.arch)):
                 return f"{device.arch} has no instructions for {name}"
         return None
 
@@ -85,7 +85,7 @@ class TritonGemm(Backend):
         except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
             detail = str(error).strip().splitlines() or [type(error).__name__]
             raise Declined(f"the kernel did not compile or load: {detail[-1]}") from error
-        return launching_plan(self.name, call, run, launch.workspace_bytes, counters=launch.grid[0])
+        return launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
 
     def builds(self, call: Call) -> dict[Solution, Hashable]:
         binary_of = _kernels_module("triton_internals").binary_of

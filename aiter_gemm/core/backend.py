@@ -3,6 +3,8 @@
 from collections.abc import Hashable
 from typing import Protocol
 
+import torch
+
 from .call import Call, Plan
 from .device import Device
 from .problem import Solution
@@ -13,9 +15,16 @@ class Backend(Protocol):
 
     name: str
 
-    def version(self, device: Device) -> str:
-        """The library build that this back end's solutions depend on; empty if they hold for any."""
+    def version(self, place: torch.device) -> str:
+        """The library build that solutions depend on; empty if they hold for any. May raise `Declined`."""
         return ""
+
+    def outdated(self, libver: str, tuned_on: Device, place: torch.device) -> str | None:
+        """Why a solution that was tuned with that library, on that card, is not to be used here."""
+        version = self.version(place)
+        if version and version != libver.lower():
+            return f"tuned with {libver or 'an unnamed library version'}, but this machine has {version}"
+        return None
 
     def invalid(self, solution: Solution) -> str | None:
         """Why no call could use this solution: an unknown kernel, or a parameter out of range."""
@@ -24,13 +33,13 @@ class Backend(Protocol):
         """Why no solution could serve this call with every argument honoured."""
 
     def candidates(self, call: Call) -> list[Solution]:
-        """What the tuner should try, for a call that is not declined."""
+        """What the tuner should try, for a call that is not declined. May raise `Declined`."""
 
     def default(self, call: Call) -> Solution:
         """A fair choice without measurements. May raise `Declined`."""
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
-        """Compile and bind, without launching. Raises `Declined` if the solution does not suit the call."""
+        """Compile and bind, without launching the call. Raises `Declined` if the solution does not suit the call."""
 
     def builds(self, call: Call) -> dict[Solution, Hashable]:
         """The candidates that need compiling, each with a key shared by all that use the same binary."""

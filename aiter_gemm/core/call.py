@@ -21,10 +21,13 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]  # (row, column) for a matrix, one for the bias, none for a scale
     aligned: bool = True
 
-    def has_aligned_rows(self, width: int) -> bool:
-        """Whether this is a row-major matrix whose rows are apart and each start on `ALIGNMENT`."""
+    def is_row_major(self, width: int) -> bool:
+        """Whether this matrix starts on `ALIGNMENT`, and its rows are dense and apart."""
         row, column = self.strides
-        return self.aligned and column == 1 and row >= width and row * self.dtype.itemsize % ALIGNMENT == 0
+        return self.aligned and column == 1 and row >= width
+
+    def has_aligned_rows(self, width: int) -> bool:
+        return self.is_row_major(width) and self.strides[0] * self.dtype.itemsize % ALIGNMENT == 0
 
 
 class Call(NamedTuple):
@@ -46,9 +49,14 @@ class Call(NamedTuple):
         return self.scale_a, self.scale_b, self.scale_c
 
     @property
-    def has_aligned_matrices(self) -> bool:
-        _, n, k = self.problem[:3]
-        return self.x.has_aligned_rows(k) and self.w.has_aligned_rows(k) and self.y.has_aligned_rows(n)
+    def has_aligned_operands(self) -> bool:
+        return self.x.has_aligned_rows(self.problem.k) and self.w.has_aligned_rows(self.problem.k)
+
+    @property
+    def matrices(self) -> tuple[tuple[Operand, int, int], ...]:
+        """The weights, the input and the result, each with its numbers of rows and columns."""
+        m, n, k = self.problem[:3]
+        return (self.w, n, k), (self.x, m, k), (self.y, m, n)
 
     @property
     def fits_blas(self) -> bool:

@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+# The architecture of a table row that does not say which AMD GPU it is for, as aiter's older ones do not.
+ANY_AMD = "gfx"
+
 
 class Device(NamedTuple):
     arch: str  # "gfx942", "sm90", "x86_64"
-    cu_num: int
+    cu_num: int  # In a table row, 0 means any.
     name: str
 
     @property
@@ -21,6 +24,19 @@ class Device(NamedTuple):
     @property
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.is_nvidia or self.is_amd
+
+    @property
+    def lanes(self) -> int:
+        """Threads in a warp, which AMD calls a wave."""
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
+    def has_fp8_units(self) -> bool:
+        return self.generation >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
 
     @property
     def generation(self) -> int:
@@ -33,7 +49,8 @@ class Device(NamedTuple):
         return self.generation >= 90
 
     def __str__(self) -> str:
-        return f"{self.name or 'unnamed card'} ({self.arch}, {self.cu_num} compute units)"
+        arch = "AMD" if self.arch == ANY_AMD else self.arch
+        return f"{self.name or 'unnamed card'} ({arch}, {self.cu_num or 'any number of'} compute units)"
 
 
 @functools.cache

@@ -22,7 +22,6 @@ def native_fp8(arch: str) -> str:
     return "e4m3fnuz" if arch.startswith("gfx94") else "e4m3fn"
 
 
-def has_fp8_units(arch: str) -> bool:
-    if arch.startswith("sm"):
-        return int(arch[2:]) >= 89
-    return arch.startswith(("gfx94", "gfx95", "gfx12"))
+def is_scaled_anyway(name: str) -> bool:
+    """Operands of any fp8 format count as scaled, so that one row serves them with scales and without."""
+    return name == ANY_FP8 or name.startswith(("e4m3", "e5m2"))

@@ -15,3 +15,11 @@ class Declined(Exception):
 
 class NotDuringCapture(Declined):
     """A back end could serve this call, but must first start up outside graph capture."""
+
+
+class Stale(Declined):
+    """The solution belongs to another build of its library."""
+
+
+class Unavailable(Declined):
+    """A back end can serve nothing on this device: its library is missing, or has failed its self-test."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .elements import ANY_FP8, FP8, native_fp8
+from .elements import ANY_FP8, is_scaled_anyway, native_fp8
 
 
 class Problem(NamedTuple):
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
         return self._replace(**{name: native_fp8(arch) for name, held in fields.items() if held == ANY_FP8})  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        scaled_anyway = self.scale == "tensor" and self.dtype in (*FP8, ANY_FP8)
+        scaled_anyway = self.scale == "tensor" and is_scaled_anyway(self.dtype)
         words = [
             self.op != "gemm" and self.op,
             f"{self.m}x{self.n}x{self.k}",
@@ -58,6 +58,12 @@ class Solution(NamedTuple):
     @classmethod
     def of(cls, backend: str, kernel: str = "default", **params: int) -> "Solution":
         return cls(backend, kernel, tuple(sorted(params.items())))
+
+    @property
+    def brief(self) -> str:
+        """For a column of a report. A vendor's kernel names run to hundreds of characters."""
+        index = dict(self.params).get("solidx")
+        return f"{self.backend} {self.kernel if index is None else index}".removesuffix(" default")
 
     def __str__(self) -> str:
         return " ".join([self.backend, self.kernel, *(f"{name}={value}" for name, value in self.params)])

@@ -1,16 +1,16 @@
 """The only device memory that the runtime keeps: workspaces and split-K counters.
 
 Launches that can overlap must not share either. Eager launches on one stream cannot overlap, so each stream has
-one set. Each back end has its own, because a library's product may be two kernels and another thread's launch
-could land between them. Graphs captured on one stream can later be replayed at the same time, so a captured
-launch takes its workspace from the graph's own pool, and each capture has counters of its own.
+one set. Triton and the vendor libraries do not share one, because a library's product may be two kernels and
+another thread's launch could land between them. Graphs captured on one stream can later be replayed at the same
+time, so a captured launch takes its workspace from the graph's own pool, and each capture has counters of its own.
 """
 
 import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -27,9 +27,17 @@ Scratch = tuple[torch.Tensor, torch.Tensor]  # an fp32 workspace, and int32 coun
 T = TypeVar("T")
 
 
+class Pool(NamedTuple):
+    """Whose launches share a workspace on each stream, and its size in bytes."""
+
+    owner: str
+    capacity: int = WORKSPACE_BYTES
+
+
 class DeviceScratch:
-    def __init__(self, place: torch.device) -> None:
+    def __init__(self, place: torch.device, capacity: int) -> None:
         self._place = place
+        self._capacity = capacity
         self._lock = threading.Lock()
         self._by_stream: dict[int, Scratch] = {}
         self._reserve: torch.Tensor | None = None
@@ -51,7 +59,7 @@ class DeviceScratch:
         def allocate() -> Scratch:
             if with_reserve and self._reserve is None:
                 self._reserve = self._zeros(_RESERVE_CAPTURES, MAX_COUNTERS)
-            workspace = torch.empty(WORKSPACE_BYTES // 4, dtype=torch.float32, device=self._place)
+            workspace = torch.empty(self._capacity // 4, dtype=torch.float32, device=self._place)
             counters = self._zeros(MAX_COUNTERS)
             torch.cuda.current_stream(self._place).synchronize()
             return workspace, counters
@@ -64,7 +72,7 @@ class DeviceScratch:
             return self._by_stream[stream]
 
     def _captured_counters(self, stream: int) -> torch.Tensor:
-        capture = _capture_id(stream)
+        capture = capture_id(stream)
         with self._lock:
             last = self._last_capture.get(stream)
             if last is not None and last[0] == capture:
@@ -80,11 +88,11 @@ class DeviceScratch:
         return torch.zeros(shape, dtype=torch.int32, device=self._place)
 
 
-_devices: dict[tuple[torch.device, str], DeviceScratch] = {}
+_devices: dict[tuple[torch.device, Pool], DeviceScratch] = {}
 
 
-def scratch_on(place: torch.device, backend: str) -> DeviceScratch:
-    return _devices.get((place, backend)) or _devices.setdefault((place, backend), DeviceScratch(place))
+def scratch_on(place: torch.device, pool: Pool) -> DeviceScratch:
+    return _devices.get((place, pool)) or _devices.setdefault((place, pool), DeviceScratch(place, pool.capacity))
 
 
 def held_bytes() -> int:
@@ -120,8 +128,8 @@ def _capture_query() -> Callable[..., int] | None:
     return query
 
 
-def _capture_id(stream: int) -> int | None:
-    """A number that no other capture in this process has, or None if the runtime will not say."""
+def capture_id(stream: int) -> int | None:
+    """A number that no other capture in this process has; None outside capture, or if the runtime will not say."""
     query = _capture_query()
     status, capture = ctypes.c_int(), ctypes.c_uint64()
     if query is None or query(stream, ctypes.byref(status), ctypes.byref(capture), None, None, None, None):

@@ -1,4 +1,4 @@
-"""The tables in force: loaded ones, then `AITER_GEMM_TABLES`, the user's folder, and the shipped ones."""
+"""The tables in force: loaded ones, then the environment's, the user's folder, and the shipped ones."""
 
 import contextlib
 import gc
@@ -10,7 +10,7 @@ from pathlib import Path
 from ..core.device import Device
 from ..core.errors import InputError
 from ..tables import sources
-from ..tables.index import Index
+from ..tables.index import Index, may_serve
 from ..tables.read import read_table
 from ..tables.rows import Table
 from .reporting import logger, warn_once
@@ -52,14 +52,14 @@ class Layers:
     def warn_of_foreign_tables(self, device: Device) -> None:
         """Someone who names a table expects it to be used."""
         with self._lock:
-            if device in self._devices_checked or not (device.is_amd or device.is_nvidia):
+            if device in self._devices_checked or not device.is_gpu:
                 return
             self._devices_checked.add(device)
             named = [*self._loaded, *(self._environment or ())]
-        archs = {row.device.arch for table in named for row in table.rows}
-        if archs and device.arch not in archs:
-            files = ", ".join(table.file for table in named)
-            warn_once((files, device), f"{files}: no row is for {device}; they are for {', '.join(sorted(archs))}")
+        cards = {row.device for table in named for row in table.rows}
+        if cards and not any(may_serve(card, device) for card in cards):
+            files, others = ", ".join(table.file for table in named), ", ".join(sorted(map(str, cards)))
+            warn_once((files, device), f"{files}: no row is for {device}; they are for {others}")
 
 
 @contextlib.contextmanager

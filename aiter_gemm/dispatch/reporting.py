@@ -2,12 +2,12 @@
 
 import functools
 import logging
-import os
 import threading
 import warnings
 from collections import Counter
 from collections.abc import Hashable
 
+from ..core import environment
 from ..core.errors import TableWarning
 
 counts: Counter[tuple[str, str]] = Counter()
@@ -36,7 +36,7 @@ def warn_once(topic: Hashable, message: str) -> None:
 @functools.cache
 def logger() -> logging.Logger:
     log = logging.getLogger("aiter_gemm")
-    if os.environ.get("AITER_GEMM_LOG", "").strip().lower() not in ("", "0", "false", "no", "off"):
+    if environment.is_on("AITER_GEMM_LOG") or environment.is_on("AITER_LOG_TUNED_CONFIG"):
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("aiter_gemm: %(message)s"))
         log.addHandler(handler)

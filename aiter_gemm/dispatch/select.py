@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from ..backends import BACKENDS
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.device import Device
-from ..core.errors import Declined, NotDuringCapture
+from ..core.errors import Declined, NotDuringCapture, Stale, Unavailable
 from ..core.problem import Solution
+from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
 from ..tables.rows import Row
 
-_DEFAULT_RULE = ("scaled_mm", "torch")
+AITER_ONLY = "only aiter has this row's kernel; give the file to `aiter-gemm tune -i` to replace such rows"
 
 
 class Location(NamedTuple):
@@ -41,13 +43,15 @@ class Explanation:
 
 
 class Miss(NamedTuple):
-    row: Row | None  # None for a forced back end
-    kind: str  # "stale" or "declined"
-    reason: str
-    lasting: bool = True
+    row: Row | None  # None for a back end that is forced, or that the default rule prefers
+    error: Declined
 
     def __str__(self) -> str:
-        return f"{self.row.where}: {self.reason}" if self.row else self.reason
+        return f"{self.row.where}: {self.error}" if self.row else str(self.error)
+
+    @property
+    def lasting(self) -> bool:
+        return not isinstance(self.error, NotDuringCapture)
 
 
 class Choice(NamedTuple):
@@ -62,16 +66,19 @@ class Choice(NamedTuple):
         return Explanation(self.solution.backend, self.solution, row, self.source, tuple(map(str, self.misses)))
 
 
-def staleness(row: Row, device: Device | None) -> str | None:
-    """Why this installation cannot use the row. Library versions are compared only if `device` is given."""
+def staleness(row: Row, place: torch.device | None) -> str | None:
+    """Why this installation cannot use the row.
+
+    Library versions are compared only if `place` is given. That raises `Declined` if the library cannot be asked.
+    """
+    if is_aiter_only(row.solution):
+        return AITER_ONLY
     backend = BACKENDS.get(row.solution.backend)
     if backend is None:
         return f"there is no back end {row.solution.backend!r}"
     if reason := backend.invalid(row.solution):
         return reason
-    if device is not None and (version := backend.version(device)) and version != row.libver.lower():
-        return f"tuned with {row.libver or 'an unnamed library version'}, but this machine has {version}"
-    return None
+    return None if place is None else backend.outdated(row.libver, row.device, place)
 
 
 def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> tuple[Plan, Solution]:
@@ -82,9 +89,16 @@ def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> t
     return backend.prepare(call, solution), solution
 
 
-def default_backend(call: Call) -> Backend:
-    """torch's own product for the call. The last of the rule declines nothing."""
-    return next(BACKENDS[name] for name in _DEFAULT_RULE if BACKENDS[name].declines(call) is None)
+def by_default(call: Call) -> Choice:
+    """torch's own product, unless the weights are shuffled: torch would have to copy those on every call."""
+    misses: list[Miss] = []
+    for name in ("hipblaslt", "triton") if call.problem.preshuffled and call.device.is_gpu else ("scaled_mm",):
+        try:
+            return Choice(*prepare(BACKENDS[name], call), "default", None, misses)
+        except Declined as error:
+            if name == "triton" or isinstance(error, Unavailable | NotDuringCapture):
+                misses.append(Miss(None, error))
+    return Choice(*prepare(BACKENDS["torch"], call), "default", None, misses)
 
 
 def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -> Choice:
@@ -94,14 +108,14 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
         return Choice(plan, solution, "default", None, [])
     misses: list[Miss] = []
     for source, row, backend, wanted in _preferred(call, index, forced):
-        if row is not None and (reason := staleness(row, call.device)):
-            misses.append(Miss(row, "stale", reason))
-            continue
         try:
+            if row is not None and (reason := staleness(row, call.place)):
+                raise Stale(reason)
             return Choice(*prepare(BACKENDS[backend], call, wanted), source, row, misses)
         except Declined as error:
-            misses.append(Miss(row, "declined", str(error), lasting=not isinstance(error, NotDuringCapture)))
-    return Choice(*prepare(default_backend(call), call), "default", None, misses)
+            misses.append(Miss(row, error.with_traceback(None)))
+    choice = by_default(call)
+    return choice._replace(misses=misses + choice.misses)
 
 
 def _preferred(

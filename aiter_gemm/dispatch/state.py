@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -11,12 +12,15 @@ from torch.nn.functional import linear
 
 from ..backends import backend_named
 from ..backends.torch_ops import linear_plan
-from ..core import scratch
+from ..core import environment, scratch
 from ..core.call import Call, Plan
+from ..core.errors import InputError, Stale, Unavailable
 from ..core.problem import Solution
-from . import reporting
+from ..tables import sources
+from ..tables.aiter import is_aiter_only
+from . import recording, reporting
 from .layers import Layers
-from .select import Choice, choose
+from .select import AITER_ONLY, Choice, Miss, choose
 
 MAX_PLANS = 8192
 _SHORTCUTS_PER_KEY = 8
@@ -29,10 +33,11 @@ _lock = threading.Lock()
 _layers = Layers()
 _epoch = 0  # changes with the tables, so that a plan chosen under the old ones is not kept
 _forced: Solution | None = None
+_has_read_environment = False
 
 
 def select(call: Call) -> Choice:
-    name = os.environ.get("AITER_GEMM_BACKEND", "").strip()
+    name = environment.text("AITER_GEMM_BACKEND")
     return choose(call, _layers.index(), _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None))
 
 
@@ -41,14 +46,8 @@ def select_and_report(call: Call) -> Choice:
     reporting.logger().debug("%s: %s", call.problem, choice.explanation())
     _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
-        reporting.count("passed_over", miss.kind)
-        if miss.row is None:
-            reporting.warn_once(miss.reason, f"the forced back end declined {call.problem}: {miss.reason}")
-        else:
-            # One upgrade makes many rows stale for one reason, which deserves one warning.
-            topic = (miss.row.file, miss.reason) if miss.kind == "stale" else miss.row.where
-            reporting.warn_once(topic, f"{miss}. Using {choice.solution.backend} for {call.problem}.")
-    if choice.row is not None and choice.row.device.cu_num != call.device.cu_num:
+        _report(miss, call, choice)
+    if choice.row is not None and choice.row.device.cu_num not in (0, call.device.cu_num):
         reporting.warn_once(
             (choice.row.file, choice.row.device),
             f"{choice.row.where}: using rows tuned for {choice.row.device} on {call.device}; tune for this card",
@@ -56,13 +55,28 @@ def select_and_report(call: Call) -> Choice:
     return choice
 
 
+def _report(miss: Miss, call: Call, choice: Choice) -> None:
+    reason, is_stale = str(miss.error), isinstance(miss.error, Stale)
+    reporting.count("passed_over", "stale" if is_stale else "declined")
+    instead = f"Using {choice.solution.backend} for {call.problem}."
+    if isinstance(miss.error, Unavailable):
+        reporting.warn_once(reason, f"{reason}. Going on without that back end.")
+    elif miss.row is None:
+        preferred = "forced" if _forced or environment.text("AITER_GEMM_BACKEND") else "preferred"
+        reporting.warn_once(reason, f"the {preferred} back end declined: {reason}. {instead}")
+    elif not (reason == AITER_ONLY and choice.source == "exact"):
+        # One upgrade makes many rows stale for one reason, which deserves one warning.
+        reporting.warn_once((miss.row.file, reason) if is_stale else miss.row.where, f"{miss}. {instead}")
+
+
 def make_plan(key: Hashable, call: Call, adapt: Callable[[Plan], Plan]) -> Plan:
     """Chooses a plan, and keeps it under `key` as `adapt` returns it."""
+    _record_if_asked()
     epoch = _epoch
     choice = select_and_report(call)
     reporting.count("sources", choice.source)
     reporting.count("backends", choice.solution.backend)
-    plan = adapt(choice.plan)
+    plan = recording.counting(adapt(choice.plan), call)
     with _lock:
         if epoch == _epoch and all(miss.lasting for miss in choice.misses):
             if len(plans) >= MAX_PLANS:
@@ -99,6 +113,50 @@ def load_tables(*paths: str | os.PathLike[str]) -> None:
     _drop_plans()
 
 
+@contextlib.contextmanager
+def record(folder: str | os.PathLike[str]) -> Iterator[None]:
+    """Counts every product in the process by shape, into a folder that `aiter-gemm tune -i` reads.
+
+    Any number of processes may share the folder. A call in a captured graph counts once, however often it replays.
+    """
+    recorder = recording.Recorder(folder)
+    # Two recorders on one folder would count each call twice.
+    _record_if_asked()
+    if any(other.folder == recorder.folder for other in recording.active):
+        yield
+        return
+    recording.active.append(recorder)
+    _drop_plans()
+    try:
+        yield
+    finally:
+        recording.active.remove(recorder)
+        _drop_plans()
+        recorder.close()
+
+
+def _record_if_asked() -> None:
+    global _has_read_environment
+    with _lock:
+        if _has_read_environment:
+            return
+        asked = [name for name in ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM") if environment.is_on(name)]
+        try:
+            recording.active.extend(recording.Recorder(sources.recording_folder()) for _ in asked[:1])
+        except InputError as error:
+            raise InputError(f"{error} (for {asked[0]})") from None
+        _has_read_environment = True
+    if asked and sources.recording_folder() == sources.user_folder("recordings"):
+        # Nobody chose this folder, so nobody would know where to look.
+        print(f"aiter_gemm: recording shapes in {sources.recording_folder()}", file=sys.stderr)
+
+
+def ignore_recording_variables() -> None:
+    """For the commands, whose own products would otherwise be added to the recording that they read."""
+    global _has_read_environment
+    _has_read_environment = True
+
+
 def stats() -> dict[str, Any]:
     """What dispatch has done so far. It counts choices, one for each new kind of call, and not calls."""
     tables = _layers.index().tables
@@ -106,6 +164,7 @@ def stats() -> dict[str, Any]:
     return {
         "tables": {table.file: len(table.rows) for table in tables},
         "bad_rows": sum(len(table.errors) for table in tables),
+        "aiter_only_rows": sum(is_aiter_only(row.solution) for table in tables for row in table.rows),
         "plans": len(plans),
         "sources": reporting.counted("sources"),
         "backends": reporting.counted("backends"),
@@ -129,8 +188,11 @@ def forcing(solution: Solution) -> Iterator[None]:
 
 
 def reset() -> None:
-    """Forgets tables, plans, counts and warnings."""
-    global _layers
+    """Forgets tables, plans, counts and warnings, and ends recordings."""
+    global _layers, _has_read_environment
+    while recording.active:
+        recording.active.pop().close()
+    _has_read_environment = False
     _layers = Layers()
     reporting.reset()
     _drop_plans()

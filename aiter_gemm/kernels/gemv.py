@@ -9,8 +9,8 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, store_result, wait_for_inputs
-from .launch import Launch, product_launch
+from .common import load_k, load_scale, offsets, step_k, store_result, wait_for_inputs
+from .launch import AMD_PARAMETERS, Launch, product_launch
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (1, 2, 4, 8),
@@ -18,6 +18,7 @@ PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "warps": (1, 2, 4, 8, 16),
     "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
+    "waves": AMD_PARAMETERS["waves"],
 }
 _MAX_PRODUCTS_PER_THREAD = 512
 
@@ -43,7 +44,8 @@ def _gemv(
     stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
     stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr, RUN: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
     rows = tl.program_id(0) % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -56,7 +58,7 @@ def _gemv(
     n = columns[None, None, :, None]
     k = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN + tl.arange(0, RUN)[None, None, None, :]
     x += m.to(tl.int64) * stride_x_m + k.to(tl.int64) * stride_x_k
-    w += n.to(tl.int64) * stride_w_n + k.to(tl.int64) * stride_w_k
+    w += offsets(n, k, stride_w_n, stride_w_k, SHUFFLE)
 
     wait_for_inputs(PDL)
     factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
@@ -66,7 +68,7 @@ def _gemv(
         x_tile = load_k(x, m < M, k < K - start, EVEN_K)
         sums += tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3)
         x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
-        w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
+        w += step_k(BLOCK_K, stride_w_k, SHUFFLE)
     store_result(
         tl.sum(sums, 0), rows[:, None], columns[None, :], M, N, y, stride_y_m, stride_y_n,
         bias, stride_bias, factor_a * factor_b, factor_c, LIMIT,
@@ -75,14 +77,14 @@ def _gemv(
 
 def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
-    pdl: int = 0,
+    pdl: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
-    if pdl and call.w.strides[1] != 1:
+    if pdl and (call.w.strides[1] != 1 or call.problem.preshuffled):
         raise Declined("pdl needs row-major weights")
-    if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * 32 * warps:
+    if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)
     return product_launch(
-        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0,
+        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0, amd,
         constants={"RUN": 16 // call.x.dtype.itemsize},
     )  # fmt: skip

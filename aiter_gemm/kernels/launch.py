@@ -8,9 +8,19 @@ import triton
 from triton.runtime import JITFunction
 
 from ..core.call import Call, Operand
+from ..core.device import Device
 from ..core.elements import FP8
 from ..core.errors import Declined
 from ..core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
+from ..core.shuffle import RUN_BYTES
+
+AMD_PARAMETERS: dict[str, range | tuple[int, ...]] = {
+    "mfma": (16, 32),  # the matrix instruction's height and width
+    "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
+    "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers
+    "xcds": range(1, 9),  # chiplets to group neighbouring tiles on
+}
+_AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
 
 # run(stream, x, w, y, bias, scale_a, scale_b, scale_c, partials, counters), on the current device.
 Runner = Callable[..., None]
@@ -47,7 +57,7 @@ class Launch(NamedTuple):
 
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
-    warps: int, stages: int, pdl: int, tma: int,
+    warps: int, stages: int, pdl: int, tma: int, amd: dict[str, int],
     *, partial_sums: int = 0, sizes: dict[str, int] | None = None, constants: dict[str, Any] | None = None,
 ) -> Launch:  # fmt: skip
     """The arguments that all product kernels share, followed by a kernel's own `sizes` and `constants`."""
@@ -55,7 +65,7 @@ def product_launch(
     block_m, block_n, block_k = block
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
-    if grid[0] * 32 * warps >= 2**31:
+    if grid[0] * call.device.lanes * warps >= 2**31:
         raise Declined("the grid is too large")
     if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
         raise Declined(f"the partial sums of {grid[0]} tiles in {grid[1]} parts do not fit in the workspace")
@@ -64,7 +74,7 @@ def product_launch(
     if tma:
         if not (call.device.has_hopper_features or INTERPRETED):
             raise Declined("tma needs an NVIDIA GPU of sm90 or later")
-        if not (call.x.has_aligned_rows(k) and call.w.has_aligned_rows(k)):
+        if not call.has_aligned_operands or call.problem.preshuffled:
             raise Declined("tma needs row-major operands whose rows start on 16 bytes")
         x = Tiles(call.x.dtype, (m, k), call.x.strides[0], (block_m, block_k))
         w = Tiles(call.w.dtype, (n, k), call.w.strides[0], (block_n, block_k))
@@ -86,11 +96,25 @@ def product_launch(
             "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
             "PRECISION": _precision(call),
             "PDL": bool(pdl), "TMA": bool(tma),
+            "SHUFFLE": RUN_BYTES // call.w.dtype.itemsize if call.problem.preshuffled else 0,
+            "XCDS": amd.get("xcds", 1),
             **(constants or {}),
         },
-        options={"num_warps": warps, "num_stages": stages, **({"launch_pdl": True} if pdl else {})},
+        options={
+            "num_warps": warps, "num_stages": stages, **({"launch_pdl": True} if pdl else {}),
+            **_amd_options(call.device, amd),
+        },
         workspace_bytes=4 * partial_sums,
     )  # fmt: skip
+
+
+def _amd_options(device: Device, params: dict[str, int]) -> dict[str, int]:
+    options = {option: params[name] for name, option in _AMD_OPTIONS.items() if name in params}
+    if options and not device.is_amd:
+        raise Declined("mfma, kpack and waves need an AMD GPU")
+    if params.get("kpack", 1) > 1 and not device.arch.startswith(("gfx90", "gfx94")):
+        raise Declined(f"{device.arch} has no kpack")
+    return options
 
 
 def _precision(call: Call) -> str:

@@ -10,8 +10,18 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, multiply_add, store_result, sum_tile, wait_for_inputs
-from .launch import Launch, product_launch
+from .common import (
+    grouped_by_chiplet,
+    load_k,
+    load_scale,
+    multiply_add,
+    offsets,
+    step_k,
+    store_result,
+    sum_tile,
+    wait_for_inputs,
+)
+from .launch import AMD_PARAMETERS, Launch, product_launch
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (8, 16, 32, 64, 128, 256),
@@ -23,6 +33,7 @@ PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "stages": range(1, 17),
     "pdl": (0, 1),
     "tma": (0, 1),
+    **AMD_PARAMETERS,
 }
 
 
@@ -32,7 +43,7 @@ def _sum_tile_by_warps(
     x: tl.tensor, m_start: tl.tensor, M: tl.tensor, stride_x_m: tl.tensor, stride_x_k: tl.tensor,
     K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr,
+    EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr, SHUFFLE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps."""
     DEPTH: tl.constexpr = BLOCK_K // SLICES
@@ -41,7 +52,7 @@ def _sum_tile_by_warps(
     slices = tl.arange(0, SLICES)[:, None, None] * DEPTH
     w_k = slices + tl.arange(0, DEPTH)[None, None, :]
     x_k = slices + tl.arange(0, DEPTH)[None, :, None]
-    w += n.to(tl.int64) * stride_w_n + (first_step * BLOCK_K + w_k).to(tl.int64) * stride_w_k
+    w += offsets(n, first_step * BLOCK_K + w_k, stride_w_n, stride_w_k, SHUFFLE)
     x += m.to(tl.int64) * stride_x_m + (first_step * BLOCK_K + x_k).to(tl.int64) * stride_x_k
     sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
     for step in range(first_step, end_step):
@@ -49,7 +60,7 @@ def _sum_tile_by_warps(
         w_tile = load_k(w, n < N, w_k < left, EVEN_K)
         x_tile = load_k(x, m < M, x_k < left, EVEN_K)
         sums = multiply_add(w_tile, x_tile, sums, DEPTH, PRECISION)
-        w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
+        w += step_k(BLOCK_K, stride_w_k, SHUFFLE)
         x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
     return tl.sum(sums, 0)
 
@@ -80,13 +91,17 @@ def _split_k(
     stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, split: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
-    SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
     m_tiles = tl.cdiv(M, BLOCK_M)
-    m_tile = tl.program_id(0) % m_tiles
-    n_tile = tl.program_id(0) // m_tiles
-    part = tl.program_id(1)
+    tile, part = tl.program_id(0), tl.program_id(1)
+    if XCDS > 1:
+        tiles = tl.num_programs(0)
+        block = grouped_by_chiplet(part * tiles + tile, tiles * split, XCDS)
+        tile, part = block % tiles, block // tiles
+    m_tile = tile % m_tiles
+    n_tile = tile // m_tiles
     m_start = m_tile * BLOCK_M
     if TMA:
         # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
@@ -101,12 +116,12 @@ def _split_k(
     if SLICES > 1:
         sums = _sum_tile_by_warps(
             w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION,
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION, SHUFFLE,
         )  # fmt: skip
     else:
         sums = sum_tile(
             w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION,
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION, SHUFFLE, 0,
         )  # fmt: skip
 
     n = n_start + tl.arange(0, BLOCK_N)[:, None]
@@ -114,14 +129,14 @@ def _split_k(
     is_last = True
     if partials is not None:
         SIZE: tl.constexpr = BLOCK_M * BLOCK_N
-        partials += tl.program_id(0) * split * SIZE
+        partials += tile * split * SIZE
         partials += tl.arange(0, BLOCK_N)[:, None] + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N
         tl.store(partials + part * SIZE, sums, mask=m < M)
         # One thread makes the atomic, and its release must cover the stores of all the others.
         if DRAIN_STORES is not None:
             tl.inline_asm_elementwise(DRAIN_STORES, "=v,~{memory}", [], tl.int32, is_pure=False, pack=1)
         tl.debug_barrier()
-        counter = counters + tl.program_id(0)
+        counter = counters + tile
         is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == split - 1
     if is_last:
         if partials is not None:
@@ -143,7 +158,7 @@ def _drain_stores(arch: str) -> str | None:
 
 def describe(
     call: Call, *, block_m: int = 16, block_n: int = 64, block_k: int = 128, split: int = 1,
-    warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0,
+    warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     m, n, k = call.problem[:3]
     slices = warps if warp_k else 1
@@ -151,10 +166,10 @@ def describe(
         raise Declined("warp_k needs 32 elements of K for each warp, and cannot be combined with tma")
     tiles = triton.cdiv(m, block_m) * triton.cdiv(n, block_n)
     split = min(split, triton.cdiv(k, block_k))
-    registers_per_part = triton.cdiv(block_m * block_n, 32 * warps)
+    registers_per_part = triton.cdiv(block_m * block_n, call.device.lanes * warps)
     gather = max(1, min(triton.next_power_of_2(split), 128 // registers_per_part, 16))
     return product_launch(
-        _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma,
+        _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
         sizes={"split": split},
         constants={"SLICES": slices, "GATHER": gather, "DRAIN_STORES": _drain_stores(call.device.arch)},

@@ -62,15 +62,12 @@ def binary_of(launch: Launch) -> Binary:
     return Binary(launch.kernel, ordered, tuple(constants.items()), tuple(divisible), tuple(launch.options.items()))
 
 
-def cross_compile(binary: Binary, arch: str) -> Any:
+def cross_compile(binary: Binary, device: Device) -> Any:
     """Compiles for any architecture, on any machine."""
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    if arch.startswith("sm"):
-        target = GPUTarget("cuda", int(arch[2:]), 32)
-    else:
-        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    target = GPUTarget(*(("cuda", device.generation) if device.is_nvidia else ("hip", device.arch)), device.lanes)
     hints = {(position,): [["tt.divisibility", 16]] for position in binary.divisible}
     source = ASTSource(binary.kernel, dict(binary.signature), dict(binary.constants), hints)
     return triton.compile(source, target=target, options=dict(binary.options))
@@ -85,7 +82,7 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     if _is_tested(device):
         from triton.backends.nvidia.driver import CudaLauncher
 
-        compiled = cross_compile(binary_of(launch), device.arch)
+        compiled = cross_compile(binary_of(launch), device)
         CudaLauncher(compiled.src, compiled.metadata)  # Builds the launcher's C code, and needs no context.
     else:
         with torch.cuda.device(place):
@@ -93,9 +90,9 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
 
 
 @functools.cache
-def _load(binary: Binary, arch: str, index: int) -> Any:
+def _load(binary: Binary, device: Device, index: int) -> Any:
     """Never evicted: captured graphs go on using the code, and a process needs few binaries."""
-    compiled = cross_compile(binary, arch)
+    compiled = cross_compile(binary, device)
     compiled._init_handles()
     return compiled
 
@@ -104,7 +101,7 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     """Compiles and loads. `place` must be the current device."""
     if not _is_tested(device):
         return bind_publicly(launch)
-    compiled = _load(binary_of(launch), device.arch, place.index)
+    compiled = _load(binary_of(launch), device, place.index)
     start = compiled.run.launch
     grid_x, grid_y = launch.grid
     # After the stream: the function, two launch flags, two scratch buffers, metadata, and three for hooks.

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..core.elements import NAMES
+from ..core.shuffle import GROUP_ROWS, K_MULTIPLE
 
 _BIAS_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -43,7 +44,7 @@ def check(
     if inp.dim() == 0 or inp.shape[-1] != k:
         raise ValueError(f"inp has shape {list(inp.shape)}; expected [..., {k}] for weights of shape [{n}, {k}]")
     if getattr(weights, "is_shuffled", False):
-        raise ValueError("weights is marked is_shuffled; expected weights in their plain [N, K] order")
+        check_shuffled(weights)
     if bias is not None:
         if bias.dtype not in _BIAS_TYPES:
             raise TypeError(f"bias has dtype {bias.dtype}; expected one of {_listed(_BIAS_TYPES)}")
@@ -61,6 +62,18 @@ def check(
     if list(out.shape) != [*inp.shape[:-1], n]:
         raise ValueError(f"out has shape {list(out.shape)}; expected {[*inp.shape[:-1], n]}")
     return out.dtype  # type: ignore[no-any-return]
+
+
+def check_shuffled(weights: Any) -> None:
+    if isinstance(weights.is_shuffled, str):
+        raise ValueError(f"weights was shuffled with {weights.is_shuffled}; expected shuffle_weight's defaults")
+    if weights.dim() != 2 or weights.shape[0] % GROUP_ROWS or weights.shape[1] % K_MULTIPLE:
+        raise ValueError(
+            f"weights is marked is_shuffled and has shape {list(weights.shape)}; "
+            f"expected [N, K] with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
+        )
+    if not weights.is_contiguous():
+        raise ValueError(f"weights is marked is_shuffled and has strides {weights.stride()}; expected it contiguous")
 
 
 def _listed(dtypes: Any) -> str:

@@ -8,9 +8,10 @@ from typing import Any, Optional
 
 import torch
 
+from ..core.shuffle import shuffled, unshuffled
 from ..core.torch_internals import has_tangent
 from . import eager
-from .arguments import check, check_kinds
+from .arguments import check, check_kinds, check_shuffled
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -19,7 +20,12 @@ _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 def mm_op(
     inp: torch.Tensor, weights: torch.Tensor, bias: Optional[torch.Tensor], otype: torch.dtype,  # noqa: UP045
     scale_a: Optional[torch.Tensor], scale_b: Optional[torch.Tensor], scale_c: Optional[torch.Tensor],  # noqa: UP045
+    is_shuffled: bool = False,
 ) -> torch.Tensor:  # fmt: skip
+    # The attribute does not survive tracing, so it comes as an argument.
+    if is_shuffled:
+        weights = weights.contiguous().detach()
+        weights.is_shuffled = True  # type: ignore[attr-defined]
     # Autocast would reach only the routes that are made of torch operations.
     with torch.autocast(inp.device.type, enabled=False) if _autocasting(inp) else nullcontext():
         y = eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
@@ -28,13 +34,15 @@ def mm_op(
 
 
 @mm_op.register_fake
-def _result_like(inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any) -> Any:
+def _result_like(
+    inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, is_shuffled: bool = False
+) -> Any:
     check(inp, weights, bias, otype, scale_a, scale_b, scale_c, None)
     return inp.new_empty((*inp.shape[:-1], weights.shape[0]), dtype=otype)
 
 
 def _save(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
-    inp, weights, bias, _, *scales = inputs
+    inp, weights, bias, _, *scales, ctx.is_shuffled = inputs
     if inp.dtype.itemsize == 1 or output.dtype.itemsize == 1:
         raise RuntimeError("tgemm.mm has no gradient for fp8 inputs or outputs; detach them or use torch.no_grad()")
     ctx.save_for_backward(inp, weights, bias, *scales)
@@ -44,7 +52,9 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     inp, weights, bias, scale_a, scale_b, scale_c = ctx.saved_tensors
     need_inp, need_weights, need_bias, _, *need_scales = (*ctx.needs_input_grad, False, False, False)[:7]
     x, g = (each.flatten(0, -2) if each.dim() > 1 else each[None] for each in (inp, grad))
-    grads: list[torch.Tensor | None] = [None] * 7
+    grads: list[torch.Tensor | None] = [None] * 8
+    if ctx.is_shuffled:
+        weights = unshuffled(weights)
 
     def product(a: torch.Tensor, b: torch.Tensor, otype: torch.dtype, *scales: Any) -> torch.Tensor:
         if a.dtype != b.dtype:
@@ -59,7 +69,8 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     if need_inp:
         grads[0] = product(g, weights.t(), inp.dtype, scale_a, scale_b, scale_c).reshape(inp.shape)
     if need_weights:
-        grads[1] = product(g.t(), x.t(), weights.dtype, scale_a, scale_b, scale_c)
+        plain = product(g.t(), x.t(), weights.dtype, scale_a, scale_b, scale_c)
+        grads[1] = shuffled(plain) if ctx.is_shuffled else plain
     if need_bias:
         grads[2] = times(g.sum(0, dtype=torch.float32), scale_c).to(bias.dtype)
     if any(need_scales):
@@ -88,6 +99,9 @@ def autocast(inp: Any, weights: Any, bias: Any) -> tuple[Any, Any, Any]:
     if not (_autocasting(inp) and inp.dtype in _AUTOCAST_TYPES):
         return inp, weights, bias
     dtype = torch.get_autocast_dtype(inp.device.type)
+    if getattr(weights, "is_shuffled", False) and weights.dtype != dtype and weights.dtype in _AUTOCAST_TYPES:
+        check_shuffled(weights)
+        weights = unshuffled(weights)  # The order depends on the size of an element, and the cast copies anyway.
     inp, weights, bias = [
         each.to(dtype) if each is not None and each.dtype in _AUTOCAST_TYPES else each for each in (inp, weights, bias)
     ]
@@ -106,5 +120,5 @@ def run(
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
     if any([has_tangent(each) for each in tensors]):  # noqa: C419
         raise RuntimeError("tgemm.mm has no forward-mode derivative")
-    y = mm_op(inp, weights, bias, otype, scale_a, scale_b, scale_c)
+    y = mm_op(inp, weights, bias, otype, scale_a, scale_b, scale_c, bool(getattr(weights, "is_shuffled", False)))
     return y if out is None else out.copy_(y)  # type: ignore[no-any-return]

@@ -35,6 +35,7 @@ def describe(inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_
         scale="tensor" if dtype in FP8 or any(scales) else "none",
         a_major=_major(x), b_major=_major(w),
         tf32=dtype == "fp32" and inp.is_cuda and reduces_fp32_precision("cuda"),
+        preshuffled=bool(getattr(weights, "is_shuffled", False)),
     )  # fmt: skip
     return Call(
         problem, identify(inp.device), inp.device, (*inp.shape[:-1], n), x, w, y or Operand(otype, (n, 1)),

@@ -32,7 +32,7 @@ def mm(
 
     Args:
         inp: `[..., K]` in bf16, fp16, fp32 or fp8 e4m3, with any strides.
-        weights: `[N, K]` in the same dtype.
+        weights: `[N, K]` in the same dtype, plain or from `shuffle_weight`.
         bias: `[N]` in bf16, fp16 or fp32.
         otype: The result's dtype; by default that of `out`, or else of `inp`. fp8 results saturate.
         scale_a, scale_b, scale_c: One-element fp32 tensors on the same device.
@@ -83,7 +83,7 @@ def explain(
     *,
     out: Tensor | None = None,
 ) -> Explanation:
-    """How `mm` would serve these arguments. It may compile the kernel, but does not launch it."""
+    """How `mm` would serve these arguments. It may compile a kernel or start a library, but computes nothing."""
     check_kinds(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
     inp, weights, bias = custom_op.autocast(inp, weights, bias)
     return state.select(describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)).explanation()

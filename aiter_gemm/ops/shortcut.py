@@ -18,5 +18,7 @@ def add(inp: Tensor, weights: Tensor, bias: Tensor | None, otype: Any, plan_key:
     # fp32 products depend on the TF32 setting, which no guard watches.
     if make_guard is None or inp.dtype.itemsize != 2 or any(each.data_ptr() & 15 for each in tensors):
         return
+    if getattr(weights, "is_shuffled", False):  # Nor does one watch this, and plain weights would get its plan.
+        return
     key = inp.numel(), weights.numel(), bias is None, otype, is_grad_enabled()
     state.keep_shortcut(key, lambda: make_guard(*tensors), plan_key)

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..core.device import Device
+from ..core.device import ANY_AMD, Device
 from ..core.problem import Problem
 from .rows import Row, Table
 
@@ -23,7 +23,16 @@ def neighbourhood(m: int) -> tuple[int, int]:
 
 
 def is_same_card(row_device: Device, device: Device) -> bool:
-    return row_device[:2] == device[:2] and row_device.name.lower() in ("", device.name.lower())
+    """Whatever a row leaves unsaid about its card matches."""
+    return (
+        (row_device.arch == device.arch or (row_device.arch == ANY_AMD and device.is_amd))
+        and row_device.cu_num in (0, device.cu_num)
+        and row_device.name.lower() in ("", device.name.lower())
+    )
+
+
+def may_serve(row_device: Device, device: Device) -> bool:
+    return row_device.arch == device.arch or is_same_card(row_device, device)
 
 
 class Index:
@@ -41,7 +50,6 @@ class Index:
 
     def lookup(self, device: Device, problem: Problem) -> Iterator[tuple[str, Row]]:
         """Rows with their source: "exact", "neighbour" or "sibling"."""
-        family = self._families.get((device.arch, problem[1:]), [])
         low, high = neighbourhood(problem.m)
 
         def preference(entry: tuple[int, int, Row]) -> tuple[int, ...]:
@@ -51,12 +59,15 @@ class Index:
             distance = m < problem.m, abs(m - problem.m)
             return sibling, m != problem.m, rank, other_size, *distance, not row.device.name, row.line
 
-        nearby = family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
+        nearby = []
+        for arch in (device.arch, ANY_AMD):
+            family = self._families.get((arch, problem[1:]), [])
+            nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
-            if not is_same_card(row.device, device):
-                yield "sibling", row
-            else:
+            if is_same_card(row.device, device):
                 yield "exact" if m == problem.m else "neighbour", row
+            elif may_serve(row.device, device):
+                yield "sibling", row
 
 
 def _m_of(entry: tuple[int, int, Row]) -> int:

@@ -1,18 +1,19 @@
 """Tables and shape lists from files. Errors name the file, line, column and cause."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core.device import Device
-from ..core.elements import ANY_FP8
+from ..core.device import ANY_AMD, Device
+from ..core.elements import is_scaled_anyway
 from ..core.errors import InputError
 from ..core.problem import Problem, Solution
-from . import cells
-from .rows import FORMAT_VERSION, OPERATIONS, Evidence, Row, Shape, Table
-from .text import KNOWN_KEYS, Sheet, column_key, read_sheet
+from . import aiter, cells, logs
+from .rows import FORMAT_VERSION, OPERATIONS, Evidence, Row, Shape, Table, dense_strides
+from .text import KNOWN_KEYS, NoHeader, Sheet, column_key, read_lines, sheet_of
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -23,8 +24,6 @@ _KIND_COLUMNS = (
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver")
 _COUNT_KEYS = ("calls", "count")
-# Files with these columns imply their dtype by their name, so the usual default would misread them.
-_FOREIGN_KEYS = {"qdtypew", "kernelid"}
 
 
 class _BadRow(Exception):
@@ -50,11 +49,36 @@ class _Parser:
             while any(title == taken for taken, _ in self.extras) or not title:
                 title = f"{title or 'unnamed'}_{position + 1}"
             self.extras.append((title, position))
+        self.implied: dict[str, str] = {}  # the cells of absent columns
+        self._adopt_aiters_conventions()
         self._last_needed = max(self.positions.values())
         self._sizes, self._evidence = self._getter(("M", "N", "K")), self._getter(Evidence._fields)
         self._kinds = self._remembering(_KIND_COLUMNS, self._kind)
         self._devices_and_kinds = self._remembering((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind)
         self._solutions = self._remembering(_SOLUTION_COLUMNS, self._solution)
+
+    def _adopt_aiters_conventions(self) -> None:
+        sheet, has_dtype = self.sheet, "dtype" in self.positions
+        keys = {column_key(title) for title, _ in self.extras}
+        for title, position in list(self.extras):
+            if (name := aiter.ALIASES.get(column_key(title))) and name not in self.positions:
+                self.positions[name] = position
+                self.extras.remove((title, position))
+        if "kernelid" in keys or ("solidx" in self.positions and "format" not in self.positions):
+            self.implied |= {"gfx": ANY_AMD, "cu_num": "0"} | ({"libtype": "ck"} if "kernelid" in keys else {})
+        if has_dtype:
+            return
+        first = list(itertools.islice(sheet.rows, 1))
+        self.sheet = sheet._replace(rows=itertools.chain(first, sheet.rows))
+        at = self.positions.get("kernelName", self.width) if "kernelid" in keys else self.width
+        kernels = [name for _, row in first for name in row[at : min(at + 1, self.width)]]
+        family = aiter.family_cells(sheet.file, *kernels, "a8w8" * ("qdtypew" in keys))
+        if family is None and "kernelid" in keys:
+            raise InputError(
+                f"{sheet.file}: this is one of aiter's quantized or batched tables, but nothing says which; give it "
+                "aiter's name for it, such as a8w8_blockscale_tuned_gemm.csv, or add a dtype column"
+            )
+        self.implied |= family or {}
 
     def _getter(self, columns: Iterable[str]) -> Callable[[list[str]], Any]:
         # Absent columns read the empty cell that `each` appends.
@@ -78,7 +102,7 @@ class _Parser:
                 errors.append(f"{self.sheet.file}:{line}: {error}")
 
     def _cell(self, row: list[str], column: str, parse: Callable[[str], T], default: T = _REQUIRED) -> T:
-        cell = row[self.positions.get(column, self.width)]
+        cell = row[self.positions[column]] if column in self.positions else self.implied.get(column, "")
         if default is not _REQUIRED and cells.is_missing(cell):
             return default
         try:
@@ -114,7 +138,7 @@ class _Parser:
         a_major, b_major = (
             self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), "k") for name in ("amajor", "bmajor")
         )
-        scaled = scaled or dtype == ANY_FP8 or dtype.startswith(("e4m3", "e5m2"))
+        scaled = scaled or is_scaled_anyway(dtype)
         problem = Problem(
             0, 0, 0, dtype,
             wdtype=self._cell(row, "wdtype", cells.dtype, dtype),
@@ -132,7 +156,7 @@ class _Parser:
         arch = self._cell(row, "gfx", cells.text).lower().split(":")[0]
         name = " ".join(self._cell(row, "device", cells.text, "").split())
         return (
-            Device(arch, self._integer(row, "cu_num", 1), name),
+            Device(arch, self._integer(row, "cu_num", 0), name),
             kind.problem.on(arch)[3:],
             kind.lda,
             kind.ldb,
@@ -144,7 +168,8 @@ class _Parser:
             params["solidx"] = index
         backend = self._cell(row, "libtype", cells.text).lower()
         kernel = self._cell(row, "kernelName", cells.text, "default")
-        return Solution(backend, kernel, tuple(sorted(params.items()))), self._cell(row, "libver", cells.text, "")
+        solution = aiter.in_our_terms(Solution(backend, kernel, tuple(sorted(params.items()))))
+        return solution, self._cell(row, "libver", cells.text, "")
 
     def _measurements(self, row: list[str]) -> Evidence:
         try:
@@ -175,23 +200,19 @@ class _Parser:
     def shape(self, row: list[str], line: int) -> Shape:
         kind = self._kinds(row)
         problem = Problem._make(self._mnk(row) + kind.problem[3:])
-        strides = []
-        for column, stride, major, rows in (
-            ("lda", kind.lda, problem.a_major, problem.m),
-            ("ldb", kind.ldb, problem.b_major, problem.n),
-        ):
-            dense = problem.k if major == "k" else rows
+        for column, stride, dense in zip(("lda", "ldb"), (kind.lda, kind.ldb), dense_strides(problem), strict=True):
             if 0 < stride < dense:
                 raise _BadRow(f"column {column} is {stride}; expected at least {dense}, or nothing")
-            strides.append(0 if stride == dense else stride)
-        return Shape(problem, strides[0], strides[1], self._integer(row, "calls", 0, 1))
+        return Shape.laid_out(problem, kind.lda, kind.ldb)._replace(calls=self._integer(row, "calls", 0, 1))
 
 
 def read_table(path: Path) -> Table:
     """Every row that can be read, and an error for each that cannot. Raises if the whole file is unusable."""
-    sheet = read_sheet(path)
+    sheet = _sheet_or_log(path)
+    if not isinstance(sheet, Sheet):
+        raise InputError(f"{path}: this is a log or a TunableOp file; `aiter-gemm tune` makes a table from its shapes")
     parser = _Parser(sheet)
-    if missing := [name for name in ("gfx", "cu_num", "libtype") if name not in parser.positions]:
+    if missing := [name for name in ("gfx", "cu_num", "libtype") if name not in {*parser.positions, *parser.implied}]:
         raise InputError(
             f"{path}:{sheet.header_line}: not a tuning table, as the header lacks {', '.join(missing)}; "
             "`aiter-gemm tune` makes a table from a shape list"
@@ -210,9 +231,11 @@ def read_whole_table(path: Path) -> Table:
 
 
 def read_shapes(path: Path) -> list[Shape]:
-    parser = _Parser(read_sheet(path))
-    if "dtype" not in parser.positions and _FOREIGN_KEYS & {column_key(title) for title, _ in parser.extras}:
-        raise InputError(f"{path}: this is one of aiter's quantized or batched tables; it has no dtype column")
+    """From a shape list, a table, a recording, or another tool's log."""
+    sheet = _sheet_or_log(path)
+    if not isinstance(sheet, Sheet):
+        return logs.shapes_in_log(path, sheet)
+    parser = _Parser(sheet)
     for title, position in parser.extras:
         if column_key(title) in _COUNT_KEYS:
             parser.positions.setdefault("calls", position)
@@ -220,6 +243,16 @@ def read_shapes(path: Path) -> list[Shape]:
     shapes = list(parser.each(parser.shape, errors))
     _refuse(errors)
     return shapes
+
+
+def _sheet_or_log(path: Path) -> Sheet | list[str]:
+    lines = read_lines(path)
+    try:
+        return sheet_of(path, lines)
+    except NoHeader:
+        if logs.is_log(lines):
+            return lines
+        raise
 
 
 def _refuse(errors: list[str]) -> None:

@@ -24,6 +24,16 @@ class Shape(NamedTuple):
     ldb: int = 0
     calls: int = 1
 
+    @classmethod
+    def laid_out(cls, problem: Problem, lda: int, ldb: int) -> "Shape":
+        """Keeps a stride only if it leaves gaps."""
+        a_dense, b_dense = dense_strides(problem)
+        return cls(problem, lda if lda > a_dense else 0, ldb if ldb > b_dense else 0)
+
+
+def dense_strides(problem: Problem) -> tuple[int, int]:
+    return problem.k if problem.a_major == "k" else problem.m, problem.k if problem.b_major == "k" else problem.n
+
 
 class Evidence(NamedTuple):
     us: float | None = None

@@ -38,10 +38,18 @@ def column_key(name: str) -> str:
 KNOWN_KEYS = {column_key(name): name for name in COLUMNS}
 
 
-def read_sheet(path: Path) -> Sheet:
+class NoHeader(InputError):
+    pass
+
+
+def read_lines(path: Path) -> list[str]:
     lines = _read_text(path).split("\n")
     if len(lines) > MAX_ROWS + _HEADER_WITHIN:
         raise _too_many_rows(path)
+    return lines
+
+
+def sheet_of(path: Path, lines: list[str]) -> Sheet:
     position, delimiter, header = _find_header(path, lines)
     if len(lines) - lines.count("") - position - 1 > MAX_ROWS:
         raise _too_many_rows(path)
@@ -100,7 +108,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
                 near_miss = f"{path}:{position + 1}: the header has no column {missing[0].upper()}"
     if not any(line.strip() for line in lines):
         raise InputError(f"{path}: the file is empty; expected a header with the columns M, N and K")
-    raise InputError(near_miss or f"{path}: found no header with the columns M, N and K")
+    raise NoHeader(near_miss or f"{path}: found no header with the columns M, N and K")
 
 
 def _note(line: str, delimiter: str) -> str:

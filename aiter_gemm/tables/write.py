@@ -10,8 +10,6 @@ from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from ..core.errors import InputError
 from ..core.problem import Problem
 from .cells import DTYPE_CELLS, as_text
@@ -63,6 +61,13 @@ def shapes_text(shapes: Iterable[Shape]) -> str:
     return _csv(columns, records)
 
 
+def recording_text(shapes: Iterable[Shape]) -> str:
+    """A shape list with every column, so that any row can be appended to it."""
+    columns = ["format", *_problem_cells(Problem(1, 1, 1), 0, 0), "calls"]
+    cells = ({"format": FORMAT_VERSION, **_problem_cells(*shape[:3]), "calls": shape.calls} for shape in shapes)
+    return _csv(columns, cells)
+
+
 def table_text(table: Table) -> str:
     """Sorted with M last, so that the rows for one weight stand together and diffs stay small."""
     rows = sorted(table.rows, key=lambda row: (row.device, row.problem[3:], row.problem[1:3], row.problem.m))
@@ -98,8 +103,9 @@ def read_existing(path: Path) -> Table:
 
 def update_table(path: Path, new: Table) -> None:
     """Adds rows to the table at `path`, replacing those with the same key and keeping everything else."""
+    from filelock import FileLock  # Serving imports this module too, and needs only torch.
+
     target = path.resolve()
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
@@ -107,15 +113,21 @@ def update_table(path: Path, new: Table) -> None:
             keys = {row.key for row in new.rows}
             merged = merge([new, old._replace(rows=[row for row in old.rows if _covering_key(row, keys)])])
             untouched = [row for row in old.rows if not _covering_key(row, keys)]
-            with temporary.open("w", encoding="utf-8", newline="") as file:
-                file.write(table_text(merged._replace(rows=merged.rows + untouched)))
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, temporary)
-            temporary.replace(target)
+            replace_file(target, table_text(merged._replace(rows=merged.rows + untouched)))
     except OSError as error:
         raise InputError(f"{path}: cannot write the table ({error.strerror or error})") from None
+
+
+def replace_file(target: Path, text: str) -> None:
+    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, temporary)
+        temporary.replace(target)
     finally:
         if os.path.exists(temporary):
             temporary.unlink()

@@ -11,7 +11,9 @@ from ..core.device import identify
 from ..core.elements import FP8, HALVES, TORCH_TYPES
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
+from ..core.shuffle import GROUP_ROWS, K_MULTIPLE, unshuffled
 from ..ops.describe import describe
+from ..ops.shuffle import shuffle_weight
 from ..tables.rows import Shape
 from .accuracy import Expected, rounded_once, summing_error
 
@@ -33,12 +35,16 @@ class Inputs(NamedTuple):
 def unsupported(shape: Shape, place: torch.device) -> str | None:
     """Why this problem, which a table can describe, is not one that `tgemm.mm` meets."""
     problem = shape.problem
-    if problem.op != "gemm" or problem.batch != 1 or problem.accumulate or problem.preshuffled:
-        return "only plain products can be run: no batches, groups, accumulation or shuffled weights"
+    if problem.op != "gemm" or problem.batch != 1 or problem.accumulate:
+        return "only plain products can be run: no batches, groups or accumulation"
     if problem.dtype not in TORCH_TYPES or problem.outdtype not in TORCH_TYPES or problem.wdtype != problem.dtype:
         return f"tgemm.mm needs operands of one dtype, and takes and gives only {', '.join(TORCH_TYPES)}"
     if problem.scale not in ("none", "tensor"):
         return "tgemm.mm takes only per-tensor scales"
+    if problem.preshuffled and (
+        problem.n % GROUP_ROWS or problem.k % K_MULTIPLE or shape.ldb or problem.b_major != "k"
+    ):
+        return f"shuffled weights are contiguous, with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
     if problem.tf32 and place.type != "cuda":
         return "tf32 needs a GPU"
     if bytes_to_check(shape) >= 2**60:
@@ -66,7 +72,9 @@ def make_inputs(shape: Shape, place: torch.device, seed: int = 0) -> Inputs:
         torch.tensor([value], device=place) if problem.scale == "tensor" else None for value in (0.37, 0.81)
     )
     x, w = matrix(problem.m, problem.a_major, shape.lda), matrix(problem.n, problem.b_major, shape.ldb)
-    return Inputs(x, w, bias, TORCH_TYPES[problem.outdtype], scale_a, scale_b)
+    return Inputs(
+        x, shuffle_weight(w) if problem.preshuffled else w, bias, TORCH_TYPES[problem.outdtype], scale_a, scale_b
+    )
 
 
 def call_for(shape: Shape, place: torch.device) -> Call:
@@ -77,6 +85,8 @@ def call_for(shape: Shape, place: torch.device) -> Call:
 
 def reference(inputs: Inputs, tf32: bool = False) -> Expected:
     x, w = inputs.inp.detach().double(), inputs.weights.detach()
+    if getattr(inputs.weights, "is_shuffled", False):
+        w = unshuffled(w)
     a, b, c = (1.0 if scale is None else float(scale.detach()) for scale in inputs[4:])  # type: ignore[attr-defined]
     k = w.shape[1]
     sums, spread = (x.new_empty((*x.shape[:-1], len(w))) for _ in range(2))

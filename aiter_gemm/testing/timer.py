@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ _CACHES_TO_OUTGROW = 4
 _MAX_COPIES = 512
 _PASS_MICROSECONDS = 1000
 _CPU_PASS_SECONDS = 0.01
+_ROUGH_CALLS = 6
+_EVENT_MICROSECONDS = 10  # what a pair of events may add to one call
 
 
 def rotation_bytes(place: torch.device) -> int:
@@ -30,10 +32,18 @@ def rotation_bytes(place: torch.device) -> int:
     return min(_CACHES_TO_OUTGROW * cache, 1 << 30)
 
 
+def replica(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy at another address, with the same strides and attributes, such as `is_shuffled`."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if tensor.numel() else 0
+    copy = tensor.detach().as_strided((span,), (1,)).clone().as_strided(shape, strides)
+    vars(copy).update(vars(tensor))
+    return copy.requires_grad_(tensor.requires_grad)
+
+
 def _copies(weights: torch.Tensor) -> list[torch.Tensor]:
     count = min(_MAX_COPIES, -(-rotation_bytes(weights.device) // weights.nbytes))
-    more = [weights.new_empty_strided(weights.shape, weights.stride()).copy_(weights) for _ in range(count - 1)]
-    return [weights, *more]
+    return [weights, *(replica(weights) for _ in range(count - 1))]
 
 
 def _alternating(count: int, rounds: int) -> list[int]:
@@ -47,20 +57,15 @@ class CpuTimer:
 
     def load(self, product: Product) -> Any:
         product(next(self._weights))
-        once = self._run(product, 1) * 1e-6
+        once = _wall_microseconds(product, self._weights, 1) * 1e-6
         return product, max(1, min(200, round(_CPU_PASS_SECONDS / once)))
 
     def race(self, loaded: Sequence[Any], rounds: int) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in loaded]
         for side in _alternating(len(loaded), rounds):
-            times[side].append(self._run(*loaded[side]))
+            product, calls = loaded[side]
+            times[side].append(_wall_microseconds(product, self._weights, calls))
         return times
-
-    def _run(self, product: Product, calls: int) -> float:
-        start = time.perf_counter()
-        for weights in itertools.islice(self._weights, calls):
-            product(weights)
-        return (time.perf_counter() - start) / calls * 1e6
 
 
 class GpuTimer:
@@ -116,6 +121,44 @@ class GpuTimer:
             times[side].append(start.elapsed_time(end) * 1000 / len(self._weights))
         spacer = statistics.median(times.pop())
         return [[max(each - spacer, 0.01) for each in side] for side in times]
+
+
+def rough_timer(weights: torch.Tensor) -> Callable[[Product, float], float]:
+    """Microseconds a call, from a few eager ones: enough to tell a contender from the thousands that are not.
+
+    The function takes the best time so far, and gives up early on a product that is far behind it.
+    """
+    copies = itertools.cycle(_copies(weights))
+    if weights.is_cuda:
+        sweep = weights.new_zeros(rotation_bytes(weights.device) // 4, dtype=torch.float32)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def run(product: Product, calls: int) -> float:
+        if not weights.is_cuda:
+            return _wall_microseconds(product, copies, calls)
+        # The GPU must stay busy until the host has queued every call, or the launches would be what is timed.
+        for _ in range(calls):
+            sweep.sum()
+        start.record()
+        for each in itertools.islice(copies, calls):
+            product(each)
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / calls
+
+    def measure(product: Product, best: float) -> float:
+        product(weights)  # A first launch loads code.
+        once = run(product, 1)
+        return once if once > 2 * best + _EVENT_MICROSECONDS else run(product, _ROUGH_CALLS)
+
+    return measure
+
+
+def _wall_microseconds(product: Product, weights: Iterator[torch.Tensor], calls: int) -> float:
+    start = time.perf_counter()
+    for each in itertools.islice(weights, calls):
+        product(each)
+    return (time.perf_counter() - start) / calls * 1e6
 
 
 @functools.cache

@@ -42,6 +42,16 @@ def test_any_number_of_parts(split):
         checked_mm(*inputs_for(TRITON_PLACE, 3, 20, 1300, "fp16"))
 
 
+@pytest.mark.parametrize("xcds", [2, 3, 8])
+@pytest.mark.parametrize("kernel", [{"split": 1}, {"split": 5}, {"persistent": 0}, {"persistent": 1}], ids=str)
+def test_grouping_by_chiplet_reaches_every_tile(xcds, kernel):
+    """Grids that the number of chiplets does not divide, and grids smaller than it."""
+    name = "split_k" if "split" in kernel else "tiled"
+    with state.forcing(Solution.of("triton", name, block_m=16, block_n=16, block_k=32, xcds=xcds, **kernel)):
+        for m, n in ((3, 20), (40, 100)):
+            checked_mm(*inputs_for(TRITON_PLACE, m, n, 160, "fp16"))
+
+
 def test_partial_sums_that_outgrow_the_workspace_are_declined():
     inputs = inputs_for(TRITON_PLACE, 16, 16 * 513, 64, "fp16")
     solution = Solution.of("triton", "split_k", block_n=16, block_k=32, split=2)

@@ -154,7 +154,7 @@ def test_eight_readers_while_a_table_is_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("solution", "kind", "reason"),
     [
-        (Solution("asm"), "stale", "no back end 'asm'"),
+        (Solution("cutlass"), "stale", "no back end 'cutlass'"),
         (Solution("torch", "retired"), "stale", "no kernel 'retired'"),
         (Solution.of("torch", "fp32", unroll=2), "stale", "no parameter 'unroll'"),
         (Solution("scaled_mm"), "declined", "does not multiply bf16"),

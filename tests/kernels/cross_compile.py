@@ -1,53 +1,110 @@
-"""Compiles kernels for one architecture and prints what came out, as JSON. Needs no GPU."""
+"""Compiles kernels for one architecture and prints what came out, as JSON. Needs no GPU.
+
+With --all it compiles the whole search space for a few shapes, which takes minutes.
+"""
 
 import json
 import re
 import sys
+from types import SimpleNamespace
 
 import torch
+import triton
+from triton.backends.compiler import GPUTarget
 
 from aiter_gemm.backends import triton_gemm, triton_space
 from aiter_gemm.core.device import Device
-from aiter_gemm.core.elements import has_fp8_units, native_fp8
+from aiter_gemm.core.elements import native_fp8
+from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.kernels.launch import compile_publicly
 from aiter_gemm.kernels.triton_internals import binary_of, cross_compile
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.linear import call_for
 
+UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1201": 64}
 
-def report(arch, problem, solution=None):
-    call = call_for(Shape(problem), torch.device("cpu"))._replace(device=Device(arch, 132, "any"))
-    solution = solution or triton_space.default(call)
-    compiled = cross_compile(binary_of(triton_gemm.describe(call, solution)), arch)
-    code = compiled.asm["ptx" if arch.startswith("sm") else "amdgcn"]
+
+def compile_as_served(launch, device):
+    if device.is_nvidia:
+        return cross_compile(binary_of(launch), device)
+    # On AMD a launch goes through `triton.jit`, which asks no more of its driver than this in order to compile.
+    target = GPUTarget("hip", device.arch, device.lanes)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    return compile_publicly(launch)
+
+
+def report(call, solution):
+    compiled = compile_as_served(triton_gemm.describe(call, solution), call.device)
+    code = compiled.asm["ptx" if call.device.is_nvidia else "amdgcn"]
     spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)
     return {
-        "name": f"{problem}: {solution}",
+        "name": f"{call.problem}: {solution}",
+        "dtype": call.problem.dtype,
         "kernel": solution.kernel,
         "params": dict(solution.params),
         "shared": compiled.metadata.shared,
         "spills": int(spills[1]) if spills else 0,
-        "matrix": bool(re.search(r"wgmma|mma\.sync|v_mfma|v_wmma", code)),
+        "matrix": sorted(set(re.findall(r"wgmma|mma\.sync|v_mfma\w+|v_wmma\w+", code))),
+        "wide_loads": bool(re.search(r"load_(dwordx4|b128)|ld\.global\S*\.v4|cp\.async", code)),
+        "publishes": "buffer_wbl2" in code and "buffer_inv" in code,
         "tma": "cp.async.bulk.tensor" in code,
         "pdl": "griddepcontrol.wait" in code,
     }
 
 
-def main(arch):
-    cases = [(Problem(m, 2112, 7168, bias=True), None) for m in (16, 4096)]
-    cases.append((Problem(1, 256, 7168), Solution.of("triton", "gemv")))
-    cases.append((Problem(16, 32, 7168), Solution.of("triton", "split_k", block_n=16, block_k=256, split=8, warp_k=1)))
-    if has_fp8_units(arch):
-        fp8 = native_fp8(arch)
-        cases += [
-            (Problem(m, 2112, 7168, fp8, fp8, out, scale="tensor"), None) for m, out in ((16, fp8), (4096, "bf16"))
-        ]
-    if arch == "sm90":
-        cases.append((Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)))
-        cases.append((Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)))
-        cases.append((Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, pdl=1, persistent=1)))
-    print(json.dumps([report(arch, *case) for case in cases]))
+def cases(device):
+    """Each kernel's default in each type, and every option at least once. A solution of None is the default."""
+    for m in (16, 64, 128, 4096):
+        yield Problem(m, 2112, 7168, bias=True), None
+    yield Problem(16, 2112, 7168, "fp16", "fp16", "fp32", preshuffled=True), None
+    yield Problem(4096, 2112, 7168, preshuffled=True), None
+    yield Problem(1, 256, 7168), Solution.of("triton", "gemv")
+    yield Problem(16, 32, 7168), Solution.of("triton", "split_k", block_n=16, block_k=256, split=8, warp_k=1)
+    if device.has_fp8_units:
+        fp8 = native_fp8(device.arch)
+        yield Problem(16, 2112, 7168, fp8, fp8, fp8, scale="tensor", preshuffled=True), None
+        yield Problem(4096, 2112, 7168, fp8, fp8, scale="tensor"), None
+    if device.is_nvidia:
+        yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)
+        yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
+        yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, pdl=1, persistent=1)
+    else:
+        yield Problem(4096, 2112, 7168), [*triton_space.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]
+
+
+def whole_spaces(device):
+    seen = set()
+    dtypes = ["bf16", *[native_fp8(device.arch)] * device.has_fp8_units]
+    for problem in (Problem(m, 4096, 7168, dtype, dtype) for dtype in dtypes for m in (1, 16, 128, 4096)):
+        call = call_on(device, problem)
+        for solution in triton_space.search_space(call):
+            try:
+                launch = triton_gemm.describe(call, solution)
+            except Declined:
+                continue
+            tile = (
+                problem.dtype,
+                *launch.options.items(),
+                *(value for name, value in solution.params if "block" in name),
+            )
+            if tile not in seen:
+                seen.add(tile)
+                yield problem, solution
+
+
+def call_on(device, problem):
+    return call_for(Shape(problem), torch.device("cpu"))._replace(device=device)
+
+
+def main(arch, *flags):
+    device = Device(arch, UNITS[arch], "any")
+    for problem, solution in (whole_spaces if "--all" in flags else cases)(device):
+        call = call_on(device, problem)
+        print(json.dumps(report(call, solution or triton_space.default(call))), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

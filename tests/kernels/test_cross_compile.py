@@ -3,37 +3,74 @@ from pathlib import Path
 
 import pytest
 
-from aiter_gemm.backends import BACKENDS, triton_space
+from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
 from aiter_gemm.core.device import Device
+from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.linear import call_for
+from aiter_gemm.tuner.search import SCREEN_ABOVE
 from aiter_gemm.tuner.shapes import for_device, from_suite
 from support import CPU, run_python
 
 pytestmark = pytest.mark.triton
 SHARED_KIB = {"sm90": 227, "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1201": 64}
+AMD_CARDS = [Device("gfx90a", 110, ""), Device("gfx942", 304, ""), Device("gfx950", 256, ""), Device("gfx1201", 64, "")]
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_kernel_compiles(arch):
     done = run_python(Path(__file__).with_name("cross_compile.py"), arch)
     assert done.returncode == 0, done.stderr
-    reports = json.loads(done.stdout)
+    reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled"}
     for report in reports:
+        params, instructions = report["params"], report["matrix"]
         assert report["shared"] <= SHARED_KIB[arch] * 1024, report
-        assert report["spills"] == 0, report
-        assert report["matrix"] == (report["kernel"] != "gemv"), report
-        assert (report["tma"], report["pdl"]) == ("tma" in report["params"], "pdl" in report["params"]), report
+        assert report["spills"] == 0 and report["wide_loads"], report
+        assert bool(instructions) == (report["kernel"] != "gemv"), report
+        assert (report["tma"], report["pdl"]) == ("tma" in params, "pdl" in params), report
+        if "mfma" in params:
+            assert all(f"_{params['mfma']}x{params['mfma']}x" in each for each in instructions), report
+        if arch != "sm90" and report["dtype"].startswith("e4m3"):  # An emulated format would use fp16's.
+            assert all("fp8" in each or "f8f6f4" in each for each in instructions), report
+        if arch in ("gfx942", "gfx950"):  # Each chiplet has its own L2, which partial sums must get past.
+            assert report["publishes"] == (params.get("split", 1) > 1), report
 
 
-@pytest.mark.parametrize("device", [Device("sm90", 132, "H100"), Device("gfx942", 304, "MI300X")], ids=str)
-def test_search_spaces_are_in_range_and_keep_hoppers_extras_to_it(device):
+def spaces(device):
     for shape in for_device(from_suite("shipped"), device.arch):
-        solutions = list(triton_space.search_space(call_for(shape, CPU)._replace(device=device)))
-        assert len(solutions) > 1
-        for solution in solutions:
-            assert BACKENDS["triton"].invalid(solution) is None
-            assert device.is_nvidia or not {"tma", "pdl"} & dict(solution.params).keys()
+        if device.has_fp8_units or shape.problem.scale == "none":
+            yield list(triton_space.search_space(call_for(shape, CPU)._replace(device=device)))
+
+
+@pytest.mark.parametrize("device", [Device("sm90", 132, "H100"), *AMD_CARDS], ids=lambda device: device.arch)
+def test_search_spaces_are_in_range_and_use_just_their_cards_options(device):
+    used = set()
+    for solutions in spaces(device):
+        assert 1 < len(solutions) <= SCREEN_ABOVE
+        assert not any(map(BACKENDS["triton"].invalid, solutions))
+        used |= {name for solution in solutions for name, _ in solution.params}
+    assert used & {"tma", "pdl", "mfma", "waves", "kpack", "xcds"} == {
+        "sm90": {"tma", "pdl"}, "gfx90a": {"mfma", "waves", "kpack"}, "gfx942": {"mfma", "waves", "kpack", "xcds"},
+        "gfx950": {"mfma", "waves", "xcds"}, "gfx1201": {"waves"},
+    }[device.arch]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("arch", "units", "count"),
+    [("gfx942", 304, 8), ("gfx942", 228, 6), ("gfx942", 80, 4), ("gfx942", 38, 1), ("gfx950", 256, 8),
+     ("gfx90a", 304, 1)],
+)  # fmt: skip
+def test_chiplets(arch, units, count):
+    assert triton_space.amd.chiplets(Device(arch, units, "")) == count
+
+
+@pytest.mark.parametrize(("device", "params"), [(Device("sm90", 132, ""), {"mfma": 16}), (AMD_CARDS[2], {"kpack": 2})])
+def test_another_cards_option_is_declined(device, params):
+    call = call_for(Shape(Problem(128, 128, 128)), CPU)._replace(device=device)
+    with pytest.raises(Declined, match=next(iter(params))):
+        triton_gemm.describe(call, Solution.of("triton", "tiled", **params))
 
 
 def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():

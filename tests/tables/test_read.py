@@ -136,7 +136,7 @@ def test_a_bad_cell_is_named_and_spoils_only_its_row(file, old, new, message):
         ('M,N,K\n1,"2,3\n4,5,6\n', "is a quote left open"),
         (b"PK\x03\x04....", "save it as CSV"),
         (b"\x7fELF\x02\x00\x00", "not a text file"),
-        ("M,N,K,q_dtype_w\n1,2,3,torch.int8\n", "aiter's quantized or batched tables"),
+        ("M,N,K,kernelId\n1,2,3,7\n", "aiter's quantized or batched tables"),
         ("M,N,K\n#REF!,2,3\n", "column M is '#REF!'"),
         ("format,M,N,K\n2,1,2,3\n", "column format is 2, but this release reads only 1"),
         ("M,N,K,ldb\n1,2,64,32\n", "column ldb is 32; expected at least 64"),

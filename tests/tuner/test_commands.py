@@ -9,27 +9,10 @@ import sys
 import pytest
 
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Evidence
-from aiter_gemm.tuner import cli
-from support import child_environment, row_for, write_rows
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-
-    def run(*arguments):
-        state.reset()
-        monkeypatch.setattr(sys, "argv", ["aiter-gemm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            cli.main()
-        return exit_.value.code or 0, *capsys.readouterr()
-
-    return run
+from support import LIBRARIES, child_environment, row_for, write_rows
 
 
 def torch_row(m, kernel="fp32", **device_fields):
@@ -39,7 +22,7 @@ def torch_row(m, kernel="fp32", **device_fields):
 def test_tune_then_explain_check_and_bench(command, tmp_path, place):
     (tmp_path / "shapes.csv").write_text("M;N;K;dtype;bias\n4;64;512;bf16;TRUE\n16;32;256;fp8;FALSE\n")
     device = ("--device", place.type)
-    libraries = () if place.type == "cpu" else ("--libtype", "cublaslt")
+    libraries = () if place.type == "cpu" else ("--libtype", ",".join(LIBRARIES))
     status, out, err = command("tune", "-i", "shapes.csv", *device, *libraries)
     assert (status, "[2/2]" in err, "2 of 2 shapes" in out) == (0, True, True), err
     (table,) = sources.files_in(sources.user_folder())
@@ -152,7 +135,7 @@ def test_table_merge(command, tmp_path):
         ("tune -i good.csv -o .", "directory"),
         ("tune -i good.csv -o good.csv/t.csv", "cannot create its folder"),
         ("tune -i good.csv --profile good.csv", "holds something else"),
-        ("tune -i good.csv --libtype triton,asm", "--libtype names the back end 'asm'"),
+        ("tune -i good.csv --libtype triton,cutlass", "--libtype names the back end 'cutlass'"),
         ("tune -i good.csv --device tpu", "--device is 'tpu'"),
         ("tune -i good.csv --device cuda:99", "sees"),
         ("tune -i good.csv --mp 0", "--mp"),

@@ -1,6 +1,7 @@
 """The tuner, with real worker processes."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -9,7 +10,7 @@ from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tuner.schedule import Finished, tune_shapes
-from aiter_gemm.tuner.search import beats_noise
+from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise
 from aiter_gemm.tuner.tune import tune
 from faulty import Faulty
 from support import CPU, GPU
@@ -49,6 +50,28 @@ def test_crashes_and_hangs_are_reported_and_the_good_rows_kept(tmp_path, capsys)
 def test_a_candidate_that_ruins_the_gpu_context_costs_only_itself():
     (result,) = finished([SHAPE], Faulty("ruins_the_gpu", "right"), [GPU])
     assert verdicts(result) == {"ruins_the_gpu": "crashed", "right": "ok"}
+
+
+def test_a_back_end_that_crashes_while_listing_costs_only_itself():
+    (result,) = finished([SHAPE], Faulty("crashes_while_listing"))
+    assert (verdicts(result), result.outcome.solution.backend) == ({"listing": "crashed"}, "torch")
+
+
+def test_of_many_candidates_the_fastest_right_ones_are_checked():
+    """The wrong ones would fill the shortlist, and a crash in the middle loses none of the screening."""
+    kinds = {"slow": SCREEN_ABOVE, "skips_the_last_row": SHORTLIST + 1, "crashes": 1, "right": 2}
+    backend = Faulty(*(f"{kind}#{number}" for kind, count in kinds.items() for number in range(count)))
+    (result,) = finished([Shape(Problem(2, 8, 16, "fp32", "fp32", "fp32"))], backend)
+    counts = Counter(verdicts(result).values())
+    assert (counts["ok"], counts["crashed"], sum(counts.values())) == (SHORTLIST, 1, sum(kinds.values()))
+    assert not any(verdict == "ok" for kernel, verdict in verdicts(result).items() if kernel.startswith("skips"))
+    assert counts["screened"] >= SCREEN_ABOVE - SHORTLIST
+
+
+def test_shuffled_weights_are_tuned_as_such(place):
+    shape = Shape(Problem(4, 32, 64, preshuffled=True))
+    (result,) = finished([shape], BACKENDS["torch"], [place])
+    assert result.outcome.problem == shape.problem and result.outcome.evidence.err <= 1
 
 
 def test_the_recorded_layout_is_the_one_timed():

@@ -1,1 +1,1 @@
-"""cuBLASLt and hipBLASLt share one interface. `vendors` holds all that differs between them."""
+"""cuBLASLt and hipBLASLt. They share an interface, but not its numbers or its way of naming an algorithm."""

@@ -1,0 +1,126 @@
+"""cuBLASLt. An algorithm has no index, so a solution holds the settings from which it is rebuilt."""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from ...core.backend import bad_parameters
+from ...core.call import ALIGNMENT, Call
+from ...core.device import Device
+from ...core.errors import Declined
+from ...core.problem import Solution
+from ...core.scratch import Pool
+from ..vendor.backend import Launcher, VendorBackend
+from .library import Algorithm, Dialect, Library, Product, beyond_blaslt
+
+DIALECT = Dialect(
+    prefix="cublasLt",
+    types={torch.float32: 0, torch.float16: 2, torch.bfloat16: 14, torch.float8_e4m3fn: 28},
+    op_n=0, op_t=1, compute_fp32=68, compute_tf32=77,
+    attributes={
+        "transa": 3, "transb": 4, "epilogue": 7, "bias_pointer": 8, "bias_type": 26,
+        "a_scale_pointer": 17, "b_scale_pointer": 18,
+    },
+    algorithm_bytes=64, result_bytes=96,
+    signatures={
+        "GetVersion": [],
+        "MatmulAlgoInit": [c_void_p, *[c_int] * 7, c_void_p],
+        "MatmulAlgoCheck": [c_void_p] * 8,
+        "MatmulAlgoConfigGetAttribute": [c_void_p, c_int, c_void_p, c_size_t, c_void_p],
+        "MatmulAlgoConfigSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
+        "MatmulAlgoCapGetAttribute": [c_void_p, c_int, c_void_p, c_size_t, c_void_p],
+    },
+)  # fmt: skip
+# Reduction schemes 1 and 4 add partial sums in the output's type, which would change the answer.
+_FP32_REDUCTION = 2
+_PARAMETERS: dict[str, range | tuple[int, ...]] = {
+    "solidx": range(2**16), "tile": range(2**16), "split": range(-16, 2**12), "reduction": (0, _FP32_REDUCTION),
+    "swizzle": (0, 1), "custom": range(2**31), "stages": range(2**16), "inner": range(2**16),
+    "cluster": range(2**16),
+}  # fmt: skip
+# Each parameter's attribute number, C type and default.
+_CONFIG: dict[str, tuple[int, Any, int]] = {
+    "solidx": (0, c_int, -1), "tile": (1, c_uint32, 0), "split": (2, c_int, 1), "reduction": (3, c_uint32, 0),
+    "swizzle": (4, c_uint32, 0), "custom": (5, c_uint32, 0), "stages": (6, c_uint32, 0),
+    "inner": (7, c_uint16, 0), "cluster": (8, c_uint16, 0),
+}  # fmt: skip
+# For the heuristic: the mask of reduction schemes, and the least alignment of each matrix.
+_LIMITS = {3: c_uint32(_FP32_REDUCTION)} | dict.fromkeys((5, 6, 7, 8), c_uint32(ALIGNMENT))
+_ALIGNMENT_CAPABILITIES = (16, 17, 18, 19)
+_SUGGESTIONS = 32
+
+
+class CublasLt(VendorBackend[Library]):
+    name = "cublaslt"
+    stem = "libcublasLt"
+    pool = Pool(name)
+
+    def runs_on(self, device: Device) -> bool:
+        return device.is_nvidia
+
+    def bind(self, dll: ctypes.CDLL) -> Library:
+        return Library(self.name, dll, DIALECT)
+
+    def version(self, place: torch.device) -> str:
+        return f"{self.name}-{self.library.functions['GetVersion']()}"
+
+    def invalid(self, solution: Solution) -> str | None:
+        if solution.kernel != "default":
+            return f"cublaslt has no kernel {solution.kernel!r}"
+        return bad_parameters(solution, _PARAMETERS)
+
+    def unsuited(self, call: Call) -> str | None:
+        if reason := beyond_blaslt(self.name, DIALECT, call):
+            return reason
+        bias_dtype = torch.bfloat16 if call.x.dtype.itemsize == 1 and call.y.dtype.itemsize == 4 else call.y.dtype
+        if call.bias and call.bias.dtype != bias_dtype:
+            return f"cublaslt needs a bias of {bias_dtype} here"
+        if not all(matrix.has_aligned_rows(columns) for matrix, _, columns in call.matrices):
+            return "cublaslt needs row-major matrices whose rows start on 16 bytes"
+        return "cublaslt does not read shuffled weights" if call.problem.preshuffled else None
+
+    def listed(self, call: Call, wanted: int = _SUGGESTIONS) -> list[Solution]:
+        product = Product(self.library, call, call.problem.tf32)
+        return [self._named(each) for each in product.suggestions(wanted, self.pool.capacity, _LIMITS)]
+
+    def suggested(self, call: Call) -> Solution:
+        for solution in self.listed(call, 1):
+            return solution
+        raise Declined("cublaslt has no algorithm for this call")
+
+    def launcher(self, call: Call, solution: Solution) -> tuple[Launcher, int]:
+        library, params = self.library, dict(solution.params)
+        if "solidx" not in params:
+            raise Declined("the row has no solidx")
+        product = Product(library, call, call.problem.tf32)
+        handle = product.handles.first
+        algorithm = (c_uint64 * (DIALECT.algorithm_bytes // 8))()
+        scale_type = DIALECT.types[torch.float32]
+        library.check(
+            "MatmulAlgoInit", handle, product.compute, scale_type, *product.types, params["solidx"], algorithm
+        )
+        for name, (number, kind, default) in _CONFIG.items():
+            if name != "solidx":
+                library.set("MatmulAlgoConfig", algorithm, number, kind(params.get(name, default)))
+        result = (c_uint64 * (DIALECT.result_bytes // 8))()
+        library.check("MatmulAlgoCheck", handle, product.descriptor, *product.layouts, algorithm, result)
+        # The check above never sees a pointer.
+        for number in _ALIGNMENT_CAPABILITIES:
+            if self._read("MatmulAlgoCapGetAttribute", algorithm, number, c_uint32) > ALIGNMENT:
+                raise Declined("the algorithm needs addresses aligned to more than 16 bytes")
+        workspace_bytes = result[DIALECT.algorithm_bytes // 8]
+        return product.launcher(algorithm, workspace_bytes), workspace_bytes
+
+    def _named(self, algorithm: Algorithm) -> Solution:
+        params = {}
+        for name, (number, kind, default) in _CONFIG.items():
+            if (value := self._read("MatmulAlgoConfigGetAttribute", algorithm, number, kind)) != default:
+                params[name] = value
+        return Solution.of(self.name, "default", **params)
+
+    def _read(self, function: str, algorithm: Algorithm, number: int, kind: Any) -> int:
+        value, written = kind(), c_size_t()
+        self.library.check(function, algorithm, number, byref(value), ctypes.sizeof(value), byref(written))
+        return int(value.value)

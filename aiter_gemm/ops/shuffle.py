@@ -1,0 +1,58 @@
+"""`shuffle_weight`, under the module name that aiter's users know."""
+
+from typing import Any
+
+import torch
+
+from ..core.shuffle import GROUP_ROWS, shuffled
+
+__all__ = ["shuffle_weight"]
+
+
+def shuffle_weight(
+    x: torch.Tensor,
+    layout: tuple[int, int] = (16, 16),
+    use_int4: bool = False,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+    pad_k_to: int = 0,
+) -> torch.Tensor:
+    """A copy of weights `[..., N, K]` in aiter's shuffled order, marked with the attribute `is_shuffled`.
+
+    `tgemm.mm` goes by that attribute, which `.data`, `.to()`, `.clone()` and `nn.Parameter()` all drop.
+
+    Args:
+        layout: Rows in a group, and half the multiple that K must be. `tgemm.mm` reads groups of 16 rows.
+        use_int4: Runs of 32 elements rather than 16 bytes, for kernels other than ours.
+        is_guinterleave, gate_up: aiter's order for its fused experts, which is refused.
+        pad_k_to: First pads K with zeros to a multiple of this.
+    """
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"x is of type {type(x).__name__}; expected a tensor")
+    if getattr(x, "is_shuffled", False):
+        raise ValueError("x is already shuffled; if plain weights have been loaded into it, set is_shuffled = False")
+    if is_guinterleave:
+        raise ValueError("is_guinterleave is an order that only aiter's own kernels read; use aiter's shuffle_weight")
+    if not (isinstance(layout, tuple | list) and len(layout) == 2 and all(type(n) is int and n > 0 for n in layout)):
+        raise ValueError(f"layout is {layout!r}; expected two positive integers, such as (16, 16)")
+    if type(pad_k_to) is not int or pad_k_to < 0:
+        raise ValueError(f"pad_k_to is {pad_k_to!r}; expected a positive integer, or 0")
+    if x.dim() < 2:
+        raise ValueError(f"x has shape {list(x.shape)}; expected [..., N, K]")
+    dtype, k = x.dtype, x.shape[-1]
+    if dtype.itemsize == 1 and not x.requires_grad:
+        x = x.view(torch.uint8)  # torch can neither pad nor copy some of the narrow types.
+    if pad_k_to and k % pad_k_to:
+        x = torch.nn.functional.pad(x, (0, -k % pad_k_to))
+    rows, multiple, run = layout[0], 2 * layout[1], 32 if use_int4 else 16 // dtype.itemsize
+    if multiple % run:
+        raise ValueError(f"layout is {layout!r}; expected its second number to be a multiple of {run // 2}")
+    if x.shape[-2] % rows or x.shape[-1] % multiple:
+        raise ValueError(f"x has shape {list(x.shape)}; expected N to be a multiple of {rows}, and K of {multiple}")
+    result: Any = shuffled(x, rows, run)
+    if result.dtype != dtype:
+        result = result.view(dtype)
+    # Text is true as well, and tells `tgemm.mm` that this is an order which it cannot read.
+    is_usual = rows == GROUP_ROWS and not use_int4
+    result.is_shuffled = True if is_usual else f"layout={tuple(layout)}, use_int4={use_int4}"
+    return result  # type: ignore[no-any-return]

@@ -1,0 +1,115 @@
+"""Shuffled weights: their order, and the right answer on every route."""
+
+import pytest
+import torch
+
+from aiter_gemm import shuffle_weight, tgemm
+from aiter_gemm.core.shuffle import unshuffled
+from aiter_gemm.testing.accuracy import same_bits
+from support import CPU, FP8_NAME, GPU, assert_right, checked_mm, inputs_for
+
+
+def test_each_element_goes_where_aiter_puts_it():
+    n, k = torch.arange(48)[:, None], torch.arange(96)[None, :]
+    for dtype in (torch.int8, torch.float8_e4m3fnuz, torch.bfloat16, torch.float32):
+        w, run = (torch.rand(48, 96) * 100).to(dtype), 16 // dtype.itemsize
+        shuffled = shuffle_weight(w)
+        offsets = n // 16 * 16 * 96 + k // run * 16 * run + n % 16 * run + k % run
+        assert (shuffled.shape, shuffled.dtype, shuffled.is_shuffled) == (w.shape, dtype, True)
+        assert torch.equal(shuffled.float().flatten()[offsets], w.float())
+        assert same_bits(unshuffled(shuffled), w) and not hasattr(w, "is_shuffled")
+
+
+def test_experts_strided_weights_and_padding():
+    w = torch.randn(3, 64, 32).bfloat16().transpose(1, 2)
+    assert same_bits(shuffle_weight(w), torch.stack([shuffle_weight(each.contiguous()) for each in w]))
+    padded = unshuffled(shuffle_weight(w[0, :, :40], pad_k_to=32))
+    assert torch.equal(padded[:, :40], w[0, :, :40]) and not padded[:, 40:].any() and padded.shape == (32, 64)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 16, 32), (5, 80, 256), (18, 48, 288)])
+@pytest.mark.parametrize(
+    ("dtype", "outdtype"), [("fp16", "fp16"), ("bf16", "fp32"), ("fp32", "fp32"), (FP8_NAME, "fp16")]
+)
+def test_the_answer_is_that_of_the_plain_weights(route, m, n, k, dtype, outdtype):
+    inputs = inputs_for(
+        route.place, m, n, k, dtype, outdtype, bias=True, scale="tensor" if dtype == FP8_NAME else "none"
+    )
+    shuffled = inputs._replace(weights=shuffle_weight(inputs.weights))
+    assert_right(checked_mm(*shuffled), inputs)
+    if route.backend == "triton" and "tma" not in route.name and not dict(route.target.params).get("pdl"):
+        assert tgemm.explain(*shuffled).backend == "triton"
+
+
+def test_plain_and_shuffled_weights_of_one_shape_never_share_a_plan(place):
+    x, w, *_ = inputs_for(place, 4, 32, 64)
+    shuffled = shuffle_weight(w)
+    for weights in (shuffled, shuffled, shuffled, w, w, w, shuffled):
+        assert_right(tgemm.mm(x, weights), (x, w))
+
+
+def test_an_input_that_needs_a_copy_and_empty_ones(place):
+    x, w = torch.randn(3, 2, 64, device=place).bfloat16().transpose(0, 1), inputs_for(place, 1, 32, 64).weights
+    assert_right(tgemm.mm(x, shuffle_weight(w), otype=torch.float32), (x, w, None, torch.float32))
+    assert tgemm.mm(x[:0], shuffle_weight(w)).shape == (0, 3, 32)
+    assert tgemm.mm(x, shuffle_weight(w[:0])).shape == (2, 3, 0)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_one_compiled_function_tells_them_apart(backend):
+    x, w, *_ = inputs_for(GPU if backend == "inductor" else CPU, 4, 32, 64)
+    parameter = torch.nn.Parameter(shuffle_weight(w), requires_grad=False)
+    parameter.is_shuffled = True
+    for order in ((w, shuffle_weight(w), w, parameter), (shuffle_weight(w), w)):
+        torch.compiler.reset()
+        compiled = torch.compile(lambda x, w: tgemm.mm(x, w), fullgraph=True, backend=backend)
+        for weights in order:
+            assert_right(compiled(x, weights), (x, w))
+
+
+def test_gradients_and_autocast(place):
+    x, w = (each.requires_grad_() for each in inputs_for(place, 4, 32, 64, "fp32")[:2])
+    seed = torch.randn(4, 32, device=place)
+    ours, theirs = (torch.autograd.grad(y, (x, w), seed) for y in (tgemm.mm(x, shuffle_weight(w)), x @ w.t()))
+    torch.testing.assert_close(ours, theirs)
+    with torch.autocast(place.type, torch.bfloat16):
+        assert_right(tgemm.mm(x, shuffle_weight(w)), (x.bfloat16(), w.bfloat16()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [1, 100, 2000])
+@pytest.mark.parametrize("dtype", ["bf16", FP8_NAME])
+def test_a_gpu_makes_no_copy_of_the_weights(m, dtype):
+    inputs = inputs_for(GPU, m, 4096, 8192, dtype, "bf16", preshuffled=True)
+    result_bytes = checked_mm(*inputs).nbytes
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    tgemm.mm(*inputs)
+    assert torch.cuda.max_memory_allocated() - before <= result_bytes + (2 << 20)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((24, 64), {}, "N to be a multiple of 16"), ((16, 48), {}, "K of 32"), ((64,), {}, r"\[\.\.\., N, K\]"),
+        ((16, 64), {"layout": 16}, "layout is 16"), ((16, 64), {"layout": (16, 3)}, "multiple of 4"),
+        ((16, 64), {"pad_k_to": -1}, "pad_k_to"), ((2, 16, 64), {"is_guinterleave": True}, "only aiter's own"),
+    ],
+)  # fmt: skip
+def test_what_cannot_be_shuffled(shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        shuffle_weight(torch.ones(shape).bfloat16(), **options)
+
+
+def test_weights_are_not_shuffled_twice_or_read_in_another_order():
+    x, w, *_ = inputs_for(CPU, 4, 32, 64)
+    with pytest.raises(ValueError, match="already shuffled"):
+        shuffle_weight(shuffle_weight(w))
+    tgemm.mm(x, shuffle_weight(w))
+    for options in ({"layout": (32, 16)}, {"use_int4": True}):
+        with pytest.raises(ValueError, match="was shuffled with layout"):
+            tgemm.mm(x, shuffle_weight(w, **options))
+    strided = torch.ones(32, 128).bfloat16()[:, :64]
+    strided.is_shuffled = True
+    with pytest.raises(ValueError, match="expected it contiguous"):
+        tgemm.mm(x, strided)

@@ -1,0 +1,89 @@
+"""Makes the CPU pass for an AMD GPU, with streams and graph capture, for as long as a monkeypatch lasts."""
+
+import contextlib
+import ctypes
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import library_models
+from aiter_gemm.backends import plans, rocblas
+from aiter_gemm.backends.vendor import backend, handles, rocm
+from aiter_gemm.core import device, libraries, scratch
+
+# `scripts/check-rocm` sets these. Without them, models take the libraries' place.
+REAL_LIBRARIES = os.environ.get("STAND_IN_LIBRARIES")
+REAL_CARD = os.environ.get("STAND_IN_ARCH"), int(os.environ.get("STAND_IN_UNITS", "0"))
+
+
+class Gpu:
+    def __init__(self, monkeypatch, arch, units, kernel_folder=None):
+        self.arch, self.units = arch, units
+        self.stream, self.free_bytes = 0, 1 << 36
+        self.captures = {}  # by stream
+        self.launches = []  # of library_models.Launch
+        self.faults = []  # what would have crashed the process or spoilt a result
+        if REAL_LIBRARIES:
+            self.hip, lt, blas = (ctypes.CDLL(_real(stem)) for stem in ("libamdhip64", "libhipblaslt", "librocblas"))
+        else:
+            self.hip = lt = blas = None
+            (kernel_folder / f"TensileLibrary_lazy_{arch}.dat").touch()
+            monkeypatch.setenv("ROCBLAS_TENSILE_LIBPATH", str(kernel_folder))
+        self.lt = (library_models.TappedLt if lt else library_models.ModelLt)(self, lt)
+        self.blas = (library_models.TappedRocblas if blas else library_models.ModelRocblas)(self, blas)
+        self.loaded = {"libhipblaslt": self.lt, "librocblas": self.blas}
+        self._patch(monkeypatch.setattr)
+        self.forget()
+
+    @property
+    def is_capturing(self):
+        return self.stream in self.captures
+
+    @contextlib.contextmanager
+    def on_stream(self, stream, capturing=False):
+        previous, self.stream = self.stream, stream
+        if capturing:
+            self.captures[stream] = 1000 + len(self.launches)
+        self._tell_the_runtime()
+        try:
+            yield
+        finally:
+            self.captures.pop(stream, None)
+            self.stream = previous
+            self._tell_the_runtime()
+
+    def _tell_the_runtime(self):
+        if self.hip:
+            ctypes.c_int.in_dll(self.hip, "stand_in_capturing").value = bool(self.captures)
+
+    @staticmethod
+    def forget():
+        device.identify.cache_clear()
+        rocblas._lacks_kernels.cache_clear()
+
+    def _patch(self, patch):
+        idle = SimpleNamespace(synchronize=lambda: None)
+        patch(device, "platform", SimpleNamespace(machine=lambda: self.arch))
+        patch(device, "os", SimpleNamespace(cpu_count=lambda: self.units))
+        patch(device, "_cpu_name", lambda: "Pretend")
+        patch(libraries, "open_loaded", self.loaded.get)
+        patch(torch.cuda, "device", lambda place: contextlib.nullcontext())
+        patch(torch.cuda, "is_current_stream_capturing", lambda: self.is_capturing)
+        patch(torch.cuda, "mem_get_info", lambda place: (self.free_bytes, 1 << 36))
+        patch(torch.cuda, "current_stream", lambda place: idle)
+        patch(torch.cuda, "default_stream", lambda place: idle)
+        patch(scratch, "is_capturing", lambda: self.is_capturing)
+        patch(scratch, "capture_id", self.captures.get)
+        patch(handles, "capture_id", self.captures.get)
+        patch(plans, "current_device", lambda: None)
+        patch(plans, "current_stream", lambda index: self.stream)
+        patch(plans, "empty_on_gpu", lambda shape, strides, dtype: torch.full(shape, float("nan"), dtype=dtype))
+        for module, name in ((scratch, "_devices"), (backend, "_opened"), (backend, "_tested"), (backend, "_failed")):
+            patch(module, name, {})
+        patch(rocm, "_launched", set())
+
+
+def _real(stem):
+    return str(next(Path(REAL_LIBRARIES).glob(f"{stem}.so.?")))

@@ -1,0 +1,92 @@
+// A HIP runtime with no GPU behind it. Device memory is host memory, and a launch is only written down.
+// STAND_IN_ARCH and STAND_IN_UNITS say which card it poses as.
+#define __HIP_PLATFORM_AMD__
+#include <hip/hip_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { KEPT = 8 };
+struct launch {
+    const char *kernel;
+    void *stream;
+    size_t size;
+    unsigned char arguments[1024];
+};
+// The tests read and write these.
+struct launch stand_in_launches[KEPT];
+int stand_in_launch_count, stand_in_module_loads, stand_in_capturing;
+long stand_in_bytes_held;
+
+static int units(void) { return atoi(getenv("STAND_IN_UNITS")); }
+
+hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *card, int device) {
+    memset(card, 0, sizeof *card);
+    strcpy(card->name, "Stand-in");
+    snprintf(card->gcnArchName, sizeof card->gcnArchName, "%s", getenv("STAND_IN_ARCH"));
+    card->multiProcessorCount = units();
+    card->warpSize = strncmp(card->gcnArchName, "gfx9", 4) ? 32 : 64;
+    card->sharedMemPerBlock = card->maxSharedMemoryPerMultiProcessor = 64 << 10;
+    card->totalGlobalMem = 64ul << 30;
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t which, int device) {
+    int wants_units = which == hipDeviceAttributeMultiprocessorCount;
+    *value = wants_units || which == hipDeviceAttributePhysicalMultiProcessorCount ? units() : 0;
+    return hipSuccess;
+}
+
+// As in a real capture, allocating is refused. Each block starts with its size.
+hipError_t hipMalloc(void **memory, size_t size) {
+    if (stand_in_capturing) return hipErrorStreamCaptureUnsupported;
+    size_t *block = malloc(size + 256);
+    stand_in_bytes_held += *block = size;
+    *memory = (char *)block + 256;
+    return hipSuccess;
+}
+
+hipError_t hipFree(void *memory) {
+    if (!memory) return hipSuccess;
+    size_t *block = (size_t *)((char *)memory - 256);
+    stand_in_bytes_held -= *block;
+    free(block);
+    return hipSuccess;
+}
+
+static hipError_t note_launch(const char *kernel, void *stream, void **extra) {
+    struct launch *launch = &stand_in_launches[stand_in_launch_count++ % KEPT];
+    *launch = (struct launch){kernel, stream, extra ? *(size_t *)extra[3] : 0};
+    if (launch->size > sizeof launch->arguments) abort();
+    if (extra) memcpy(launch->arguments, extra[1], launch->size);
+    return hipSuccess;
+}
+
+hipError_t hipExtModuleLaunchKernel(
+    hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, unsigned block_z,
+    size_t shared, hipStream_t stream, void **parameters, void **extra, hipEvent_t start, hipEvent_t stop, unsigned flags
+) {
+    return note_launch((const char *)kernel, stream, extra);
+}
+
+hipError_t hipLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared, hipStream_t stream) {
+    return note_launch("built into the library", stream, NULL);
+}
+
+static hipError_t load_module(hipModule_t *module) {
+    *module = (hipModule_t)(size_t)++stand_in_module_loads;
+    return hipSuccess;
+}
+
+#define SUCCEEDS(name, work, ...) hipError_t name(__VA_ARGS__) { work; return hipSuccess; }
+SUCCEEDS(hipModuleLoad, load_module(module), hipModule_t *module, const char *file)
+SUCCEEDS(hipModuleLoadData, load_module(module), hipModule_t *module, const void *image)
+SUCCEEDS(hipModuleGetFunction, *kernel = (hipFunction_t)strdup(name), hipFunction_t *kernel, hipModule_t module, const char *name)
+SUCCEEDS(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, *blocks = 1, int *blocks, hipFunction_t kernel, int threads, size_t shared)
+SUCCEEDS(hipGetDevice, *device = 0, int *device)
+SUCCEEDS(hipGetDeviceCount, *count = 1, int *count)
+SUCCEEDS(hipRuntimeGetVersion, *version = HIP_VERSION, int *version)
+SUCCEEDS(hipHostMalloc, *memory = malloc(size), void **memory, size_t size, unsigned flags)
+SUCCEEDS(hipStreamIsCapturing, *status = stand_in_capturing, hipStream_t stream, hipStreamCaptureStatus *status)
+const char *hipGetErrorName(hipError_t error) { return "stand-in error"; }
+const char *hipGetErrorString(hipError_t error) { return "stand-in error"; }

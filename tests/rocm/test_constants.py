@@ -1,0 +1,58 @@
+"""Our numbers for hipBLASLt, against those in AMD's own Python bindings."""
+
+import ctypes
+import importlib
+import re
+
+import pytest
+import torch
+
+from aiter_gemm.backends import rocblas
+from aiter_gemm.backends.blaslt import hipblaslt, library
+from aiter_gemm.backends.blaslt.hipblaslt import DIALECT
+
+lt = pytest.importorskip("rocm.bindings.hipblaslt", reason="needs rocm-bindings-libraries")
+blas, hip = (importlib.import_module(f"rocm.bindings.{name}") for name in ("hipblas", "hip"))
+
+
+def test_types():
+    names = {
+        torch.float32: "32F", torch.float16: "16F", torch.bfloat16: "16BF", torch.float8_e4m3fn: "8F_E4M3",
+        torch.float8_e4m3fnuz: "8F_E4M3_FNUZ",
+    }  # fmt: skip
+    assert DIALECT.types == {dtype: hip.hipDataType[f"HIP_R_{name}"] for dtype, name in names.items()}
+
+
+def test_operations_and_compute_types():
+    theirs = blas.hipblasOperation_t.HIPBLAS_OP_N, blas.hipblasOperation_t.HIPBLAS_OP_T
+    assert (DIALECT.op_n, DIALECT.op_t) == (rocblas.OP_N, rocblas.OP_T) == theirs
+    assert DIALECT.compute_fp32 == blas.hipblasComputeType_t.HIPBLAS_COMPUTE_32F
+    assert DIALECT.compute_tf32 == blas.hipblasComputeType_t.HIPBLAS_COMPUTE_32F_FAST_TF32
+
+
+def test_attributes():
+    for name, number in DIALECT.attributes.items():
+        theirs = name.replace("bias_type", "bias_data_type").upper()
+        assert number == lt.hipblasLtMatmulDescAttributes_t[f"HIPBLASLT_MATMUL_DESC_{theirs}"], name
+    preferences = lt.hipblasLtMatmulPreferenceAttributes_t
+    assert library.PREFERENCE_MAX_WORKSPACE == preferences.HIPBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES
+    assert library.EPILOGUE_BIAS == lt.hipblasLtEpilogue_t.HIPBLASLT_EPILOGUE_BIAS
+    assert hipblaslt.LAYOUT_ORDER == lt.hipblasLtMatrixLayoutAttribute_t.HIPBLASLT_MATRIX_LAYOUT_ORDER
+    orders = lt.hipblasLtOrder_t
+    assert hipblaslt.SHUFFLED_ORDERS == {1: orders.HIPBLASLT_ORDER_COL16_4R16, 2: orders.HIPBLASLT_ORDER_COL16_4R8}
+
+
+def test_structs():
+    algorithm = lt.hipblasLtMatmulAlgo_t()
+    assert (DIALECT.algorithm_bytes, DIALECT.result_bytes) == (
+        algorithm.c_sizeof(),
+        lt.hipblasLtMatmulHeuristicResult_t().c_sizeof(),
+    )
+    algorithm.max_workspace_bytes = 12345
+    assert (ctypes.c_uint64 * 3).from_address(int(algorithm))[hipblaslt.MAX_WORKSPACE_WORD] == 12345
+
+
+def test_functions_exist_and_take_as_many_arguments():
+    for name, argtypes in {**library._SIGNATURES, **DIALECT.signatures}.items():
+        declaration = re.search(rf"hipblasStatus_t hipblasLt{name}\((.*)\)", getattr(lt, f"hipblasLt{name}").__doc__)
+        assert len(declaration[1].split(",")) == len(argtypes), name

@@ -1,0 +1,161 @@
+"""What Debian's builds cannot show: gfx942's and gfx950's formats, other versions, and libraries that misbehave."""
+
+import pytest
+import torch
+
+import aiter_gemm
+from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS, rocblas
+from aiter_gemm.core import libraries
+from aiter_gemm.core.elements import native_fp8
+from aiter_gemm.core.errors import Declined, TableWarning
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import describe
+from support import CPU, checked_mm, inputs_for, row_for, write_rows
+
+LT = BACKENDS["hipblaslt"]
+
+
+def fp8(gpu, m=16, **fields):
+    return inputs_for(CPU, m, 64, 256, native_fp8(gpu.arch), "bf16", scale="tensor", **fields)
+
+
+def test_only_the_cards_own_fp8_is_taken(gpu):
+    other = "e4m3fn" if gpu.arch == "gfx942" else "e4m3fnuz"
+    assert "no instructions" in LT.declines(describe(*inputs_for(CPU, 16, 64, 256, other, "bf16"), None))
+    assert LT.declines(describe(*fp8(gpu), None)) is None
+
+
+def test_shuffled_weights_go_to_hipblaslt_without_a_table(gpu):
+    for inputs in (fp8(gpu, bias=True, preshuffled=True), inputs_for(CPU, 3, 48, 96, preshuffled=True)):
+        checked_mm(*inputs)
+        assert (tgemm.explain(*inputs).backend, tgemm.explain(*inputs).source) == ("hipblaslt", "default")
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+def test_before_rocm_7_shuffled_weights_go_to_triton(gpu):
+    gpu.lt.version = 1200
+    inputs = inputs_for(CPU, 3, 48, 96, "fp16", preshuffled=True)
+    checked_mm(*inputs)
+    assert tgemm.explain(*inputs).backend == "triton"
+
+
+def test_solutions_that_use_atomics_or_too_much_workspace_are_never_run(gpu):
+    call = describe(*inputs_for(CPU, 16, 64, 256), None)
+    assert [each.kernel.split("_")[3] for each in LT.candidates(call)] == ["plain", "unbiased", "split"]
+    for index, reason in ((3, "does not support"), (4, "atomics")):
+        with pytest.raises(Declined, match=reason):
+            LT.prepare(call, Solution.of("hipblaslt", solidx=index))
+    assert gpu.lt.allocations == set()
+
+
+def test_tf32_follows_the_problem(gpu):
+    call = describe(*inputs_for(CPU, 16, 64, 256, "fp32"), None)
+    assert [LT._product(call._replace(problem=call.problem._replace(tf32=on))).compute for on in (False, True)] == [
+        2,
+        6,
+    ]
+
+
+def test_without_the_cpp_functions_the_heuristics_list_serves(gpu):
+    gpu.lt.missing = ["getAlgosFromIndex"]
+    inputs = inputs_for(CPU, 16, 64, 256, bias=True)
+    solution = LT.candidates(describe(*inputs, None))[1]
+    with state.forcing(solution):
+        checked_mm(*inputs)
+    assert gpu.launches[-1].index == dict(solution.params)["solidx"] == 2
+    with pytest.raises(Declined, match="does not offer solution 1"):
+        LT.prepare(describe(*inputs, None), Solution.of("hipblaslt", solidx=1))
+
+
+def unload(gpu, monkeypatch):
+    gpu.loaded.clear()
+
+
+def lose_a_symbol(gpu, monkeypatch):
+    gpu.lt.missing = gpu.blas.missing = ["MatmulAlgoGetHeuristic", "get_solutions"]
+
+
+def lose_the_kernels(gpu, monkeypatch):
+    gpu.lt.kernels.clear()
+    monkeypatch.setenv("ROCBLAS_TENSILE_LIBPATH", "/nowhere")
+
+
+def fill_memory(gpu, monkeypatch):
+    gpu.free_bytes = 1 << 20
+
+
+def compute_nonsense(gpu, monkeypatch):
+    monkeypatch.setattr(
+        "library_models.operand", lambda matrix, op: (matrix if op == 111 else matrix.t()).double().abs()
+    )
+
+
+@pytest.mark.parametrize("name", ["hipblaslt", "rocblas"])
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (unload, "torch has not loaded lib"), (lose_a_symbol, "lacks a function .undefined symbol"),
+        (lose_the_kernels, "no (solution|kernel files)"), (fill_memory, "free device memory"),
+        (compute_nonsense, "failed its self-test on 32x128x512 bf16: .* elements were wrong"),
+    ],
+)  # fmt: skip
+def test_a_broken_library_steps_aside_with_one_warning(gpu, monkeypatch, tmp_path, name, damage, reason):
+    damage(gpu, monkeypatch)
+    problems = [Problem(16, 64, 256), Problem(99, 64, 256, "fp16", "fp16", "fp16")]
+    rows = [row_for(each, Solution("torch"))._replace(solution=Solution.of(name, solidx=-1)) for each in problems]
+    aiter_gemm.load_tables(*(write_rows(tmp_path / f"{at}.csv", row) for at, row in enumerate(rows)))
+    with pytest.warns(TableWarning, match=reason) as warned:
+        for problem in problems:
+            checked_mm(*inputs_for(CPU, *problem[:4]))
+    assert (len(warned), aiter_gemm.stats()["backends"]) == (1, {"torch": 4})
+
+
+@pytest.mark.parametrize("attribute", [2, 5, 6], ids=["bias", "weight scale", "input scale"])
+def test_an_argument_that_the_library_drops_in_silence_is_caught(gpu, monkeypatch, attribute):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
+    gpu.lt.ignored = [attribute]
+    checked_mm(*inputs_for(CPU, 16, 64, 256))
+    with pytest.warns(TableWarning, match="failed its self-test"):
+        monkeypatch.setattr(BACKENDS["scaled_mm"], "declines", lambda call: "not on a CPU")
+        checked_mm(*fp8(gpu, bias=True))
+
+
+def test_a_kind_of_call_that_has_no_kernel_leaves_the_others_alone(gpu):
+    gpu.lt.kernels = [kernel for kernel in gpu.lt.kernels if kernel.dtype != torch.float32]
+    with pytest.raises(Declined, match="no solution for this call"):
+        LT.default(describe(*inputs_for(CPU, 16, 64, 256, "fp32"), None))
+    assert LT.candidates(describe(*inputs_for(CPU, 16, 64, 256), None))
+
+
+def test_the_self_test_runs_once_for_each_kind(gpu, monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
+    for m, bias in ((1, False), (7, False), (7, True), (9, True)):
+        tgemm.mm(*inputs_for(CPU, m, 64, 256, bias=bias))
+    assert len(gpu.launches) == 4 + 2
+
+
+def test_versions(gpu):
+    assert [BACKENDS[name].version(CPU) for name in ("hipblaslt", "rocblas")] == [
+        "hipblaslt-100100-abc123",
+        "rocblas-5.2.0.abc",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("file", "is_found"),
+    [
+        ("rocblas/library/TensileLibrary_lazy_gfx942.dat", True), ("rocblas/library/TensileLibrary.dat", True),
+        ("rocblas/library/gfx942/TensileLibrary_gfx942.dat", True),
+        ("rocblas/5.0/library/TensileLibrary_lazy_gfx942.dat", True),
+        ("rocblas/library/TensileLibrary_lazy_gfx90a.dat", False), ("hipblaslt/library/TensileLibrary.dat", False),
+    ],
+)  # fmt: skip
+def test_rocblas_kernel_files_are_looked_for_beside_the_library(monkeypatch, tmp_path, file, is_found):
+    monkeypatch.delenv("ROCBLAS_TENSILE_LIBPATH", raising=False)
+    monkeypatch.setattr(libraries, "loaded_path", lambda stem: tmp_path / "torch/lib/librocblas.so")
+    (path := tmp_path / "torch/lib" / file).parent.mkdir(parents=True)
+    path.touch()
+    assert (rocblas._lacks_kernels.__wrapped__("gfx942") is None) == is_found

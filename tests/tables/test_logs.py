@@ -1,0 +1,100 @@
+"""Shapes from TunableOp's files, hipblaslt-bench lines and aiter's log."""
+
+import pytest
+
+from aiter_gemm.core.errors import InputError, TableWarning
+from aiter_gemm.core.problem import Problem
+from aiter_gemm.tables.read import read_shapes, read_table
+from aiter_gemm.tables.rows import Shape
+from support import run_python
+
+BENCH = (
+    "hipblaslt-bench --api_method c -m 128 -n 4 -k 64 --lda 64 --ldb 64 --ldc 128 --ldd 128  --stride_a 0 "
+    "--alpha 1.000000 --beta 0.000000 --transA T --transB N --batch_count 1 --scaleA 0 --scaleB 0 --a_type bf16_r "
+    "--b_type bf16_r --c_type bf16_r --d_type bf16_r --scale_type f32_r --bias_type f32_r   --compute_type f32_r "
+    "--algo_method index --solution_index -7 --any_stride --activation_type none"
+)
+FP8_BENCH = BENCH.replace("a_type bf16_r", "a_type f8_fnuz_r").replace("b_type bf16_r", "b_type f8_fnuz_r")
+MISS = "[aiter] shape is {}, not found tuned config in {}, will use default config!"
+SIZES = "M:4, N:128, K:64"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def shapes_in(*lines):
+        (tmp_path / "some.log").write_text("\n".join(lines))
+        return read_shapes(tmp_path / "some.log")
+
+    return shapes_in
+
+
+@pytest.mark.parametrize(
+    ("line", "words", "strides"),
+    [
+        ("GemmTunableOp_BFloat16_TN,tn_128_4_64_ld_128_64_128", "bf16", (0, 128)),
+        ("GemmTunableOp_Half_TN,tn_128_4_64,Gemm_Hipblaslt_TN_12,inf", "fp16", (0, 0)),
+        ("GemmAndBiasTunableOp_tf32_TN,tn_128_4_64_ld_64_72_128,Default,0.1,BLAS_PARAMS: {a, b}",
+         "fp32 bias tf32", (72, 0)),
+        ("GemmTunableOp_float_NN,nn_128_4_64_ld_128_64_128", "fp32 majors=k,mn", (0, 0)),
+        ('"GemmTunableOp_Half_NT";"nt_128_4_64_ld_136_8_128";"Gemm_Rocblas_-9";"0,5"', "fp16 majors=mn,mn", (8, 136)),
+        ("GemmStridedBatchedTunableOp_Half_TN,tn_128_4_64_B_9_ld_64_64_128", "B=9 fp16", (0, 0)),
+        ("ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_128_4_64_ld_64_64_128_rw_0_bias_Half",
+         "e4m3fnuz>fp16 bias", (0, 0)),
+        ("ScaledGemmTunableOp_Float8_e4m3fn_Float8_e5m2_float_TN,tn_128_4_64_ld_64_64_128_rw_1_bias_None",
+         "e5m2*e4m3fn>fp32 scale=row", (0, 0)),
+        (BENCH, "bf16", (0, 0)),
+        ("[rank 3] " + BENCH.replace("--lda 64", "--bias_vector --lda 96"), "bf16 bias", (0, 96)),
+        (BENCH.replace("transA T", "transA N").replace("beta 0.0", "beta 1.0"), "bf16 majors=k,mn accumulate", (0, 0)),
+        (BENCH.replace("count 1", "count 3 --swizzleA").replace("d_type bf16", "d_type f32"),
+         "B=3 bf16>fp32 preshuffled", (0, 0)),
+        (FP8_BENCH.replace("--scaleA 0 --scaleB 0", "--scaleA s --scaleB s"), "e4m3fnuz>bf16", (0, 0)),
+        (FP8_BENCH.replace("--scaleA 0 --scaleB 0", "--scaleA 2 --scaleB 2"), "e4m3fnuz>bf16 scale=row", (0, 0)),
+        (MISS.format(f"{SIZES} dtype='torch.float16' otype='torch.float32' bias=True, scaleAB=False, bpreshuffle=True",
+                     "/tmp/bf16_tuned_gemm.csv"),
+         "fp16>fp32 bias preshuffled", (0, 0)),
+        (MISS.format(SIZES, "/a8w8/bf16_tuned_gemm.csv"), "bf16", (0, 0)),
+        (MISS.format(SIZES, "/tmp/a8w8_blockscale_tuned_gemm.csv"), "fp8>bf16 scale=1x128/128x128", (0, 0)),
+        (MISS.format(f"{SIZES}, q_dtype_w:torch.float8_e4m3fn", "a8w8_bpreshuffle_tuned_gemm.csv"),
+         "e4m3fn>bf16 scale=row preshuffled", (0, 0)),
+        (MISS.format(f"B:2, {SIZES} dtype is bf16", "CKGEMM"), "B=2 bf16", (0, 0)),
+        (MISS.format(f"B:2, {SIZES}", "CKGEMM"), "B=2 int8>bf16 scale=row", (0, 0)),
+    ],
+)  # fmt: skip
+def test_one_entry(read, line, words, strides):
+    (shape,) = read("Validator,PT_VERSION,2.9.0", line)
+    assert (str(shape.problem), shape[1:3]) == (f"4x128x64 {words}", strides)
+
+
+def test_a_servers_log_is_counted_and_its_broken_lines_are_named(read):
+    with pytest.warns(TableWarning, match=r"some\.log:4: skipped: the line has no --a_type \(3 lines"):
+        shapes = read(
+            "starting up", BENCH, BENCH + BENCH, BENCH[:90], "GemmTunableOp_double_TN,tn_1_2_3", MISS[:17] + "M:4, N:1"
+        )
+    assert shapes == [Shape(Problem(4, 128, 64), calls=3)]
+
+
+@pytest.mark.parametrize("params", ["tn_128_4", "nn_128_4_64", "tn_128_4_64_ld_64", "tn_1_2_3_ld_3_3_1_rw_1_bias_Ha"])
+def test_a_damaged_tunableop_row_is_an_error(read, params):
+    with pytest.raises(InputError, match=r"some\.log:2: expected an operation and its sizes"):
+        read("GemmTunableOp_Half_TN,tn_128_4_64", f"GemmTunableOp_Half_TN,{params}")
+
+
+def test_a_log_is_not_a_table(read, tmp_path):
+    read(BENCH)
+    with pytest.raises(InputError, match="a log or a TunableOp file; `aiter-gemm tune`"):
+        read_table(tmp_path / "some.log")
+
+
+@pytest.mark.gpu
+def test_what_torch_itself_records(tmp_path):
+    program = """
+import torch
+x, w = (torch.ones(rows, 128, dtype=torch.half, device="cuda")[:, :width] for rows, width in ((4, 64), (256, 64)))
+torch.nn.functional.linear(x.contiguous(), w)
+torch.nn.functional.linear(x, w.contiguous(), w[:, 0].contiguous())
+"""
+    settings = {"ENABLED": "1", "TUNING": "0", "RECORD_UNTUNED": "1"}
+    done = run_python("-c", program, cwd=tmp_path, **{f"PYTORCH_TUNABLEOP_{name}": on for name, on in settings.items()})
+    problem = Problem(4, 256, 64, "fp16", "fp16", "fp16")
+    expected = [Shape(problem, ldb=128), Shape(problem._replace(bias=True), lda=128)]
+    assert read_shapes(tmp_path / "tunableop_untuned0.csv") == expected, done.stderr

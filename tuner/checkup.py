@@ -1,0 +1,111 @@
+"""What `doctor` runs in its child processes: each back end against the reference, and the tables' rows."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.call import Call, Plan
+from aiter_gemm.core.device import identify
+from aiter_gemm.core.errors import Declined, Unavailable
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch.select import prepare, staleness
+from aiter_gemm.ops.describe import describe
+from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.index import is_same_card, may_serve
+from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.testing import linear
+from aiter_gemm.testing.accuracy import poisoned, same_bits
+
+from .baseline import plan_product
+from .search import summary
+from .table_tools import fault_of
+
+# Between them these reach every feature of a call, and sizes at which kernels split K and tile M.
+PROBLEMS = (
+    Problem(1, 256, 4096),
+    Problem(16, 576, 7168, bias=True),
+    Problem(300, 1024, 512, "fp16", "fp16", "fp16"),
+    Problem(33, 256, 2048, outdtype="fp32"),
+    Problem(7, 250, 1001, bias=True),
+    Problem(16, 128, 512, "fp32", "fp32", "fp32"),
+    Problem(16, 512, 4096, "fp8", "fp8", bias=True, scale="tensor"),
+    Problem(16, 512, 4096, preshuffled=True),
+    Problem(128, 512, 1024, "fp8", "fp8", scale="tensor", preshuffled=True),
+)
+
+
+class Finding(NamedTuple):
+    verdict: str  # "right", "declined", "unavailable", "wrong", "failed", "crashed" or "hung"
+    detail: str = ""
+
+
+def check_backend(backend: Backend, problem: Problem, place: torch.device) -> Iterator[Finding]:
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+    try:
+        yield _check(backend, linear.make_inputs(Shape(problem), place))
+    except Declined as error:
+        yield Finding("unavailable" if isinstance(error, Unavailable) else "declined", str(error))
+    except Exception as error:
+        if place.type == "cuda":
+            torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
+        yield Finding("failed", summary(error))
+
+
+def _check(backend: Backend, inputs: linear.Inputs) -> Finding:
+    """The back end's default, and one of the solutions that only a table row would reach."""
+    call = describe(*inputs, None)._replace(has_out=True)
+    chosen = [prepare(backend, call)]
+    for solution in backend.candidates(call)[1:2]:
+        with contextlib.suppress(Declined):
+            chosen.append(prepare(backend, call, solution))
+    faults = (_fault(plan, solution, call, inputs) for plan, solution in chosen)
+    return next(filter(None, faults), Finding("right"))
+
+
+def _fault(plan: Plan, solution: Solution, call: Call, inputs: linear.Inputs) -> Finding | None:
+    outputs = [poisoned(call.shape, call.y.dtype, call.place) for _ in range(2)]
+    first, second = (plan_product(plan, inputs, out) for out in outputs)
+    first(inputs.weights)
+    if (error := linear.reference(inputs).error(outputs[0])) > 1:
+        return Finding("wrong", f"an element is off by {error:.3g} times the error allowed, with {solution}")
+    if is_captured := call.place.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            second(inputs.weights)
+        graph.replay()
+    else:
+        second(inputs.weights)
+    if not same_bits(*outputs):
+        return Finding("wrong", f"a second run{' in a graph' * is_captured} gave other bits, with {solution}")
+    return None
+
+
+def library_version(backend: Backend, place: torch.device) -> Iterator[Finding]:
+    try:
+        yield Finding("right", backend.version(place))
+    except Declined as error:
+        yield Finding("unavailable", str(error))
+
+
+def count_rows(rows: list[Row], place: torch.device) -> Iterator[Finding]:
+    """How a table's rows stand on this device, in words."""
+    counts = Counter(_standing(row, place) for row in rows)
+    yield Finding("right", "; ".join(f"{count} {standing}" for standing, count in counts.most_common()) or "no rows")
+
+
+def _standing(row: Row, place: torch.device) -> str:
+    device = identify(place)
+    if is_aiter_only(row.solution):
+        return "for kernels that only aiter has"
+    if not may_serve(row.device, device):
+        return f"for another card, {row.device}"
+    # Compiling every Triton row would take minutes, and a vendor's library answers at once.
+    fault = staleness(row, place) if row.solution.backend == "triton" else fault_of(row, place)
+    if fault:
+        return "unusable (`aiter-gemm table check` says why)"
+    return "for this card" if is_same_card(row.device, device) else f"borrowed from {row.device}"

@@ -1,0 +1,130 @@
+"""The options of `aiter-gemm tune`, and what they ask for."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from aiter_gemm.backends import BACKENDS, backend_named
+from aiter_gemm.core import environment
+from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.device import identify
+from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.tables import sources
+from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.rows import Shape
+
+from . import bench, compare, machine, shapes, tune
+from .options import DeviceName, Inputs, Suites, dtype_named, load_whole, require_own_kind
+from .output import say
+
+
+def tune_command(
+    inputs: Inputs = None,
+    suites: Suites = None,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="PATH", help="The table to add to. Default: one that tgemm.mm finds itself."),
+    ] = None,
+    device: DeviceName = None,
+    libtype: Annotated[str, Option(help=f"Back ends to try against torch: {','.join(BACKENDS)}.")] = "all",
+    mp: Annotated[int | None, Option(min=1, help="The most GPUs to use. Default: all.")] = None,
+    again: Annotated[bool, Option("--all", help="Also tune shapes that the table already has.")] = False,
+    timeout: Annotated[float, Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
+    profile: Annotated[Path | None, Option(help="A CSV file to append every candidate's result to.")] = None,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Print every candidate that is checked.")] = False,
+    indtype: Annotated[str | None, Option(help="Tune with these operands instead: bf16, f16, f32 or fp8.")] = None,
+    outdtype: Annotated[str | None, Option(help="Tune with this type of result instead.")] = None,
+    all_bias: Annotated[bool, Option("--all_bias", help="Tune each shape with a bias and without.")] = False,
+    preshuffle: Annotated[bool, Option("--preshuffle", help="Tune for shuffled weights.")] = False,
+    run_config: Annotated[
+        str | None, Option("--run_config", metavar="[TABLE]", help="Only benchmark: the shapes, or this table.")
+    ] = None,
+    comparing: Annotated[
+        bool, Option("--compare", help="Benchmark before and after; leave the table as it is.")
+    ] = False,
+    update: Annotated[bool, Option("--update_improved", help="With --compare, save the rows that improve.")] = False,
+    least_gain: Annotated[float, Option("--min_improvement_pct", min=0, help="What counts as improving.")] = 3.0,
+) -> None:
+    """Find the fastest right kernel for each shape, and save the winners in a table.
+
+    With no shapes it tunes the recording made with AITER_GEMM_RECORD or AITER_TUNE_GEMM. aiter's flags are accepted.
+    """
+    if update and not comparing:
+        raise InputError("--update_improved needs --compare")
+    dtypes = [name and dtype_named(name, flag) for name, flag in ((indtype, "--indtype"), (outdtype, "--outdtype"))]
+    found = _shapes([Path(run_config)] if run_config else inputs or [], suites or [])
+    wanted = shapes.overridden(found, dtypes[0] or None, dtypes[1] or None, all_bias, preshuffle)
+    backends, places = _backends(libtype), _places(device)[:mp]
+    table = _table(output, places[0])
+    if run_config is not None:
+        load_whole([Path(run_config)] if run_config else [table] * table.exists())
+        raise typer.Exit(0 if bench.is_clean(bench.bench({run_config or "The shapes": wanted}, places[0])) else 1)
+    if profile is not None and profile.resolve() == table.resolve():
+        raise InputError(f"--profile {profile}: this is the table; name another file")
+    require_own_kind(profile, "--profile", ",".join(tune.PROFILE_COLUMNS))
+    tune_into = functools.partial(
+        tune.tune, wanted, places, backends, timeout=timeout, profile=profile, verbose=verbose
+    )
+    if comparing:
+        is_whole = compare.compare(wanted, places[0], table, tune_into, least_gain / 100, update)
+    else:
+        is_whole = tune_into(table, again=again)
+    if table.exists() and not _is_in_force(table):
+        say(f"To serve from {table}, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
+    raise typer.Exit(0 if is_whole else 1)
+
+
+def _shapes(inputs: list[Path], suites: list[str]) -> list[Shape]:
+    if not inputs and not suites:
+        if not sources.files_in(recorded := sources.recording_folder()):
+            raise InputError("nothing to tune; give a shape list with -i, record one, or try --suite demo")
+        say(f"Reading the recording in {recorded}")
+        inputs = [recorded]
+    return shapes.gather(inputs, suites)
+
+
+def _backends(libtype: str) -> list[Backend]:
+    backends: list[Backend] = []
+    for name in (each.strip().lower() for each in libtype.split(",")):
+        if is_aiter_only(Solution(name)):
+            say(f"Ignoring --libtype {name}: only aiter has those kernels.")
+        else:
+            backends += BACKENDS.values() if name == "all" else [backend_named(name, "--libtype")]
+    if not backends:
+        raise InputError(f"--libtype {libtype} leaves nothing to try; expected some of {', '.join(BACKENDS)}")
+    return list(dict.fromkeys(backends))
+
+
+def _places(device: str | None) -> list[torch.device]:
+    found = machine.places(device)
+    places = [place for place in found if identify(place) == identify(found[0])]
+    if len(places) < len(found):
+        say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
+    return places
+
+
+def _table(output: str | None, place: torch.device) -> Path:
+    """As in aiter, the default is the table that its variable names, and of a path list the first is written."""
+    if output is not None and not output.strip(os.pathsep + " "):
+        raise InputError("--output is empty; expected a file")
+    listed = environment.path_list("AITER_CONFIG_GEMM_BF16") if output is None else output.split(os.pathsep)
+    if not listed:
+        return tune.default_table(identify(place))
+    first = Path(os.path.expanduser(next(filter(None, listed))))
+    if output is None:
+        first = first / tune.default_table(identify(place)).name if first.is_dir() else first
+        say(f"The table is {first}, from AITER_CONFIG_GEMM_BF16.")
+    elif len(listed) > 1:
+        say(f"The table is {first}, the first path of --output.")
+    return first
+
+
+def _is_in_force(table: Path) -> bool:
+    searched = {each.resolve() for each in (*sources.named_in_environment(), sources.user_folder())}
+    return not searched.isdisjoint((table.resolve(), table.resolve().parent))
