@@ -102,7 +102,7 @@ TRITON_ROUTES = [
     _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256, pdl=1),
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
     _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
-    _triton("split_k_xcds", "split_k", block_m=16, block_n=32, block_k=64, split=3, xcds=8),
+    _triton("split_k_as_on_amd", "split_k", block_m=16, block_n=32, block_k=64, split=3, xcds=8, gather=1),
     _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1, pdl=1),
     _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2, xcds=3),
     _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1, pdl=1),

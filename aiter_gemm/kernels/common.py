@@ -22,24 +22,6 @@ def grouped_by_chiplet(block: tl.tensor, blocks: tl.tensor, XCDS: tl.constexpr) 
 
 
 @triton.jit
-def offsets(
-    row: tl.tensor, k: tl.tensor, stride_row: tl.tensor, stride_k: tl.tensor, SHUFFLE: tl.constexpr
-) -> tl.tensor:
-    """Where a matrix keeps these elements. `SHUFFLE` is 0, or the length of a run in `core.shuffle`'s order."""
-    if SHUFFLE:
-        along_rows = (row // 16).to(tl.int64) * 16 * stride_row + row % 16 * SHUFFLE
-        found = along_rows + ((k // SHUFFLE).to(tl.int64) * (16 * SHUFFLE) + k % SHUFFLE)
-    else:
-        found = row.to(tl.int64) * stride_row + k.to(tl.int64) * stride_k
-    return found
-
-
-@triton.jit
-def step_k(BLOCK_K: tl.constexpr, stride_k: tl.tensor, SHUFFLE: tl.constexpr) -> tl.tensor:
-    return BLOCK_K * tl.cast(16 if SHUFFLE else stride_k, tl.int64)
-
-
-@triton.jit
 def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
     return tl.load(pointers, mask=rows_inside if EVEN_K else rows_inside & k_inside, other=0.0)
 
@@ -68,7 +50,7 @@ def sum_tile(
     b: tl.tensor, b_start: tl.tensor, b_rows: tl.tensor, stride_b_row: tl.tensor, stride_b_k: tl.tensor,
     K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
     BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, TMA: tl.constexpr, PRECISION: tl.constexpr, SHUFFLE_A: tl.constexpr, SHUFFLE_B: tl.constexpr,
+    EVEN_K: tl.constexpr, TMA: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32, over a range of steps of `BLOCK_K`."""
     sums = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
@@ -81,15 +63,15 @@ def sum_tile(
         i = a_start + tl.arange(0, BLOCK_A)[:, None]
         j = b_start + tl.arange(0, BLOCK_B)[None, :]
         k = first_step * BLOCK_K + tl.arange(0, BLOCK_K)
-        a += offsets(i, k[None, :], stride_a_row, stride_a_k, SHUFFLE_A)
-        b += offsets(j, k[:, None], stride_b_row, stride_b_k, SHUFFLE_B)
+        a += i.to(tl.int64) * stride_a_row + k[None, :].to(tl.int64) * stride_a_k
+        b += j.to(tl.int64) * stride_b_row + k[:, None].to(tl.int64) * stride_b_k
         for step in range(first_step, end_step):
             k_inside = tl.arange(0, BLOCK_K) < K - step * BLOCK_K
             a_tile = load_k(a, i < a_rows, k_inside[None, :], EVEN_K)
             b_tile = load_k(b, j < b_rows, k_inside[:, None], EVEN_K)
             sums = multiply_add(a_tile, b_tile, sums, BLOCK_K, PRECISION)
-            a += step_k(BLOCK_K, stride_a_k, SHUFFLE_A)
-            b += step_k(BLOCK_K, stride_b_k, SHUFFLE_B)
+            a += BLOCK_K * tl.cast(stride_a_k, tl.int64)
+            b += BLOCK_K * tl.cast(stride_b_k, tl.int64)
     return sums
 
 

@@ -9,8 +9,9 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, offsets, step_k, store_result, wait_for_inputs
+from .common import load_k, load_scale, store_result, wait_for_inputs
 from .launch import AMD_PARAMETERS, Launch, product_launch
+from .shuffled import shuffled_offsets
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (1, 2, 4, 8),
@@ -58,7 +59,10 @@ def _gemv(
     n = columns[None, None, :, None]
     k = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN + tl.arange(0, RUN)[None, None, None, :]
     x += m.to(tl.int64) * stride_x_m + k.to(tl.int64) * stride_x_k
-    w += offsets(n, k, stride_w_n, stride_w_k, SHUFFLE)
+    if SHUFFLE is not None:
+        w += shuffled_offsets(n, k, K, RUN)
+    else:
+        w += n.to(tl.int64) * stride_w_n + k.to(tl.int64) * stride_w_k
 
     wait_for_inputs(PDL)
     factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
@@ -68,7 +72,7 @@ def _gemv(
         x_tile = load_k(x, m < M, k < K - start, EVEN_K)
         sums += tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3)
         x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
-        w += step_k(BLOCK_K, stride_w_k, SHUFFLE)
+        w += BLOCK_K * tl.cast(stride_w_k if SHUFFLE is None else 16, tl.int64)
     store_result(
         tl.sum(sums, 0), rows[:, None], columns[None, :], M, N, y, stride_y_m, stride_y_n,
         bias, stride_bias, factor_a * factor_b, factor_c, LIMIT,

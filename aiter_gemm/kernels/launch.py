@@ -12,13 +12,13 @@ from ..core.device import Device
 from ..core.elements import FP8
 from ..core.errors import Declined
 from ..core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
-from ..core.shuffle import RUN_BYTES
 
 AMD_PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "mfma": (16, 32),  # the matrix instruction's height and width
     "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
     "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers
     "xcds": range(1, 9),  # chiplets to group neighbouring tiles on
+    "gather": (0, 1),  # how shuffled weights are read; see `shuffled`
 }
 _AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
 
@@ -96,7 +96,7 @@ def product_launch(
             "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
             "PRECISION": _precision(call),
             "PDL": bool(pdl), "TMA": bool(tma),
-            "SHUFFLE": RUN_BYTES // call.w.dtype.itemsize if call.problem.preshuffled else 0,
+            "SHUFFLE": ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None,
             "XCDS": amd.get("xcds", 1),
             **(constants or {}),
         },

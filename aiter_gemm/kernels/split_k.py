@@ -10,18 +10,9 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import (
-    grouped_by_chiplet,
-    load_k,
-    load_scale,
-    multiply_add,
-    offsets,
-    step_k,
-    store_result,
-    sum_tile,
-    wait_for_inputs,
-)
+from .common import grouped_by_chiplet, load_k, load_scale, multiply_add, store_result, sum_tile, wait_for_inputs
 from .launch import AMD_PARAMETERS, Launch, product_launch
+from .shuffled import sum_shuffled_tile
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (8, 16, 32, 64, 128, 256),
@@ -43,7 +34,7 @@ def _sum_tile_by_warps(
     x: tl.tensor, m_start: tl.tensor, M: tl.tensor, stride_x_m: tl.tensor, stride_x_k: tl.tensor,
     K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr, SHUFFLE: tl.constexpr,
+    EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps."""
     DEPTH: tl.constexpr = BLOCK_K // SLICES
@@ -52,7 +43,7 @@ def _sum_tile_by_warps(
     slices = tl.arange(0, SLICES)[:, None, None] * DEPTH
     w_k = slices + tl.arange(0, DEPTH)[None, None, :]
     x_k = slices + tl.arange(0, DEPTH)[None, :, None]
-    w += offsets(n, first_step * BLOCK_K + w_k, stride_w_n, stride_w_k, SHUFFLE)
+    w += n.to(tl.int64) * stride_w_n + (first_step * BLOCK_K + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * BLOCK_K + x_k).to(tl.int64) * stride_x_k
     sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
     for step in range(first_step, end_step):
@@ -60,7 +51,7 @@ def _sum_tile_by_warps(
         w_tile = load_k(w, n < N, w_k < left, EVEN_K)
         x_tile = load_k(x, m < M, x_k < left, EVEN_K)
         sums = multiply_add(w_tile, x_tile, sums, DEPTH, PRECISION)
-        w += step_k(BLOCK_K, stride_w_k, SHUFFLE)
+        w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
         x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
     return tl.sum(sums, 0)
 
@@ -113,15 +104,20 @@ def _split_k(
 
     wait_for_inputs(PDL)
     factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
-    if SLICES > 1:
+    if SHUFFLE is not None:
+        sums = sum_shuffled_tile(
+            w, n_start, N, x, m_start, M, stride_x_m, stride_x_k,
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SHUFFLE, PRECISION,
+        )  # fmt: skip
+    elif SLICES > 1:
         sums = _sum_tile_by_warps(
             w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION, SHUFFLE,
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION,
         )  # fmt: skip
     else:
         sums = sum_tile(
             w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION, SHUFFLE, 0,
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION,
         )  # fmt: skip
 
     n = n_start + tl.arange(0, BLOCK_N)[:, None]
@@ -162,8 +158,10 @@ def describe(
 ) -> Launch:  # fmt: skip
     m, n, k = call.problem[:3]
     slices = warps if warp_k else 1
-    if block_k < 32 * slices or (warp_k and tma):
-        raise Declined("warp_k needs 32 elements of K for each warp, and cannot be combined with tma")
+    if block_k < 32 * slices or (warp_k and (tma or call.problem.preshuffled)):
+        raise Declined("warp_k needs 32 elements of K for each warp, plain weights, and no tma")
+    if call.problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
+        raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
     tiles = triton.cdiv(m, block_m) * triton.cdiv(n, block_n)
     split = min(split, triton.cdiv(k, block_k))
     registers_per_part = triton.cdiv(block_m * block_n, call.device.lanes * warps)

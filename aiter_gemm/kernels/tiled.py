@@ -6,6 +6,7 @@ import triton.language as tl
 from ..core.call import Call
 from .common import grouped_by_chiplet, load_scale, store_result, sum_tile, wait_for_inputs
 from .launch import AMD_PARAMETERS, Launch, product_launch
+from .shuffled import sum_shuffled_tile
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
     "block_m": (16, 32, 64, 128, 256),
@@ -47,10 +48,16 @@ def _tiled(
         within = tile % (group_m * n_tiles)
         m_start = (group_start + within % height) * BLOCK_M
         n_start = within // height * BLOCK_N
-        sums = sum_tile(
-            x, m_start, M, stride_x_m, stride_x_k, w, n_start, N, stride_w_n, stride_w_k,
-            K, 0, steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, TMA, PRECISION, 0, SHUFFLE,
-        )  # fmt: skip
+        if SHUFFLE is not None:
+            sums = sum_shuffled_tile(
+                w, n_start, N, x, m_start, M, stride_x_m, stride_x_k,
+                K, 0, steps, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SHUFFLE, PRECISION,
+            ).T  # fmt: skip
+        else:
+            sums = sum_tile(
+                x, m_start, M, stride_x_m, stride_x_k, w, n_start, N, stride_w_n, stride_w_k,
+                K, 0, steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, TMA, PRECISION,
+            )  # fmt: skip
         m = m_start + tl.arange(0, BLOCK_M)[:, None]
         n = n_start + tl.arange(0, BLOCK_N)[None, :]
         store_result(

@@ -16,7 +16,8 @@ _CACHES_TO_OUTGROW = 4
 _MAX_COPIES = 512
 _PASS_MICROSECONDS = 1000
 _CPU_PASS_SECONDS = 0.01
-_ROUGH_CALLS = 6
+_ROUGH_CALLS = 4
+_DELAY_BYTES = 256 << 20  # Reading these takes any GPU longer than a host takes to launch a product.
 _EVENT_MICROSECONDS = 10  # what a pair of events may add to one call
 
 
@@ -130,14 +131,14 @@ def rough_timer(weights: torch.Tensor) -> Callable[[Product, float], float]:
     """
     copies = itertools.cycle(_copies(weights))
     if weights.is_cuda:
-        sweep = weights.new_zeros(rotation_bytes(weights.device) // 4, dtype=torch.float32)
+        sweep = weights.new_zeros(_DELAY_BYTES // 4, dtype=torch.float32)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def run(product: Product, calls: int) -> float:
         if not weights.is_cuda:
             return _wall_microseconds(product, copies, calls)
         # The GPU must stay busy until the host has queued every call, or the launches would be what is timed.
-        for _ in range(calls):
+        for _ in range(1 + calls):
             sweep.sum()
         start.record()
         for each in itertools.islice(copies, calls):
@@ -148,8 +149,11 @@ def rough_timer(weights: torch.Tensor) -> Callable[[Product, float], float]:
 
     def measure(product: Product, best: float) -> float:
         product(weights)  # A first launch loads code.
-        once = run(product, 1)
-        return once if once > 2 * best + _EVENT_MICROSECONDS else run(product, _ROUGH_CALLS)
+        # A hiccup on the host can only lengthen a time, so every verdict takes two runs.
+        hopeless = 2 * best + _EVENT_MICROSECONDS
+        if run(product, 1) > hopeless and (again := run(product, 1)) > hopeless:
+            return again
+        return min(run(product, _ROUGH_CALLS) for _ in range(2))
 
     return measure
 

@@ -6,19 +6,20 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiter_gemm import tgemm
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.linear import torch_precision
-from support import FP8, FP8_NAME, GPU, IS_HOPPER, IS_NVIDIA, assert_right, checked_mm, inputs_for, scalar
+from support import FP8, FP8_NAME, GPU, IS_NVIDIA, assert_right, checked_mm, inputs_for, scalar
 
 
 def test_a_route_serves_the_plain_call_itself(route):
     """The other tests let a route decline. This one shows that they are not all testing the fallback."""
-    if (route.backend == "cublaslt" and not IS_NVIDIA) or (route.backend == "scaled_mm" and not IS_HOPPER):
-        pytest.skip("needs an NVIDIA GPU with fp8")
+    if route.backend == "scaled_mm" and not identify(route.place).has_fp8_units:
+        pytest.skip("needs a GPU with fp8")
     dtype = FP8_NAME if route.backend == "scaled_mm" else "fp16"
-    inputs = inputs_for(route.place, 20, 80, 384, dtype, "fp16", bias=True)
+    inputs = inputs_for(route.place, 20, 80, 384, dtype, "fp16", bias=route.backend != "rocblas")
     explanation = tgemm.explain(*inputs)
     assert (explanation.backend, explanation.source, explanation.declined) == (route.backend, "forced", ())
     checked_mm(*inputs)
@@ -106,7 +107,7 @@ def test_out_that_cannot_be_viewed_as_rows(route):
     assert_right(out, (x.view(2, 3, 128), w, None, torch.float32))
 
 
-@pytest.mark.gpu
+@pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("backend", ["torch", "cublaslt", "triton"])
 @pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
 def test_fp32_follows_the_tf32_setting(backend, monkeypatch):

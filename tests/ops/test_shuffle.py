@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from aiter_gemm import shuffle_weight, tgemm
+from aiter_gemm.core.problem import Solution
 from aiter_gemm.core.shuffle import unshuffled
-from aiter_gemm.testing.accuracy import same_bits
-from support import CPU, FP8_NAME, GPU, assert_right, checked_mm, inputs_for
+from aiter_gemm.dispatch import state
+from aiter_gemm.testing.accuracy import poisoned, same_bits
+from support import CPU, FP8_NAME, GPU, TRITON_PLACE, assert_right, checked_mm, inputs_for
 
 
 def test_each_element_goes_where_aiter_puts_it():
@@ -37,8 +39,20 @@ def test_the_answer_is_that_of_the_plain_weights(route, m, n, k, dtype, outdtype
     )
     shuffled = inputs._replace(weights=shuffle_weight(inputs.weights))
     assert_right(checked_mm(*shuffled), inputs)
-    if route.backend == "triton" and "tma" not in route.name and not dict(route.target.params).get("pdl"):
+    if route.backend == "triton" and not any(map(dict(route.target.params).get, ("tma", "pdl", "warp_k"))):
         assert tgemm.explain(*shuffled).backend == "triton"
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("gather", [0, 1])
+@pytest.mark.parametrize("kernel", ["split_k", "tiled"])
+def test_both_ways_of_reading_them(kernel, gather):
+    """N and K both end inside a tile, and what lies beyond the weights is NaN."""
+    x, w, *_ = inputs_for(TRITON_PLACE, 20, 80, 160, "fp16")
+    shuffled = poisoned((144, 160), w.dtype, w.device)[:80].copy_(shuffle_weight(w))
+    shuffled.is_shuffled = True
+    with state.forcing(Solution.of("triton", kernel, block_n=64, block_k=64, gather=gather)):
+        assert_right(checked_mm(x, shuffled), (x, w))
 
 
 def test_plain_and_shuffled_weights_of_one_shape_never_share_a_plan(place):

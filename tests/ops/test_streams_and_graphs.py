@@ -9,12 +9,13 @@ import torch
 import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.vendor import backend as vendor
 from aiter_gemm.core import scratch
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import describe
 from aiter_gemm.testing.accuracy import same_bits
-from support import GPU, IS_NVIDIA, ROOT, assert_right, checked_mm, inputs_for, run_python
+from support import GPU, IS_NVIDIA, LIBRARIES, ROOT, assert_right, checked_mm, inputs_for, run_python
 
 SPLIT = Solution.of("triton", "split_k", block_m=16, block_n=64, block_k=128, split=8, stages=2)
 
@@ -130,7 +131,8 @@ def test_a_chain_of_dependent_products_in_a_graph(gpu_route):
 FIRST_CAPTURE = """
 import sys, threading, torch
 from aiter_gemm import tgemm
-from support import GPU, assert_right, inputs_for
+from aiter_gemm.backends.vendor import backend as vendor
+from support import LIBRARIES, GPU, assert_right, inputs_for
 
 inputs = inputs_for(GPU, 23, 384, 7168, bias=True)
 if sys.argv[1] == "warm":
@@ -154,7 +156,7 @@ for _ in range(3):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("backend", "start"), [("torch", "warm"), ("cublaslt", "warm"), ("triton", "warm"), ("triton", "cold")]
+    ("backend", "start"), [("torch", "warm"), (LIBRARIES[0], "warm"), ("triton", "warm"), ("triton", "cold")]
 )
 def test_capture_of_an_unseen_m_on_a_new_stream_in_a_new_thread(backend, start):
     done = run_python("-c", FIRST_CAPTURE, start, cwd=ROOT / "tests", AITER_GEMM_BACKEND=backend)
@@ -166,15 +168,16 @@ def test_a_library_never_starts_up_during_capture(monkeypatch):
     inputs = inputs_for(GPU, 8, 384, 512)
     captured(lambda: None)
     checked_mm(*inputs)
-    monkeypatch.setattr(BACKENDS["cublaslt"]._library(), "_handles", {})
-    monkeypatch.setenv("AITER_GEMM_BACKEND", "cublaslt")
+    monkeypatch.setattr(BACKENDS[name := LIBRARIES[0]].library, "_handles", {})
+    monkeypatch.setattr(vendor, "_tested", {})
+    monkeypatch.setenv("AITER_GEMM_BACKEND", name)
     state.reset()
-    with pytest.warns(UserWarning, match="cannot start up during graph capture"):
+    with pytest.warns(UserWarning, match="during graph capture"):
         graph, y = captured(lambda: tgemm.mm(*inputs))
     graph.replay()
     assert_right(y, inputs)
     checked_mm(*inputs)
-    assert aiter_gemm.stats()["backends"] == {"torch": 1, "cublaslt": 2}
+    assert aiter_gemm.stats()["backends"] == {"torch": 1, name: 2}
 
 
 @pytest.mark.gpu
@@ -184,7 +187,7 @@ def test_captured_counters(monkeypatch, reserve_spent):
     inputs = inputs_for(GPU, 8, 384, 7168)
     with state.forcing(SPLIT):
         tgemm.mm(*inputs)
-        memory = scratch.scratch_on(GPU, "triton")
+        memory = scratch.scratch_on(GPU, scratch.Pool("triton"))
         if reserve_spent:
             monkeypatch.setattr(memory, "_lent", len(memory._reserve))
         before = memory._lent
@@ -221,7 +224,7 @@ def test_memory_does_not_grow_with_the_number_of_shapes(gpu_route, monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("backend", ["torch", "triton", "cublaslt"])
+@pytest.mark.parametrize("backend", ["torch", "triton", *LIBRARIES])
 @pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
 def test_tensors_on_another_gpu_than_the_current_one(backend, monkeypatch):
     monkeypatch.setenv("AITER_GEMM_BACKEND", backend)

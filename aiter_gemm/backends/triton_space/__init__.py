@@ -19,7 +19,7 @@ def default(call: Call) -> Solution:
         elif cdiv(m, 128) * cdiv(n, 64) <= call.device.cu_num:
             kernel = "split_k"
     else:
-        kernel, tile = "split_k", {"block_m": max(16, power_of_two(m)), "block_n": 64, "block_k": 256 // size}
+        kernel, tile = "split_k", {"block_m": max(16, power_of_two(m)), "block_n": 64, "block_k": min(256 // size, 128)}
     if kernel == "split_k":
         tiles = cdiv(m, tile["block_m"]) * cdiv(n, 64)
         tile["split"] = max(1, min(2 * call.device.cu_num // tiles, 512 // tiles, k // 512, 256 // tile["block_m"]))

@@ -25,7 +25,8 @@ def chiplets(device: Device) -> int:
 
 def default_for(call: Call, tile: Params) -> Params:
     xcds = _remappings(call, tile["block_m"])[-1]
-    return {"stages": 2, "mfma": 16 if _has_mfma(call.device) else 0, "xcds": xcds}
+    mfma = 16 if _has_mfma(call.device) else 0
+    return {"stages": 2, "mfma": mfma, "xcds": xcds, "gather": int(call.problem.preshuffled)}
 
 
 def space(call: Call) -> Iterator[tuple[str, Params]]:
@@ -89,7 +90,7 @@ def _variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int
         if held * (block_m + block_n) * row_bytes <= lds_bytes(device):
             yield {
                 "block_m": block_m, "block_n": block_n, "block_k": row_bytes // call.x.dtype.itemsize,
-                "warps": warps, "stages": stages, "mfma": mfma, "kpack": kpack,
+                "warps": warps, "stages": stages, "mfma": mfma, "kpack": kpack, "gather": int(call.problem.preshuffled),
             }  # fmt: skip
 
 
