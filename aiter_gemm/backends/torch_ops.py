@@ -35,7 +35,8 @@ class TorchOps(Backend):
 
     def candidates(self, call: Call) -> list[Solution]:
         if call.place.type == "cuda":
-            return [self.default(call)]
+            # A row for shuffled weights would copy them on every call.
+            return [] if call.problem.preshuffled else [self.default(call)]
         native = _is_native(call) and call.x.dtype != torch.float32
         kernels = _KERNELS if native else ("default", "swap_fp32")
         return [Solution(self.name, kernel) for kernel in kernels]

@@ -72,6 +72,7 @@ def test_shuffled_weights_are_tuned_as_such(place):
     shape = Shape(Problem(4, 32, 64, preshuffled=True))
     (result,) = finished([shape], BACKENDS["torch"], [place])
     assert result.outcome.problem == shape.problem and result.outcome.evidence.err <= 1
+    assert any(trial.solution.backend == "torch" for trial in result.trials) == (place.type == "cpu")
 
 
 def test_the_recorded_layout_is_the_one_timed():

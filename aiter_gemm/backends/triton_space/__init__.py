@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ...core.call import Call
 from ...core.problem import Solution
+from ...core.scratch import MAX_COUNTERS
 from . import amd, nvidia
 from .common import Params, cdiv, power_of_two
 
@@ -11,18 +12,16 @@ from .common import Params, cdiv, power_of_two
 def default(call: Call) -> Solution:
     """A configuration that suits any call. It serves shuffled weights that have no table row."""
     m, n, k = call.problem[:3]
-    size = call.x.dtype.itemsize
-    if m > 64:
-        kernel, tile = "tiled", {"block_m": 128, "block_n": 64, "block_k": 128 // size}
-        if cdiv(m, 128) * cdiv(n, 128) >= call.device.cu_num:
-            tile |= {"block_n": 128, "warps": 8}
-        elif cdiv(m, 128) * cdiv(n, 64) <= call.device.cu_num:
-            kernel = "split_k"
+    size, units = call.x.dtype.itemsize, call.device.cu_num
+    if m <= 64 or cdiv(m, 128) * cdiv(n, 64) <= units:
+        block_m = min(max(16, power_of_two(m)), 64)
+        split = min(min(2 * units, MAX_COUNTERS) // (cdiv(m, block_m) * cdiv(n, 64)), k // 512, 256 // block_m)
+        kernel = "split_k"
+        tile = {"block_m": block_m, "block_n": 64, "block_k": min(256 // size, 128), "split": max(split, 1)}
     else:
-        kernel, tile = "split_k", {"block_m": max(16, power_of_two(m)), "block_n": 64, "block_k": min(256 // size, 128)}
-    if kernel == "split_k":
-        tiles = cdiv(m, tile["block_m"]) * cdiv(n, 64)
-        tile["split"] = max(1, min(2 * call.device.cu_num // tiles, 512 // tiles, k // 512, 256 // tile["block_m"]))
+        kernel, tile = "tiled", {"block_m": 128, "block_n": 64, "block_k": 128 // size}
+        if cdiv(m, 128) * cdiv(n, 128) >= units:
+            tile |= {"block_n": 128, "warps": 8}
     return _solution(kernel, tile | (amd if call.device.is_amd else nvidia).default_for(call, tile))
 
 
