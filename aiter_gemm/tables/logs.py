@@ -79,7 +79,7 @@ def _tunableop(entry: str) -> Shape:
 
 def _bench(entry: str) -> Shape:
     # A value may be absent or negative.
-    flags = dict(re.findall(r"(?<!\S)--?([a-z]\w*)(?:[ \t=]+(?!--?[a-z])(\S+))?", entry))
+    flags = dict(re.findall(r"(?<!\S)--?([a-z]\w*)(?:[ =]+(?!--?[a-z])(\S+))?", entry))
 
     def flag(*names: str, default: str | None = None) -> str:
         value = next((flags[name] for name in names if name in flags), default)
@@ -132,20 +132,26 @@ def _aiter(entry: str) -> Shape:
 # How each kind of entry starts. Several processes may write to one log, so a line can hold more than one.
 _PARSERS: dict[str, Callable[[str], Shape]] = {"tunableop": _tunableop, "bench": _bench, "aiter": _aiter}
 _STARTS = re.compile(
-    r"(?P<tunableop>\b(?:scaled)?gemm[a-z]*tunableop_)|(?P<bench>hipblaslt-bench\s+-)|(?P<aiter>shape (?:is )?[bm]:)"
+    r"(?P<tunableop>\b(?:scaled)?gemm[a-z]*tunableop_)|(?P<bench>hipblaslt-bench -)|(?P<aiter>shape (?:is )?[bm]:)"
 )
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def _plain(line: str) -> str:
+    """Without what a terminal or a web page has added."""
+    return " ".join(_COLOUR.sub("", line).lower().split())
 
 
 def is_log(lines: list[str]) -> bool:
-    return any(_STARTS.search(line.lower()) for line in lines)
+    return any(_STARTS.search(_plain(line)) for line in lines)
 
 
 def shapes_in_log(path: Path, lines: list[str]) -> list[Shape]:
     """Each entry counts as one call. Other lines are passed over, as a server's log holds much else."""
     counts: Counter[tuple[str, str]] = Counter()
     first_lines: dict[tuple[str, str], int] = {}
-    for number, line in enumerate(map(str.lower, lines), 1):
-        starts = [] if line.lstrip().startswith("#") else list(_STARTS.finditer(line))
+    for number, line in enumerate(map(_plain, lines), 1):
+        starts = [] if line.startswith("#") else list(_STARTS.finditer(line))
         for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(line)], strict=False):
             entry = str(start.lastgroup), line[start.start() : end]
             counts[entry] += 1

@@ -85,5 +85,20 @@ class Gpu:
         patch(rocm, "_launched", set())
 
 
+class KernelLaunch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_char_p), ("stream", ctypes.c_void_p), ("size", ctypes.c_size_t),
+        ("arguments", ctypes.c_ubyte * 1024),
+    )  # fmt: skip
+
+
+def kernels_of(gpu, work):
+    """What reaches the HIP runtime during `work`."""
+    count = ctypes.c_int.in_dll(gpu.hip, "stand_in_launch_count")
+    count.value = 0
+    work()
+    return (KernelLaunch * 8).in_dll(gpu.hip, "stand_in_launches")[: count.value]
+
+
 def _real(stem):
     return str(next(Path(REAL_LIBRARIES).glob(f"{stem}.so.?")))

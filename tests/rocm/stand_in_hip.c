@@ -1,6 +1,8 @@
 // A HIP runtime with no GPU behind it. Device memory is host memory, and a launch is only written down.
 // STAND_IN_ARCH and STAND_IN_UNITS say which card it poses as.
 #define __HIP_PLATFORM_AMD__
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +17,7 @@ struct launch {
 };
 // The tests read and write these.
 struct launch stand_in_launches[KEPT];
-int stand_in_launch_count, stand_in_module_loads, stand_in_capturing;
+int stand_in_launch_count, stand_in_module_loads, stand_in_capturing, stand_in_parameter_count;
 long stand_in_bytes_held;
 
 static int units(void) { return atoi(getenv("STAND_IN_UNITS")); }
@@ -73,6 +75,30 @@ hipError_t hipLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arg
     return note_launch("built into the library", stream, NULL);
 }
 
+// Triton's way to launch. Only the kernel knows the parameters' sizes, so eight bytes of each are kept.
+hipError_t hipModuleLaunchKernel(
+    hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, unsigned block_z,
+    unsigned shared, hipStream_t stream, void **parameters, void **extra
+) {
+    size_t words[64] = {x, y, block_x}, size = 8 * (3 + stand_in_parameter_count);
+    for (int i = 0; i < stand_in_parameter_count; i++) memcpy(&words[3 + i], parameters[i], 8);
+    return note_launch((const char *)kernel, stream, (void *[]){NULL, words, NULL, &size});
+}
+
+static hipError_t succeed(void) { return hipSuccess; }
+
+hipError_t hipGetProcAddress(
+    const char *name, void **function, int version, uint64_t flags, hipDriverProcAddressQueryResult *found
+) {
+    Dl_info self;
+    dladdr(succeed, &self);
+    if (!strcmp(name, "hipGetDeviceProperties")) name = "hipGetDevicePropertiesR0600";
+    *function = dlsym(dlopen(self.dli_fname, RTLD_LAZY), name);
+    if (!*function) *function = succeed;
+    *found = HIP_GET_PROC_ADDRESS_SUCCESS;
+    return hipSuccess;
+}
+
 static hipError_t load_module(hipModule_t *module) {
     *module = (hipModule_t)(size_t)++stand_in_module_loads;
     return hipSuccess;
@@ -83,6 +109,12 @@ SUCCEEDS(hipModuleLoad, load_module(module), hipModule_t *module, const char *fi
 SUCCEEDS(hipModuleLoadData, load_module(module), hipModule_t *module, const void *image)
 SUCCEEDS(hipModuleGetFunction, *kernel = (hipFunction_t)strdup(name), hipFunction_t *kernel, hipModule_t module, const char *name)
 SUCCEEDS(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, *blocks = 1, int *blocks, hipFunction_t kernel, int threads, size_t shared)
+SUCCEEDS(hipModuleLoadDataEx, load_module(module),
+    hipModule_t *module, const void *image, unsigned count, hipJitOption *names, void **values)
+SUCCEEDS(hipFuncGetAttribute, *value = 1024 * (which == HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+    int *value, hipFunction_attribute which, hipFunction_t kernel)
+SUCCEEDS(hipPointerGetAttribute, *(void **)value = address, void *value, hipPointer_attribute which, hipDeviceptr_t address)
+SUCCEEDS(hipDriverGetVersion, *version = HIP_VERSION, int *version)
 SUCCEEDS(hipGetDevice, *device = 0, int *device)
 SUCCEEDS(hipGetDeviceCount, *count = 1, int *count)
 SUCCEEDS(hipRuntimeGetVersion, *version = HIP_VERSION, int *version)

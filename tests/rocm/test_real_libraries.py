@@ -1,7 +1,6 @@
 """What only the real libraries can show. `scripts/check-rocm` runs these, over `stand_in_hip.c`."""
 
 import ctypes
-import os
 import struct
 import subprocess
 import sys
@@ -19,8 +18,8 @@ from aiter_gemm.tables.read import read_shapes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned
-from pretend import REAL_CARD, REAL_LIBRARIES
-from support import CPU, ROOT, checked_mm, inputs_for, row_for, write_rows
+from pretend import REAL_CARD, REAL_LIBRARIES, kernels_of
+from support import CPU, ROOT, checked_mm, child_environment, inputs_for, row_for, write_rows
 
 pytestmark = pytest.mark.skipif(not REAL_LIBRARIES, reason="needs the real libraries; run scripts/check-rocm")
 # By library, the cards for which Debian builds its kernels.
@@ -30,25 +29,10 @@ lacking = pytest.mark.parametrize("name", [name for name, archs in HAS_KERNELS.i
 needs_lt = pytest.mark.skipif(REAL_CARD[0] not in HAS_KERNELS["hipblaslt"], reason="no kernels for this card")
 
 
-class KernelLaunch(ctypes.Structure):
-    _fields_ = (
-        ("kernel", ctypes.c_char_p), ("stream", ctypes.c_void_p), ("size", ctypes.c_size_t),
-        ("arguments", ctypes.c_ubyte * 1024),
-    )  # fmt: skip
-
-
-def kernels_of(gpu, work):
-    """What reaches the HIP runtime during `work`."""
-    count = ctypes.c_int.in_dll(gpu.hip, "stand_in_launch_count")
-    count.value = 0
-    work()
-    return (KernelLaunch * 8).in_dll(gpu.hip, "stand_in_launches")[: count.value]
-
-
 def in_a_new_process(program, **environment):
     loader = [f"{REAL_LIBRARIES}/ld-linux-x86-64.so.2", "--library-path", REAL_LIBRARIES, sys.executable]
-    opening = "import pretend, pytest, support\ngpu = pretend.Gpu(pytest.MonkeyPatch(), *pretend.REAL_CARD)\n"
-    environment = {**os.environ, "PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/rocm", **environment}
+    opening = "import pretend, pytest\ngpu = pretend.Gpu(pytest.MonkeyPatch(), *pretend.REAL_CARD)\n"
+    environment = child_environment(PYTHONPATH=f"{ROOT}/tests:{ROOT}/tests/rocm", **environment)
     done = subprocess.run(
         [*loader, "-c", opening + program], capture_output=True, text=True, env=environment, timeout=120
     )
@@ -104,8 +88,9 @@ def test_a_row_replays_in_a_new_process(gpu, tmp_path, name):
         here = [each.kernel.decode() for each in kernels_of(gpu, lambda: tgemm.mm(*inputs))]
     table = write_rows(tmp_path / "table.csv", row_for(Problem(16, 256, 1024), solution))
     program = """
+import support
 from aiter_gemm import tgemm
-from test_real_libraries import kernels_of
+from pretend import kernels_of
 inputs = support.inputs_for(support.CPU, 16, 256, 1024)
 support.checked_mm(*inputs)
 print([each.kernel.decode() for each in kernels_of(gpu, lambda: tgemm.mm(*inputs))], tgemm.explain(*inputs).source)
@@ -149,14 +134,19 @@ def test_the_librarys_own_log_reads_back_as_the_shape(gpu, tmp_path):
     )
     program = f"""
 from aiter_gemm import tgemm
-from support import Problem, Shape, linear
-inputs = linear.make_inputs({shape!r}, support.CPU)
+from support import CPU, Problem, Shape, linear
+inputs = linear.make_inputs({shape!r}, CPU)
 for _ in range(3):
     tgemm.mm(*inputs)
 """
     log = tmp_path / "bench.log"
     in_a_new_process(program, AITER_GEMM_BACKEND="hipblaslt", HIPBLASLT_LOG_MASK="32", HIPBLASLT_LOG_FILE=str(log))
     assert shape._replace(calls=3) in [each._replace(problem=each.problem.on(gpu.arch)) for each in read_shapes(log)]
+
+
+@pytest.mark.triton
+def test_tritons_own_amd_driver_launches_our_kernels(gpu):
+    assert in_a_new_process("import triton_launch\ntriton_launch.check(gpu)").split() == ["_split_k", "_tiled"]
 
 
 @lacking

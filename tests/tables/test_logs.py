@@ -42,6 +42,8 @@ def read(tmp_path):
          "e4m3fnuz>fp16 bias", (0, 0)),
         ("ScaledGemmTunableOp_Float8_e4m3fn_Float8_e5m2_float_TN,tn_128_4_64_ld_64_64_128_rw_1_bias_None",
          "e5m2*e4m3fn>fp32 scale=row", (0, 0)),
+        ("\x1b[32mGemmTunableOp_Half_TN\x1b[0m,tn_128_4_64", "fp16", (0, 0)),
+        (MISS.format(SIZES, "bf16_tuned_gemm.csv").replace(" ", "\u00a0"), "bf16", (0, 0)),
         (BENCH, "bf16", (0, 0)),
         ("[rank 3] " + BENCH.replace("--lda 64", "--bias_vector --lda 96"), "bf16 bias", (0, 96)),
         (BENCH.replace("transA T", "transA N").replace("beta 0.0", "beta 1.0"), "bf16 majors=k,mn accumulate", (0, 0)),

@@ -1,0 +1,41 @@
+"""Serves calls through Triton's real compiler and AMD driver, down to the stand-in runtime's launch.
+
+It needs a process in which Triton's interpreter is off.
+"""
+
+import ctypes
+import struct
+
+import torch
+import triton
+from triton.backends.amd.driver import HIPDriver
+
+from aiter_gemm import shuffle_weight, tgemm
+from aiter_gemm.backends import triton_gemm, triton_space
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import describe
+from pretend import kernels_of
+
+
+def check(gpu):
+    driver = HIPDriver()
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: gpu.stream
+    triton.runtime.driver.set_active(driver)
+    w, bias = shuffle_weight(torch.ones(2048, 1024).bfloat16()), torch.ones(2048).bfloat16()
+    for m in (5, 4000):
+        x, out = torch.ones(m, 1024).bfloat16(), torch.ones(m, 2048).bfloat16()
+        call = describe(x, w, bias, None, None, None, None, out)
+        solution = triton_space.default(call)
+        launch = triton_gemm.describe(call, solution)
+        pointers = 6 if launch.workspace_bytes else 4
+        ctypes.c_int.in_dll(gpu.hip, "stand_in_parameter_count").value = pointers + 3
+        with state.forcing(solution), gpu.on_stream(0x50):
+            tgemm.warmup(w, bias, m=[m])
+            loads = ctypes.c_int.in_dll(gpu.hip, "stand_in_module_loads").value
+            (seen,) = kernels_of(gpu, lambda x=x, out=out: tgemm.mm(x, w, bias, out=out))
+        words = struct.unpack(f"{seen.size // 8}Q", bytes(seen.arguments[: seen.size]))
+        assert words[:3] == (*launch.grid, launch.options["num_warps"] * call.device.lanes) and seen.stream == 0x50
+        assert list(words[3:7]) == [each.data_ptr() for each in (x, w, out, bias)]
+        assert [word % 2**32 for word in words[-3:]] == [m, 2048, 1024]
+        assert ctypes.c_int.in_dll(gpu.hip, "stand_in_module_loads").value == loads == 1 + (m > 5)
+        print(seen.kernel.decode())
