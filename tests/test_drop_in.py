@@ -59,6 +59,14 @@ print(torch.compile(lambda x: x.to(dtypes.fp8), fullgraph=True, backend="eager")
     assert done.stdout.strip() == str(FP8), done.stderr
 
 
+def test_parsers_for_command_lines():
+    assert [dtypes.str2tuple(each) for each in ("8", "8,", "(8, 16)")] == [8, (8,), (8, 16)]
+    assert (dtypes.str2Dtype("fp8"), dtypes.str2Dtype("bf16,None")) == (FP8, (torch.bfloat16, None))
+    assert (dtypes.str2bool("Yes"), dtypes.str2bool(False)) == (True, False)
+    with pytest.raises(ValueError, match="'torch' is not a dtype"):
+        dtypes.str2Dtype("torch")
+
+
 def off_by(error, count):
     a = torch.full((100,), 4.0)
     a[:count] += error

@@ -39,6 +39,8 @@ def translated(arguments: Sequence[str]) -> list[str]:
             say(f"Ignoring {name}, which has no meaning here: {reason}.")
             while takes_value and not equals and rest and not rest[0].startswith("-"):
                 rest.pop(0)
+        elif _SYNONYMS.get(name) == "--profile" and (value if equals else next(iter(rest), None)) == "":
+            del rest[: not equals]  # aiter's way to ask for no profile
         elif name == "--run_config" and not equals:  # Its value is optional.
             ours.append(f"{name}={rest.pop(0) if has_bare_value else ''}")
         else:

@@ -19,6 +19,7 @@ from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.timer import captured
 
 from .baseline import plan_product
 from .search import summary
@@ -74,9 +75,7 @@ def _fault(plan: Plan, solution: Solution, call: Call, inputs: linear.Inputs) ->
     if (error := linear.reference(inputs).error(outputs[0])) > 1:
         return Finding("wrong", f"an element is off by {error:.3g} times the error allowed, with {solution}")
     if is_captured := call.place.type == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            second(inputs.weights)
+        graph, _ = captured(lambda: second(inputs.weights), lambda: first(inputs.weights))
         graph.replay()
     else:
         second(inputs.weights)

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import BACKENDS, backend_named
 from aiter_gemm.backends.vendor.backend import VendorBackend
+from aiter_gemm.core import environment
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.libraries import loaded_path
+from aiter_gemm.dispatch import recording
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_table
 
@@ -34,10 +36,11 @@ _VARIABLES = (
 def examine(place: torch.device, timeout: float) -> bool:
     """Prints the report as it goes, and returns whether all is well."""
     _show_machine(place)
+    faults = [] if _examine_settings() else ["the variables"]
     worker = Worker(timeout)
     try:
         _section(f"Back ends, each on {len(checkup.PROBLEMS)} products against an fp64 reference")
-        faults = [name for name, backend in BACKENDS.items() if not _examine_backend(worker, backend, place)]
+        faults += [name for name, backend in BACKENDS.items() if not _examine_backend(worker, backend, place)]
         _section("Tables, in order of precedence")
         faults += [] if _examine_tables(worker, place) else ["the tables"]
     finally:
@@ -79,6 +82,19 @@ def _show_machine(place: torch.device) -> None:
         _line("", f"This machine has AMD's GPU driver, but torch cannot use it; {cure}.")
     for name in sorted(name for name in os.environ if name.startswith(_VARIABLES)):
         _line("Variable", f"{name}={os.environ[name]}")
+
+
+def _examine_settings() -> bool:
+    """Those that would make every call raise. The tables' come later."""
+    try:
+        if name := environment.text("AITER_GEMM_BACKEND"):
+            backend_named(name, "AITER_GEMM_BACKEND")
+        if any(map(environment.is_on, recording.VARIABLES)):
+            recording.Recorder(sources.recording_folder())
+    except InputError as error:
+        _line("WRONG", error)
+        return False
+    return True
 
 
 def _in_child(worker: Worker, job: Callable[..., Any], *arguments: Any) -> Finding:

@@ -1,7 +1,9 @@
 """The options of `aiter-gemm tune`, and what they ask for."""
 
 import functools
+import itertools
 import os
+import shutil
 from pathlib import Path
 from typing import Annotated
 
@@ -18,6 +20,8 @@ from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tables.text import column_key, read_lines, sheet_of
+from aiter_gemm.tables.write import read_existing
 
 from . import bench, compare, machine, shapes, tune
 from .options import DeviceName, Inputs, Suites, dtype_named, load_whole, require_own_kind
@@ -71,6 +75,8 @@ def tune_command(
     tune_into = functools.partial(
         tune.tune, wanted, places, backends, timeout=timeout, profile=profile, verbose=verbose
     )
+    if update or not comparing:
+        _keep_aiters_original(table)
     if comparing:
         is_whole = compare.compare(wanted, places[0], table, tune_into, least_gain / 100, update)
     else:
@@ -123,6 +129,18 @@ def _table(output: str | None, place: torch.device) -> Path:
     elif len(listed) > 1:
         say(f"The table is {first}, the first path of --output.")
     return first
+
+
+def _keep_aiters_original(table: Path) -> None:
+    """Saving converts a table to our format, which aiter may not be able to use."""
+    if read_existing(table).rows and "format" not in map(column_key, sheet_of(table, read_lines(table)).header):
+        for number in itertools.count():
+            backup = table.with_name(f"{table.name}.bak{number or ''}")
+            if not backup.exists():
+                shutil.copy2(table, backup)
+            if backup.read_bytes() == table.read_bytes():
+                break
+        say(f"{table} will be saved in aiter_gemm's format. The original is kept as {backup}.")
 
 
 def _is_in_force(table: Path) -> bool:

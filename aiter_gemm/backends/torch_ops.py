@@ -10,6 +10,7 @@ from ..core.backend import Backend, bad_parameters
 from ..core.call import Call, Plan
 from ..core.errors import Declined
 from ..core.problem import Solution
+from ..core.scratch import in_new_thread
 from ..core.settings import reduces_fp32_precision
 from ..core.shuffle import unshuffled
 from .plans import finish, matrix_plan
@@ -20,6 +21,7 @@ from .plans import finish, matrix_plan
 _KERNELS = ("default", "fp32", "swap", "swap_fp32")
 _CHUNK_ELEMENTS = 2**26
 _HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
+_widening: dict[tuple[torch.device, torch.dtype], bool] = {}
 
 
 class TorchOps(Backend):
@@ -57,7 +59,7 @@ class TorchOps(Backend):
             return matrix_plan(call, _swapped)
         if solution.kernel == "default" and _is_native(call):
             return _native_plan(call)
-        return matrix_plan(call, functools.partial(_in_fp32, call, solution.kernel == "swap_fp32"))
+        return matrix_plan(call, functools.partial(_in_fp32, call, solution.kernel == "swap_fp32", _mm_widens(call)))
 
 
 def _is_native(call: Call) -> bool:
@@ -117,14 +119,16 @@ def _swapped(x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: None) -> torc
     return y.t().contiguous()
 
 
-def _in_fp32(call: Call, swap: bool, x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: Any) -> torch.Tensor:
+def _in_fp32(
+    call: Call, swap: bool, widens: bool, x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: Any
+) -> torch.Tensor:
     """Works in blocks, so that the widened copies stay small however large the operands are."""
     m, n, k = call.problem[:3]
     columns = min(n, max(1, _CHUNK_ELEMENTS // max(k, 1)))
     rows = min(m, max(1, _CHUNK_ELEMENTS // max(k, columns)))
 
     def block(x: torch.Tensor, w: torch.Tensor, bias: Any) -> torch.Tensor:
-        sums = _sums(call, w, x).t().contiguous() if swap else _sums(call, x, w)
+        sums = _sums(call, widens, w, x).t().contiguous() if swap else _sums(call, widens, x, w)
         return finish(sums, bias, scales[0], scales[1], scales[2], call.y.dtype)
 
     if (rows, columns) == (m, n):
@@ -137,10 +141,10 @@ def _in_fp32(call: Call, swap: bool, x: torch.Tensor, w: torch.Tensor, bias: Any
     return y
 
 
-def _sums(call: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _sums(call: Call, widens: bool, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     if not call.fits_blas:
         a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
-    if a.dtype != torch.float32 and call.problem.k and _mm_widens(call):
+    if widens:
         if a.dtype.itemsize == 1:
             a, b = a.bfloat16(), b.bfloat16()  # exact
         return torch.mm(a, b.t(), out_dtype=torch.float32)
@@ -152,4 +156,23 @@ def _sums(call: Call, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 def _mm_widens(call: Call) -> bool:
     """Whether `torch.mm` can give 16-bit operands an fp32 result."""
-    return _HAS_MM_DTYPE and call.device.generation >= 80
+    if not (_HAS_MM_DTYPE and call.problem.k and call.x.dtype != torch.float32):
+        return False
+    if not call.device.is_amd:
+        return call.device.generation >= 80
+    # On ROCm that depends on the build and the card, so it is tried.
+    key = call.place, torch.float16 if call.x.dtype == torch.float16 else torch.bfloat16
+    with torch.cuda.device(call.place):
+        if key not in _widening and not torch.cuda.is_current_stream_capturing():
+            _widening[key] = in_new_thread(lambda: _tries_to_widen(*key))
+    return _widening.get(key, False)
+
+
+def _tries_to_widen(place: torch.device, dtype: torch.dtype) -> bool:
+    """The sums are 2049, which neither 16-bit type holds."""
+    try:
+        x = torch.zeros((16, 64), dtype=dtype, device=place)
+        x[:, 0], x[:, 1] = 2048, 1
+        return bool((torch.mm(x, torch.ones_like(x).t(), out_dtype=torch.float32) == 2049).all())
+    except RuntimeError:
+        return False

@@ -6,6 +6,7 @@ file with fresh counts every second. So a process that is killed loses no shape,
 
 import atexit
 import contextlib
+import errno
 import multiprocessing.util
 import os
 import socket
@@ -24,6 +25,7 @@ from ..tables.rows import Shape
 from ..tables.write import recording_text, replace_file
 from .reporting import warn_once
 
+VARIABLES = ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM")
 SAVE_SECONDS = 1.0
 
 
@@ -95,8 +97,12 @@ class Recorder:
         if not self._path.exists():
             self._replace()
         elif not self._is_saved:  # Otherwise a save has just included it.
-            with self._path.open("a", encoding="utf-8") as file:
-                file.write(recording_text([shape]).partition("\n")[2])
+            row = recording_text([shape]).partition("\n")[2].encode()
+            with self._path.open("ab", buffering=0) as file:
+                end = file.tell()
+                if file.write(row) < len(row):  # Half a row would make the file unreadable.
+                    file.truncate(end)
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def _replace(self) -> None:
         with self._counting:

@@ -95,7 +95,7 @@ def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], 
             shortcuts[key] = (*entries, (make_guard(), run))
 
 
-def _drop_plans() -> None:
+def drop_plans() -> None:
     global _epoch
     with _lock:
         _epoch += 1
@@ -110,7 +110,7 @@ def load_tables(*paths: str | os.PathLike[str]) -> None:
     table, raises `ValueError` and changes nothing. Graphs that are already captured keep their kernels.
     """
     _layers.load(paths)
-    _drop_plans()
+    drop_plans()
 
 
 @contextlib.contextmanager
@@ -126,12 +126,12 @@ def record(folder: str | os.PathLike[str]) -> Iterator[None]:
         yield
         return
     recording.active.append(recorder)
-    _drop_plans()
+    drop_plans()
     try:
         yield
     finally:
         recording.active.remove(recorder)
-        _drop_plans()
+        drop_plans()
         recorder.close()
 
 
@@ -140,7 +140,7 @@ def _record_if_asked() -> None:
     with _lock:
         if _has_read_environment:
             return
-        asked = [name for name in ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM") if environment.is_on(name)]
+        asked = [name for name in recording.VARIABLES if environment.is_on(name)]
         try:
             recording.active.extend(recording.Recorder(sources.recording_folder()) for _ in asked[:1])
         except InputError as error:
@@ -179,12 +179,12 @@ def forcing(solution: Solution) -> Iterator[None]:
     """Routes every call in the process to one solution; for benchmarks and tests."""
     global _forced
     previous, _forced = _forced, solution
-    _drop_plans()
+    drop_plans()
     try:
         yield
     finally:
         _forced = previous
-        _drop_plans()
+        drop_plans()
 
 
 def reset() -> None:
@@ -195,4 +195,4 @@ def reset() -> None:
     _has_read_environment = False
     _layers = Layers()
     reporting.reset()
-    _drop_plans()
+    drop_plans()

@@ -6,6 +6,7 @@ Where they have not run, `compile_ahead` and `bind` use the public forms in `lau
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from .launch import INTERPRETED, Launch, Runner, Tiles, bind_publicly, compile_p
 
 VERSION = ".".join(triton.__version__.split(".")[:2])
 _TESTED = ("3.6",)
+_TESTED_FOR_AMD = ("3.6", "3.8")
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
@@ -73,13 +75,35 @@ def cross_compile(binary: Binary, device: Device) -> Any:
     return triton.compile(source, target=target, options=dict(binary.options))
 
 
+def compile_for_amd(launch: Launch, device: Device) -> Any:
+    """Compiles just what a launch would, but starts no HIP context beside the process that is timing kernels.
+
+    It swaps Triton's driver meanwhile, so it is not for a process in which other threads launch.
+    """
+    from triton.backends.compiler import GPUTarget
+
+    target, drivers = GPUTarget("hip", device.arch, device.lanes), triton.runtime.driver
+    previous = drivers._active
+    drivers.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: device, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    try:
+        return compile_publicly(launch)
+    finally:
+        drivers.set_active(previous)
+
+
 def _is_tested(device: Device) -> bool:
     return VERSION in _TESTED and device.is_nvidia and not INTERPRETED
 
 
 def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     """Leaves the launch's binary in Triton's cache on disk."""
-    if _is_tested(device):
+    if device.is_amd and VERSION in _TESTED_FOR_AMD:
+        compile_for_amd(launch, device)
+    elif _is_tested(device):
         from triton.backends.nvidia.driver import CudaLauncher
 
         compiled = cross_compile(binary_of(launch), device)

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from ..core.call import Plan
 from ..core.settings import reduces_fp32_precision
 from ..dispatch.state import make_plan, plans
 from . import shortcut
 from .describe import adapt, describe, may_overlap
+from .shuffle import refusing_lost_marks
 
 _FP32 = torch.float32
 
@@ -38,7 +40,7 @@ def run(
         raise NotInMemory(str(error)) from error
     if plan is None:
         call = describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-        plan = make_plan(key, call, functools.partial(adapt, inp=inp, out=out))
+        plan = make_plan(key, call, functools.partial(_fitted, inp, out, call.problem.preshuffled))
     elif make_shortcut:
         shortcut.add(inp, weights, bias, otype, key)
     if out is None:
@@ -48,6 +50,11 @@ def run(
     # Kernels write behind torch's back, and autograd must learn that a tensor it saved has changed.
     torch.autograd.graph.increment_version(out)
     return plan(inp, weights, bias, scale_a, scale_b, scale_c, out)
+
+
+def _fitted(inp: torch.Tensor, out: torch.Tensor | None, is_shuffled: bool, plan: Plan) -> Plan:
+    plan = adapt(plan, inp, out)
+    return plan if is_shuffled else refusing_lost_marks(plan)
 
 
 def _fp32_key(inp: torch.Tensor, weights: torch.Tensor) -> bool:

@@ -1,12 +1,17 @@
 """`shuffle_weight`, under the module name that aiter's users know."""
 
+import contextlib
 from typing import Any
 
 import torch
 
+from ..core.call import Plan
 from ..core.shuffle import GROUP_ROWS, shuffled
+from ..dispatch import state
 
 __all__ = ["shuffle_weight"]
+
+_has_shuffled = False  # Until then, plain weights need no watching.
 
 
 def shuffle_weight(
@@ -19,12 +24,12 @@ def shuffle_weight(
 ) -> torch.Tensor:
     """A copy of weights `[..., N, K]` in aiter's shuffled order, marked with the attribute `is_shuffled`.
 
-    `tgemm.mm` goes by that attribute, which `.data`, `.to()`, `.clone()` and `nn.Parameter()` all drop.
+    `tgemm.mm` goes by that attribute. Views and copies, such as `nn.Parameter()` and `.to()`, do not inherit it.
 
     Args:
         layout: Rows in a group, and half the multiple that K must be. `tgemm.mm` reads groups of 16 rows.
         use_int4: Runs of 32 elements rather than 16 bytes, for kernels other than ours.
-        is_guinterleave, gate_up: aiter's order for its fused experts, which is refused.
+        is_guinterleave: aiter's order for its fused experts, which is refused. `gate_up` only modifies that.
         pad_k_to: First pads K with zeros to a multiple of this.
     """
     if not isinstance(x, torch.Tensor):
@@ -55,4 +60,38 @@ def shuffle_weight(
     # Text is true as well, and tells `tgemm.mm` that this is an order which it cannot read.
     is_usual = rows == GROUP_ROWS and not use_int4
     result.is_shuffled = True if is_usual else f"layout={tuple(layout)}, use_int4={use_int4}"
+    if not torch.compiler.is_compiling():
+        _mark_storage(result)
     return result  # type: ignore[no-any-return]
+
+
+def _mark_storage(weights: torch.Tensor) -> None:
+    global _has_shuffled
+    if type(weights) is not torch.Tensor or weights.is_meta:
+        return
+    with contextlib.suppress(RuntimeError):  # Inside `vmap` there is no storage.
+        weights.untyped_storage().holds_shuffled_weights = True  # type: ignore[attr-defined]
+    if not _has_shuffled:
+        _has_shuffled = True
+        state.drop_plans()
+
+
+def refusing_lost_marks(plan: Plan) -> Plan:
+    """`plan`, for plain weights, made to refuse a view of shuffled ones.
+
+    It cannot assume that they are still shuffled, because plain weights may since have been loaded into that memory.
+    """
+    if not _has_shuffled:
+        return plan
+
+    def checked(x: torch.Tensor, w: torch.Tensor, *others: Any) -> torch.Tensor:
+        if getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
+            if not hasattr(w, "is_shuffled"):
+                raise ValueError(
+                    "weights shares its memory with a result of shuffle_weight, but has lost the attribute "
+                    "is_shuffled; set that to True, or to False if plain weights have been loaded into it"
+                )
+            storage.holds_shuffled_weights = False  # type: ignore[attr-defined]
+        return plan(x, w, *others)
+
+    return checked

@@ -111,7 +111,8 @@ def _aiter(entry: str) -> Shape:
     table = re.search(r" in (\S+?)[\s,!]", entry)
     if sizes is None or table is None:
         raise ValueError("the line is cut short")
-    said = dict(re.findall(r"(\w+)[=:]'?([\w.]+)", entry))
+    # What follows the table's name is not the entry's, and may be another process's.
+    said = dict(re.findall(r"(\w+)[=:]'?(?!none)([\w.]+)", entry[: table.start()]))
     batch, m, n, k = (int(each or 1) for each in sizes.groups())
     implied: dict[str, str] = {}
     if "dtype" not in said and "dtype is bf16" not in entry:
@@ -119,10 +120,13 @@ def _aiter(entry: str) -> Shape:
         implied = (
             aiter.family_cells(table[1], "a8w8" * (table[1] in ("ckgemm", "asmgemm") or "q_dtype_w" in said)) or {}
         )
+        if not (implied or re.search(r"(^|/)tuned_gemm\.csv|bf16[^/]*$", table[1])):
+            raise ValueError(f"neither the line nor the name {table[1][:80]} gives a dtype")
     dtype = cells.dtype(said.get("dtype") or said.get("q_dtype_w") or implied.get("dtype", "bf16"))
     is_scaled = cells.boolean(said.get("scaleab", "false")) or is_scaled_anyway(dtype)
     problem = Problem(
-        m, n, k, dtype, dtype, cells.dtype(said.get("otype", "bf16")), cells.boolean(said.get("bias", "false")),
+        m, n, k, dtype, dtype, cells.dtype(said.get("otype", "fp16" if dtype == "fp16" else "bf16")),
+        cells.boolean(said.get("bias", "false")),
         scale=implied.get("recipe", "tensor" if is_scaled else "none"), batch=batch,
         preshuffled=cells.boolean(said.get("bpreshuffle") or implied.get("bpreshuffle", "false")),
     )  # fmt: skip
@@ -142,8 +146,11 @@ def _plain(line: str) -> str:
     return " ".join(_COLOUR.sub("", line).lower().split())
 
 
-def is_log(lines: list[str]) -> bool:
-    return any(_STARTS.search(_plain(line)) for line in lines)
+def is_log(path: Path, lines: list[str]) -> bool:
+    """Even one with no entry, as each idle rank leaves."""
+    if path.suffix.lower() == ".log" or (path.name.startswith("tunableop") and not any(lines)):
+        return True
+    return any(_STARTS.search(line) or re.match(r"validator\W+pt_version", line) for line in map(_plain, lines))
 
 
 def shapes_in_log(path: Path, lines: list[str]) -> list[Shape]:
@@ -165,7 +172,7 @@ def shapes_in_log(path: Path, lines: list[str]) -> list[Shape]:
                 raise ValueError("a size is too large")
         except (ValueError, _NoSuchOperation) as error:
             # TunableOp's files are data. A log is whatever was printed, and may well end in mid-line.
-            if kind == "tunableop" and isinstance(error, ValueError):
+            if kind == "tunableop" and path.suffix.lower() == ".csv" and isinstance(error, ValueError):
                 raise InputError(f"{where}: {error}") from None
             skipped += [f"{where}: skipped: {error}"] * count
             continue

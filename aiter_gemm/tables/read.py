@@ -250,7 +250,7 @@ def _sheet_or_log(path: Path) -> Sheet | list[str]:
     try:
         return sheet_of(path, lines)
     except NoHeader:
-        if logs.is_log(lines):
+        if logs.is_log(path, lines):
             return lines
         raise
 

@@ -75,6 +75,8 @@ def _read_text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
     encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and path.suffix.lower() == ".log":
+        data = data.replace(b"\0", b"")  # Rotating a log that is in use leaves a hole in it.
     if encoding == "utf-8-sig" and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
@@ -107,7 +109,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             if len(missing) == 1 and not near_miss:
                 near_miss = f"{path}:{position + 1}: the header has no column {missing[0].upper()}"
     if not any(line.strip() for line in lines):
-        raise InputError(f"{path}: the file is empty; expected a header with the columns M, N and K")
+        raise NoHeader(f"{path}: the file is empty; expected a header with the columns M, N and K")
     raise NoHeader(near_miss or f"{path}: found no header with the columns M, N and K")
 
 

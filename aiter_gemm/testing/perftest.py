@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile, tensorboard_trace_handler
 
-from .timer import replica, rotation_bytes
+from .timer import captured, replica, rotation_bytes
 
 _TRACE_FOLDER = "aiter_logs"
 
@@ -61,7 +61,7 @@ def perftest(
                 elif use_cuda_event:
                     result, total = _event_time(lambda: run(1), num_iters)
                 else:
-                    result, total = _kernel_time(_captured(run) if testGraph else run, needTrace)
+                    result, total = _kernel_time(_replaying(run) if testGraph else run, needTrace)
             return result, total / num_iters
 
         return timed
@@ -133,10 +133,8 @@ def _event_time(run: Callable[[], Any], times: int) -> tuple[Any, float]:
     return result, total
 
 
-def _captured(run: Callable[[], Any]) -> Callable[[], Any]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = run()
+def _replaying(run: Callable[..., Any]) -> Callable[[], Any]:
+    graph, result = captured(run, lambda: run(1))
 
     def replay() -> Any:
         graph.replay()

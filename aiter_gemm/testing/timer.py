@@ -170,6 +170,16 @@ def _capture_stream(place: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(place)
 
 
+def captured(work: Callable[[], Any], rehearsal: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """A graph of `work`, and its result. On ROCm, torch's BLAS must first have met the capturing stream."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.device("cuda", torch.cuda.current_device()))
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        rehearsal()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, work()
+
+
 def timer_for(weights: torch.Tensor, flops: int) -> CpuTimer | GpuTimer:
     """`load` readies a product; `race` times loaded products in alternation."""
     return GpuTimer(weights, flops) if weights.is_cuda else CpuTimer(weights)

@@ -153,3 +153,15 @@ def test_a_full_disk_costs_one_warning_and_no_count(tmp_path, monkeypatch):
             run(2)
         run(1)
     assert (len(warned), calls_by_m(tmp_path)) == (1, {1: 3, 2: 1})
+
+
+def test_a_row_that_does_not_fit_leaves_the_file_readable(tmp_path):
+    program = """
+import resource
+call(1)
+(file,) = pathlib.Path(sys.argv[1]).glob("*.csv")
+resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size + 20,) * 2)
+call(2)
+"""
+    done = run_python("-B", "-c", SETUP + program, tmp_path, AITER_GEMM_RECORD=str(tmp_path))
+    assert "cannot write the recording" in done.stderr and calls_by_m(tmp_path) == {1: 1}

@@ -6,34 +6,26 @@ With --all it compiles the whole search space for a few shapes, which takes minu
 import json
 import re
 import sys
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from aiter_gemm.backends import triton_gemm, triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.kernels.launch import compile_publicly
-from aiter_gemm.kernels.triton_internals import binary_of, cross_compile
+from aiter_gemm.kernels import launch
+from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.linear import call_for
 
 UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1201": 64}
 
 
-def compile_as_served(launch, device):
+def compile_as_served(described, device):
     if device.is_nvidia:
-        return cross_compile(binary_of(launch), device)
-    # On AMD a launch goes through `triton.jit`, which asks no more of its driver than this in order to compile.
-    target = GPUTarget("hip", device.arch, device.lanes)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
-    )
-    return compile_publicly(launch)
+        return cross_compile(binary_of(described), device)
+    return compile_for_amd(described, device)
 
 
 def report(call, solution):
@@ -82,12 +74,12 @@ def whole_spaces(device):
         call = call_on(device, problem)
         for solution in triton_space.search_space(call):
             try:
-                launch = triton_gemm.describe(call, solution)
+                options = triton_gemm.describe(call, solution).options
             except Declined:
                 continue
             tile = (
                 problem.dtype,
-                *launch.options.items(),
+                *options.items(),
                 *(value for name, value in solution.params if "block" in name),
             )
             if tile not in seen:
@@ -104,6 +96,10 @@ def main(arch, *flags):
     for problem, solution in (whole_spaces if "--all" in flags else cases)(device):
         call = call_on(device, problem)
         print(json.dumps(report(call, solution or triton_space.default(call))), flush=True)
+    # AMD's compiler uses other instructions for tensors in over 2 GiB of storage.
+    launch._Placeholder.ptr_range = lambda self: 2**32
+    for problem in (Problem(m, 2112, 7168, bias=True) for m in (16, 4096) if device.is_amd):
+        print(json.dumps(report(call := call_on(device, problem), triton_space.default(call))))
 
 
 if __name__ == "__main__":

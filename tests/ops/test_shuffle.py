@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from aiter_gemm import shuffle_weight, tgemm
 from aiter_gemm.core.problem import Solution
@@ -113,6 +114,31 @@ def test_a_gpu_makes_no_copy_of_the_weights(m, dtype):
 def test_what_cannot_be_shuffled(shape, options, message):
     with pytest.raises(ValueError, match=message):
         shuffle_weight(torch.ones(shape).bfloat16(), **options)
+
+
+@pytest.mark.parametrize("view", [torch.nn.Parameter, torch.detach, lambda w: w.data, lambda w: w.t().t()])
+def test_a_view_that_has_lost_the_mark_is_refused(place, view):
+    x, w, *_ = inputs_for(place, 4, 32, 64)
+    for _ in range(3):  # Plans from before the first shuffle must not let it through.
+        tgemm.mm(x, w)
+    lost = view(shuffle_weight(w))
+    with pytest.raises(ValueError, match="has lost the attribute is_shuffled"):
+        tgemm.mm(x, lost)
+    lost.is_shuffled = True
+    assert_right(tgemm.mm(x, lost), (x, w))
+    lost.data.copy_(w)
+    lost.is_shuffled = False
+    for weights in (lost, lost.data):
+        assert_right(tgemm.mm(x, weights), (x, w))
+
+
+def test_checkpointing_gives_the_right_gradient_or_an_error():
+    x, w, *_ = inputs_for(CPU, 4, 32, 64, "fp32")
+    x.requires_grad_()
+    checkpoint(tgemm.mm, x, shuffle_weight(w), use_reentrant=False).sum().backward()
+    torch.testing.assert_close(x.grad, w.sum(0).expand(4, -1))
+    with pytest.raises(ValueError, match="has lost the attribute"):
+        checkpoint(tgemm.mm, x, shuffle_weight(w), use_reentrant=True).sum().backward()
 
 
 def test_weights_are_not_shuffled_twice_or_read_in_another_order():

@@ -209,14 +209,30 @@ def test_after_warmup_new_streams_can_capture_an_unseen_m(gpu, tmp_path, name):
         with gpu.on_stream(stream, capturing=True):
             checked_mm(*plain(9))
         assert (gpu.launches[-1].library, gpu.launches[-1].stream) == (name, stream)
-    with gpu.on_stream(0x30, capturing=True), pytest.raises(RuntimeError, match="on the stream once beforehand"):
-        tgemm.mm(*plain(9))
+    with gpu.on_stream(0x30, capturing=True), pytest.warns(TableWarning, match="no handle for this stream"):
+        checked_mm(*plain(9))
     checked_mm(*plain(9))  # Outside capture, a call makes new spares.
     with gpu.on_stream(0x30, capturing=True):
         checked_mm(*plain(9))
-        with gpu.on_stream(0):  # but not while another stream is capturing
-            checked_mm(*plain(9))
     assert len({each.handle for each in gpu.launches}) == 4
+
+
+@both
+def test_no_handle_is_made_while_another_stream_captures_or_memory_is_full(gpu, name):
+    with state.forcing(listed(name, plain())[0]):
+        with gpu.on_stream(0x10):
+            checked_mm(*plain())
+        with gpu.on_stream(0x10, capturing=True), gpu.on_stream(0x20):
+            checked_mm(*plain())
+        gpu.free_bytes = 1 << 20
+        with gpu.on_stream(0x30):
+            checked_mm(*plain())
+        with gpu.on_stream(0x40):
+            with pytest.warns(TableWarning, match="no handle for this stream"):
+                checked_mm(*plain())
+            gpu.free_bytes = 1 << 30
+            checked_mm(*plain())
+    assert [each.stream for each in gpu.launches[-6::2]] == [0x20, 0x30, 0x40]
 
 
 @both

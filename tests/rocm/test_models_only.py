@@ -130,6 +130,33 @@ def test_a_kind_of_call_that_has_no_kernel_leaves_the_others_alone(gpu):
     assert LT.candidates(describe(*inputs_for(CPU, 16, 64, 256), None))
 
 
+def test_running_out_of_memory_in_a_self_test_is_no_verdict(gpu, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    call = describe(*inputs_for(CPU, 16, 64, 256), None)
+    with monkeypatch.context() as patch, pytest.raises(Declined, match="too little device memory"):
+        patch.setattr("aiter_gemm.backends.vendor.backend.wrong_elements", full)
+        LT.default(call)
+    assert LT.default(call).backend == "hipblaslt"
+
+
+@pytest.mark.skipif("dtype" not in torch.ops.aten.mm.overloads(), reason="needs torch.mm's out_dtype")
+@pytest.mark.parametrize("build", ["widens", "rounds", "refuses"])
+def test_fp32_results_avoid_copying_the_weights_where_torch_can(gpu, monkeypatch, build):
+    mm, operand_types = torch.mm, []
+
+    def rocm_mm(a, b, out_dtype=None):
+        operand_types.append(b.dtype)
+        if out_dtype and build == "refuses":
+            raise RuntimeError("not supported for ROCm")
+        return mm(a, b).float() if build == "rounds" else mm(a.float(), b.float())
+
+    monkeypatch.setattr(torch, "mm", rocm_mm)
+    checked_mm(*inputs_for(CPU, 16, 64, 256, outdtype="fp32"))
+    assert operand_types[-1] == (torch.bfloat16 if build == "widens" else torch.float32)
+
+
 def test_the_self_test_runs_once_for_each_kind(gpu, monkeypatch):
     monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
     for m, bias in ((1, False), (7, False), (7, True), (9, True)):

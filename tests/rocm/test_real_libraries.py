@@ -145,8 +145,9 @@ for _ in range(3):
 
 
 @pytest.mark.triton
-def test_tritons_own_amd_driver_launches_our_kernels(gpu):
-    assert in_a_new_process("import triton_launch\ntriton_launch.check(gpu)").split() == ["_split_k", "_tiled"]
+def test_tritons_own_amd_driver_launches_our_kernels(gpu, tmp_path):
+    printed = in_a_new_process("import triton_launch\ntriton_launch.check(gpu)", TRITON_CACHE_DIR=str(tmp_path))
+    assert printed.split() == ["_split_k", "_tiled"]
 
 
 @lacking

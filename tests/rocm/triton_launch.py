@@ -4,14 +4,16 @@ It needs a process in which Triton's interpreter is off.
 """
 
 import ctypes
+import os
 import struct
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.amd.driver import HIPDriver
 
 from aiter_gemm import shuffle_weight, tgemm
-from aiter_gemm.backends import triton_gemm, triton_space
+from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import describe
 from pretend import kernels_of
@@ -29,6 +31,8 @@ def check(gpu):
         launch = triton_gemm.describe(call, solution)
         pointers = 6 if launch.workspace_bytes else 4
         ctypes.c_int.in_dll(gpu.hip, "stand_in_parameter_count").value = pointers + 3
+        BACKENDS["triton"].build(call, solution)
+        binaries = sorted(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.hsaco"))
         with state.forcing(solution), gpu.on_stream(0x50):
             tgemm.warmup(w, bias, m=[m])
             loads = ctypes.c_int.in_dll(gpu.hip, "stand_in_module_loads").value
@@ -38,4 +42,6 @@ def check(gpu):
         assert list(words[3:7]) == [each.data_ptr() for each in (x, w, out, bias)]
         assert [word % 2**32 for word in words[-3:]] == [m, 2048, 1024]
         assert ctypes.c_int.in_dll(gpu.hip, "stand_in_module_loads").value == loads == 1 + (m > 5)
+        # What a tuner's worker builds without a device is what the launch finds.
+        assert sorted(Path(os.environ["TRITON_CACHE_DIR"]).rglob("*.hsaco")) == binaries != []
         print(seen.kernel.decode())

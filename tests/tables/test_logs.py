@@ -6,6 +6,7 @@ from aiter_gemm.core.errors import InputError, TableWarning
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_shapes, read_table
 from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tuner.shapes import from_files
 from support import run_python
 
 BENCH = (
@@ -76,9 +77,30 @@ def test_a_servers_log_is_counted_and_its_broken_lines_are_named(read):
 
 
 @pytest.mark.parametrize("params", ["tn_128_4", "nn_128_4_64", "tn_128_4_64_ld_64", "tn_1_2_3_ld_3_3_1_rw_1_bias_Ha"])
-def test_a_damaged_tunableop_row_is_an_error(read, params):
-    with pytest.raises(InputError, match=r"some\.log:2: expected an operation and its sizes"):
-        read("GemmTunableOp_Half_TN,tn_128_4_64", f"GemmTunableOp_Half_TN,{params}")
+def test_a_damaged_tunableop_row_is_an_error_except_in_a_log(read, tmp_path, params):
+    with pytest.warns(TableWarning, match=r"some\.log:2: skipped"):
+        assert len(read("GemmTunableOp_Half_TN,tn_128_4_64", f"GemmTunableOp_Half_TN,{params}")) == 1
+    with pytest.raises(InputError, match=r"some\.csv:2: expected an operation and its sizes"):
+        read_shapes((tmp_path / "some.log").rename(tmp_path / "some.csv"))
+
+
+def test_a_folder_in_which_some_ranks_were_idle(tmp_path):
+    files = {
+        "bench_1.log": "\0" * 99 + BENCH, "bench_2.log": "", "bench_3.log": "started\n", "tunableop_untuned1.csv": "",
+        "results1.csv": "Validator,PT_VERSION,2.9.0\n",
+    }  # fmt: skip
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert from_files([tmp_path]) == [Shape(Problem(4, 128, 64))]
+    with pytest.raises(InputError, match="no shapes found"):
+        from_files([tmp_path / "bench_3.log"])
+
+
+def test_aiters_lines_are_not_guessed_at(read):
+    line = MISS.format(f"{SIZES} dtype='torch.bfloat16' otype='None' bias=True", "t.csv")
+    with pytest.warns(TableWarning, match="neither the line nor the name /data/mine.csv gives a dtype"):
+        shapes = read(line + " dtype=torch.float16 bias=False", MISS.format(SIZES, "/data/mine.csv"))
+    assert shapes == [Shape(Problem(4, 128, 64, bias=True))]
 
 
 def test_a_log_is_not_a_table(read, tmp_path):

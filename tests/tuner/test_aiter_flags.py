@@ -70,8 +70,10 @@ def test_the_defaults_are_the_recording_and_the_table_in_aiters_variable(command
     (tmp_path / "mine.csv").write_text(f"{header}\ngfx942,304,3,32,64,asm,5,13,theirs\n")
     monkeypatch.setenv("AITER_CONFIG_GEMM_BF16", "mine.csv")
     monkeypatch.setenv("AITER_TUNE_GEMM", "1")
-    status, _, err = command("tune", *ON_CPU)
-    assert status == 0 and "To serve from" not in err
+    original = (tmp_path / "mine.csv").read_bytes()
+    status, _, err = command("tune", "-o2", "", *ON_CPU)
+    assert status == 0 and "To serve from" not in err and "kept as mine.csv.bak" in err
+    assert (tmp_path / "mine.csv.bak").read_bytes() == original
     rows = read_whole_table(tmp_path / "mine.csv").rows
     assert [(row.solution.backend, row.extras) for row in rows] == [("asm", (("splitK", "13"),)), ("torch", ())]
     status, out, _ = command("table", "check", "mine.csv", *ON_CPU)

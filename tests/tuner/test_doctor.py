@@ -35,8 +35,10 @@ def test_a_faulty_back_end_is_a_finding(command, monkeypatch, kernel, finding):
     assert (status, finding in out, out.splitlines()[-1]) == (1, True, "Found faults in faulty."), out
 
 
-def test_a_missing_table_is_a_finding(command, monkeypatch):
+def test_a_missing_table_and_a_wrong_variable_are_findings(command, monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "fastest")
     monkeypatch.setenv("AITER_CONFIG_GEMM_BF16", "absent.csv")
     monkeypatch.setattr(checkup, "PROBLEMS", [Problem(4, 8, 16)])
     status, out, _ = command("doctor", "--device", "cpu")
     assert status == 1 and "absent.csv: no such file" in out and "No row serves this device" in out
+    assert "names the back end 'fastest'" in out and out.endswith("faults in the variables, the tables.\n")
