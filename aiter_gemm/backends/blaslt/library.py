@@ -119,7 +119,7 @@ class Product:
         library, descriptor, pointers = self.library, self.descriptor, self._pointers
         matmul, set_attribute = library.functions["Matmul"], library.functions["MatmulDescSetAttribute"]
         w_layout, x_layout, y_layout, _ = self.layouts
-        address = c_void_p()
+        shared, address = self.handles.shared, c_void_p()
         address_reference = byref(address)
 
         def launch(stream: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *others: Any) -> None:
@@ -127,7 +127,7 @@ class Product:
             workspace = others[4].data_ptr() if workspace_bytes else None
             status = 0
             with LOCK:
-                handle = self.handles.on(stream)  # Through `self`, which keeps the descriptors alive.
+                handle = shared or self.handles.on(stream)  # Through `self`, which keeps the descriptors alive.
                 for slot, attribute in pointers:
                     address.value = others[slot].data_ptr()
                     status = status or set_attribute(descriptor, attribute, address_reference, 8)
