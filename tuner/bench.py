@@ -11,7 +11,7 @@ from torch.nn.functional import linear as torch_linear
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.call import Call
-from aiter_gemm.core.device import identify
+from aiter_gemm.core.device import as_current, identify
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
@@ -39,7 +39,7 @@ def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]
         "versions": {"torch": str(torch.__version__), **machine.library_versions(place)},
         "suites": {},
     }
-    with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
+    with as_current(place):
         for name, shapes in suites.items():
             report["suites"][name] = run_suite(for_device(shapes, device.arch), place)
             _show_suite(f"{name} on {device}", report["suites"][name])

@@ -22,7 +22,7 @@ from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.timer import captured
 
 from .baseline import plan_product
-from .search import summary
+from .search import survivable
 from .table_tools import fault_of
 
 # Between them these reach every feature of a call, and sizes at which kernels split K and tile M.
@@ -52,9 +52,7 @@ def check_backend(backend: Backend, problem: Problem, place: torch.device) -> It
     except Declined as error:
         yield Finding("unavailable" if isinstance(error, Unavailable) else "declined", str(error))
     except Exception as error:
-        if place.type == "cuda":
-            torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
-        yield Finding("failed", summary(error))
+        yield Finding("failed", survivable(error, place))
 
 
 def _check(backend: Backend, inputs: linear.Inputs) -> Finding:

@@ -1,13 +1,12 @@
 """`aiter-gemm tune --compare`: tunes into a file of candidates, and measures what they would change."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from aiter_gemm.core.device import identify
+from aiter_gemm.core.device import as_current, identify
 from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
 
@@ -59,5 +58,5 @@ def compare(
 
 def _measured(shapes: Sequence[Shape], place: torch.device, table: Path) -> dict[str, dict[str, Any]]:
     load_whole([table] if table.exists() and table.stat().st_size else [])
-    with torch.cuda.device(place) if place.type == "cuda" else contextlib.nullcontext():
+    with as_current(place):
         return {each["shape"]: each for each in bench.run_suite(shapes, place)["results"]}

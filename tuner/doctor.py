@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from aiter_gemm.backends import BACKENDS, backend_named
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.vendor.backend import VendorBackend
-from aiter_gemm.core import environment
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.libraries import loaded_path
-from aiter_gemm.dispatch import recording
+from aiter_gemm.dispatch import recording, state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_table
 
@@ -87,9 +86,8 @@ def _show_machine(place: torch.device) -> None:
 def _examine_settings() -> bool:
     """Those that would make every call raise. The tables' come later."""
     try:
-        if name := environment.text("AITER_GEMM_BACKEND"):
-            backend_named(name, "AITER_GEMM_BACKEND")
-        if any(map(environment.is_on, recording.VARIABLES)):
+        state.forced()
+        if recording.asking_variable():
             recording.Recorder(sources.recording_folder())
     except InputError as error:
         _line("WRONG", error)

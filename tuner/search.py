@@ -159,9 +159,7 @@ class _Search:
         except Declined as error:
             trials[solution] = Trial(solution, "declined", str(error))
         except Exception as error:
-            if self.call.place.type == "cuda":
-                torch.cuda.synchronize()  # Raises if the fault has ruined the context, which ends this worker.
-            trials[solution] = Trial(solution, "failed", summary(error))
+            trials[solution] = Trial(solution, "failed", survivable(error, self.call.place))
         yield trials[solution]
 
     def _product(self, solution: Solution, call: Call, out: torch.Tensor | None = None) -> Product:
@@ -204,6 +202,13 @@ class _Search:
         )
         version = self.backends[winner.backend].version(self.call.place)
         return Row(device, problem, winner, version, evidence, self.shape.lda, self.shape.ldb)
+
+
+def survivable(error: Exception, place: torch.device) -> str:
+    """The error's summary. Raises instead if the fault has ruined the GPU's context, which ends this worker."""
+    if place.type == "cuda":
+        torch.cuda.synchronize()
+    return summary(error)
 
 
 def summary(error: BaseException) -> str:

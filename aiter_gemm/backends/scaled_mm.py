@@ -6,7 +6,7 @@ import torch
 
 from ..core.backend import Backend, bad_parameters
 from ..core.call import ALIGNMENT, Call, Plan
-from ..core.elements import HALVES, native_fp8
+from ..core.elements import HALVES
 from ..core.problem import Solution
 from ..core.torch_internals import scaled_mm
 from .plans import finish, matrix_plan
@@ -22,7 +22,7 @@ class ScaledMm(Backend):
 
     def declines(self, call: Call) -> str | None:
         problem, arch = call.problem, call.device.arch
-        if not call.device.has_fp8_units or problem.dtype != native_fp8(arch):
+        if not call.device.multiplies_fp8(problem.dtype):
             return f"scaled_mm does not multiply {problem.dtype} on {arch}"
         if problem.preshuffled:
             return "scaled_mm does not read shuffled weights"

@@ -3,7 +3,6 @@
 import functools
 import importlib
 from collections.abc import Hashable
-from contextlib import nullcontext
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,8 @@ import torch
 
 from ..core.backend import Backend, bad_parameters
 from ..core.call import Call, Plan
-from ..core.elements import FP8, native_fp8
+from ..core.device import as_current
+from ..core.elements import FP8
 from ..core.errors import Declined
 from ..core.problem import Solution
 from ..core.scratch import Pool
@@ -67,7 +67,7 @@ class TritonGemm(Backend):
         if not (device.is_amd or device.generation >= 80):
             return f"triton does not run on {device.arch}"
         for name in (problem.dtype, problem.outdtype):
-            if name in FP8 and not (device.has_fp8_units and name == native_fp8(device.arch)):
+            if name in FP8 and not device.multiplies_fp8(name):
                 return f"{device.arch} has no instructions for {name}"
         return None
 
@@ -80,7 +80,7 @@ class TritonGemm(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         launch = describe(call, solution)
         try:
-            with torch.cuda.device(call.place) if call.place.type == "cuda" else nullcontext():
+            with as_current(call.place):
                 run = _kernels_module("triton_internals").bind(launch, call.device, call.place)
         except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
             detail = str(error).strip().splitlines() or [type(error).__name__]

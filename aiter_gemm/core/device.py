@@ -3,10 +3,13 @@
 import functools
 import os
 import platform
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+from .elements import native_fp8
 
 # The architecture of a table row that does not say which AMD GPU it is for, as aiter's older ones do not.
 ANY_AMD = "gfx"
@@ -38,6 +41,15 @@ class Device(NamedTuple):
     def has_fp8_units(self) -> bool:
         return self.generation >= 89 or self.arch.startswith(("gfx94", "gfx95", "gfx12"))
 
+    def multiplies_fp8(self, name: str) -> bool:
+        """Whether its matrix units take this fp8 format."""
+        return self.has_fp8_units and name == native_fp8(self.arch)
+
+    @property
+    def has_kpack(self) -> bool:
+        """Triton's option of that name, which gfx950 dropped."""
+        return self.arch.startswith(("gfx90", "gfx94"))
+
     @property
     def generation(self) -> int:
         """NVIDIA's compute capability, such as 90 for Hopper; 0 for any other device."""
@@ -64,6 +76,11 @@ def identify(place: torch.device) -> Device:
     if place.type == "cpu":
         return Device(platform.machine().lower(), os.cpu_count() or 1, _cpu_name())
     return Device(place.type, 1, place.type)
+
+
+def as_current(place: torch.device) -> AbstractContextManager[Any]:
+    """Makes a GPU the current one for a while. A CPU needs nothing."""
+    return torch.cuda.device(place) if place.type == "cuda" else nullcontext()
 
 
 def _cpu_name() -> str:

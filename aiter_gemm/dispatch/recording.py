@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from ..core import environment
 from ..core.call import Call, Plan
 from ..core.errors import InputError
 from ..tables import sources
@@ -25,7 +26,6 @@ from ..tables.rows import Shape
 from ..tables.write import recording_text, replace_file
 from .reporting import warn_once
 
-VARIABLES = ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM")
 SAVE_SECONDS = 1.0
 
 
@@ -115,6 +115,11 @@ class Recorder:
 
 
 active: list[Recorder] = []
+
+
+def asking_variable() -> str | None:
+    """The environment variable that asks for a recording, if any does."""
+    return next(filter(environment.is_on, ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM")), None)
 
 
 def counting(plan: Plan, call: Call) -> Plan:

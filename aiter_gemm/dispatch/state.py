@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 from ..backends import backend_named
 from ..backends.torch_ops import linear_plan
 from ..core import environment, scratch
+from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import InputError, Stale, Unavailable
 from ..core.problem import Solution
@@ -36,9 +37,13 @@ _forced: Solution | None = None
 _has_read_environment = False
 
 
-def select(call: Call) -> Choice:
+def forced() -> Backend | Solution | None:
     name = environment.text("AITER_GEMM_BACKEND")
-    return choose(call, _layers.index(), _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None))
+    return _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None)
+
+
+def select(call: Call) -> Choice:
+    return choose(call, _layers.index(), forced())
 
 
 def select_and_report(call: Call) -> Choice:
@@ -62,7 +67,7 @@ def _report(miss: Miss, call: Call, choice: Choice) -> None:
     if isinstance(miss.error, Unavailable):
         reporting.warn_once(reason, f"{reason}. Going on without that back end.")
     elif miss.row is None:
-        preferred = "forced" if _forced or environment.text("AITER_GEMM_BACKEND") else "preferred"
+        preferred = "forced" if forced() else "preferred"
         reporting.warn_once(reason, f"the {preferred} back end declined: {reason}. {instead}")
     elif not (reason == AITER_ONLY and choice.source == "exact"):
         # One upgrade makes many rows stale for one reason, which deserves one warning.
@@ -140,11 +145,11 @@ def _record_if_asked() -> None:
     with _lock:
         if _has_read_environment:
             return
-        asked = [name for name in recording.VARIABLES if environment.is_on(name)]
-        try:
-            recording.active.extend(recording.Recorder(sources.recording_folder()) for _ in asked[:1])
-        except InputError as error:
-            raise InputError(f"{error} (for {asked[0]})") from None
+        if asked := recording.asking_variable():
+            try:
+                recording.active.append(recording.Recorder(sources.recording_folder()))
+            except InputError as error:
+                raise InputError(f"{error} (for {asked})") from None
         _has_read_environment = True
     if asked and sources.recording_folder() == sources.user_folder("recordings"):
         # Nobody chose this folder, so nobody would know where to look.

@@ -112,7 +112,7 @@ def _amd_options(device: Device, params: dict[str, int]) -> dict[str, int]:
     options = {option: params[name] for name, option in _AMD_OPTIONS.items() if name in params}
     if options and not device.is_amd:
         raise Declined("mfma, kpack and waves need an AMD GPU")
-    if params.get("kpack", 1) > 1 and not device.arch.startswith(("gfx90", "gfx94")):
+    if params.get("kpack", 1) > 1 and not device.has_kpack:
         raise Declined(f"{device.arch} has no kpack")
     return options
 

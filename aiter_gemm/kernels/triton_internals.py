@@ -64,15 +64,20 @@ def binary_of(launch: Launch) -> Binary:
     return Binary(launch.kernel, ordered, tuple(constants.items()), tuple(divisible), tuple(launch.options.items()))
 
 
+def _target(device: Device) -> Any:
+    from triton.backends.compiler import GPUTarget
+
+    backend, arch = ("cuda", device.generation) if device.is_nvidia else ("hip", device.arch)
+    return GPUTarget(backend, arch, device.lanes)
+
+
 def cross_compile(binary: Binary, device: Device) -> Any:
     """Compiles for any architecture, on any machine."""
-    from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    target = GPUTarget(*(("cuda", device.generation) if device.is_nvidia else ("hip", device.arch)), device.lanes)
     hints = {(position,): [["tt.divisibility", 16]] for position in binary.divisible}
     source = ASTSource(binary.kernel, dict(binary.signature), dict(binary.constants), hints)
-    return triton.compile(source, target=target, options=dict(binary.options))
+    return triton.compile(source, target=_target(device), options=dict(binary.options))
 
 
 def compile_for_amd(launch: Launch, device: Device) -> Any:
@@ -80,9 +85,7 @@ def compile_for_amd(launch: Launch, device: Device) -> Any:
 
     It swaps Triton's driver meanwhile, so it is not for a process in which other threads launch.
     """
-    from triton.backends.compiler import GPUTarget
-
-    target, drivers = GPUTarget("hip", device.arch, device.lanes), triton.runtime.driver
+    target, drivers = _target(device), triton.runtime.driver
     previous = drivers._active
     drivers.set_active(
         SimpleNamespace(

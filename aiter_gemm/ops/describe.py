@@ -72,8 +72,12 @@ def may_overlap(out: torch.Tensor, *others: torch.Tensor | None) -> bool:
 def _end(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.data_ptr() + tensor.nbytes
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr() + (reach + 1) * tensor.element_size()
+    return tensor.data_ptr() + span(tensor) * tensor.element_size()
+
+
+def span(tensor: torch.Tensor) -> int:
+    """Elements from the first to the last of a tensor that is not empty, gaps included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _matrix(tensor: torch.Tensor) -> Operand | None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..core.call import Plan
-from ..core.shuffle import GROUP_ROWS, shuffled
+from ..core.shuffle import GROUP_ROWS, RUN_BYTES, shuffled
 from ..dispatch import state
 
 __all__ = ["shuffle_weight"]
@@ -49,7 +49,7 @@ def shuffle_weight(
         x = x.view(torch.uint8)  # torch can neither pad nor copy some of the narrow types.
     if pad_k_to and k % pad_k_to:
         x = torch.nn.functional.pad(x, (0, -k % pad_k_to))
-    rows, multiple, run = layout[0], 2 * layout[1], 32 if use_int4 else 16 // dtype.itemsize
+    rows, multiple, run = layout[0], 2 * layout[1], 32 if use_int4 else RUN_BYTES // dtype.itemsize
     if multiple % run:
         raise ValueError(f"layout is {layout!r}; expected its second number to be a multiple of {run // 2}")
     if x.shape[-2] % rows or x.shape[-1] % multiple:

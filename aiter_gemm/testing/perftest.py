@@ -4,12 +4,12 @@ import functools
 import inspect
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile, tensorboard_trace_handler
 
+from ..core.device import as_current
 from .timer import captured, replica, rotation_bytes
 
 _TRACE_FOLDER = "aiter_logs"
@@ -53,7 +53,7 @@ def perftest(
                     result = func(*positional, **named)
                 return result
 
-            with torch.cuda.device(place) if place.type == "cuda" else nullcontext():
+            with as_current(place):
                 for _ in range(max(num_warmup, 1)):
                     run(1)
                 if place.type != "cuda":

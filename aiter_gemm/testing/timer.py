@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from ..ops.describe import span
+
 Product = Callable[[torch.Tensor], Any]  # takes the weights
 
 _CACHES_TO_OUTGROW = 4
@@ -35,9 +37,8 @@ def rotation_bytes(place: torch.device) -> int:
 
 def replica(tensor: torch.Tensor) -> torch.Tensor:
     """A copy at another address, with the same strides and attributes, such as `is_shuffled`."""
-    shape, strides = tensor.shape, tensor.stride()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if tensor.numel() else 0
-    copy = tensor.detach().as_strided((span,), (1,)).clone().as_strided(shape, strides)
+    stored = tensor.detach().as_strided((span(tensor) if tensor.numel() else 0,), (1,))
+    copy = stored.clone().as_strided(tensor.shape, tensor.stride())
     vars(copy).update(vars(tensor))
     return copy.requires_grad_(tensor.requires_grad)
 

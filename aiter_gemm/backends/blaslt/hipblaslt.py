@@ -7,7 +7,6 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 import torch
 
 from ...core.call import Call
-from ...core.elements import native_fp8
 from ...core.errors import Declined, Stale
 from ...core.problem import Solution
 from ..vendor.backend import Launcher
@@ -71,7 +70,7 @@ class HipblasLt(RocmBackend[HipLibrary]):
 
     def unsuited(self, call: Call) -> str | None:
         problem, device = call.problem, call.device
-        if call.x.dtype.itemsize == 1 and not (device.has_fp8_units and problem.dtype == native_fp8(device.arch)):
+        if call.x.dtype.itemsize == 1 and not device.multiplies_fp8(problem.dtype):
             return f"{device.arch} has no instructions for {problem.dtype}"
         size = call.w.dtype.itemsize
         if problem.preshuffled and (size not in SHUFFLED_ORDERS or problem.k * size % 64):

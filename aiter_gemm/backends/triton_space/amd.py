@@ -82,7 +82,7 @@ def _variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int
     if block_m * block_n > _MAX_SUMS_PER_THREAD * device.lanes * warps // (1 if _has_mfma(device) else 2):
         return
     sizes = (0,) if not _has_mfma(device) else (16, 32) if min(block_m, block_n) >= 64 else (16,)
-    can_pack = device.arch.startswith(("gfx90", "gfx94")) and block_m * block_n < 256 * 256
+    can_pack = device.has_kpack and block_m * block_n < 256 * 256
     packs = (0, 2) if can_pack else (0,)
     for stages, mfma, kpack in itertools.product((2, 3) if device.arch == "gfx950" else (2,), sizes, packs):
         # One stage waits in registers, except on gfx950, where newer compilers load it straight to padded LDS.
