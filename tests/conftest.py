@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 import support
+from aiter_gemm.backends.passes import fused
 from aiter_gemm.dispatch import state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -39,3 +40,18 @@ def route(request):
     """One way of computing a product, on one device."""
     with request.param.forced():
         yield request.param
+
+
+@pytest.fixture(params=["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def pass_place(request, monkeypatch):
+    """Where casts and transposes run, either in torch operations or in our kernels."""
+    runners = []
+
+    def runner(*arguments):
+        runners.append(make(*arguments) if request.param == "triton" else None)
+        return runners[-1]
+
+    make = fused._runner
+    monkeypatch.setattr(fused, "_runner", runner)
+    yield support.TRITON_PLACE
+    assert request.param == "torch" or not runners or any(runners), "no kernel ran"

@@ -45,7 +45,7 @@ class Faulty(Backend):
         if kernel == "declines":
             raise Declined("not today")
 
-        def plan(x, w, bias, a, b, c, out):
+        def plan(x, w, bias, a, b, c, out, extra=None):
             if kernel == "crashes":
                 os.kill(os.getpid(), signal.SIGKILL)
             if kernel == "hangs":

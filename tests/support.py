@@ -17,12 +17,16 @@ from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import TORCH_TYPES, native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning
+from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
+from aiter_gemm.ops import product
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import table_text
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned
+from aiter_gemm.testing.reference import reference
 
 ROOT = Path(__file__).resolve().parents[1]
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -114,9 +118,28 @@ ROUTES = [
 ]
 
 
+class Inputs(NamedTuple):
+    """The arguments of `tgemm.mm`, in order."""
+
+    inp: torch.Tensor
+    weights: torch.Tensor
+    bias: torch.Tensor | None = None
+    otype: torch.dtype | None = None
+    scale_a: torch.Tensor | None = None
+    scale_b: torch.Tensor | None = None
+    scale_c: torch.Tensor | None = None
+
+    def expected(self, tf32=False):
+        return reference(Operands(*self), tf32)
+
+
+def make_inputs(shape, place, seed=0):
+    return Inputs(*products.make_operands(shape, place, seed)[:7])
+
+
 def inputs_for(place, m, n, k, dtype="bf16", outdtype=None, seed=0, **fields):
     problem = Problem(m, n, k, dtype, dtype, outdtype or dtype, **fields)
-    return linear.make_inputs(Shape(problem), place, seed)
+    return make_inputs(Shape(problem), place, seed)
 
 
 def scalar(value, place):
@@ -124,25 +147,82 @@ def scalar(value, place):
 
 
 def assert_right(result, inputs, tf32=False):
-    inputs = linear.Inputs(*inputs)
+    inputs = Inputs(*inputs)
     assert result.dtype == (inputs.otype or inputs.inp.dtype)
-    error = linear.reference(inputs, tf32).error(result.detach())
+    error = inputs.expected(tf32).error(result.detach())
     assert error <= 1, f"{error} times the error allowed"
 
 
 def checked_mm(*inputs, tf32=False):
     """Runs the product into a poisoned output and into a new one, and checks every element of both."""
-    inputs = linear.Inputs(*inputs)
+    inputs = Inputs(*inputs)
     x, w = inputs[:2]
     out = poisoned((*x.shape[:-1], len(w)), inputs.otype or x.dtype, x.device)
     assert tgemm.mm(*inputs, out=out) is out
     result = tgemm.mm(*inputs)
     assert result.is_contiguous()
-    expected = linear.reference(inputs, tf32)
+    expected = inputs.expected(tf32)
     assert result.dtype == out.dtype
     errors = expected.error(out), expected.error(result)
     assert max(errors) <= 1, f"{errors} times the error allowed, by {tgemm.explain(*inputs)}"
     return result
+
+
+def operands_for(place, m, n, k, dtype="bf16", outdtype=None, wdtype=None, seed=0, **fields):
+    """By default the result of narrow operands is fp16 on a CPU, to which Triton's interpreter can round."""
+    narrow = "fp16" if place.type == "cpu" else "bf16"
+    outdtype = outdtype or (dtype if dtype in ("bf16", "fp16", "fp32") else narrow)
+    problem = Problem(m, n, k, dtype, wdtype or dtype, outdtype, **fields).on(identify(place).arch)
+    assert products.unsupported(Shape(problem), place) is None
+    return products.make_operands(Shape(problem), place, seed)
+
+
+def awq_operands(place, m, n, k, group=128, dtype="fp16", **fields):
+    return operands_for(place, m, n, k, dtype, wdtype="int4", scale=f"none/1x{group}", op="awq", **fields)
+
+
+def assert_close(result, expected):
+    error = expected.error(result.detach())
+    assert error <= 1, f"{error} times the error allowed"
+
+
+def checked(operands, served_by=None):
+    """As `checked_mm` for any product, and with an addend in place too."""
+    if served_by is not None:
+        choice = state.select(call_of(operands))
+        assert served_by in (choice.solution, choice.solution.backend, choice.solution.kernel), choice.explanation()
+    expected = reference(operands)
+    result = product.run(operands._replace(out=None))
+    assert result.is_contiguous() and result.dtype == operands.otype
+    assert_close(result, expected)
+    assert_close(product.run(operands._replace(out=poisoned(result.shape, result.dtype, result.device))), expected)
+    if operands.addend is not None and operands.addend.dtype == result.dtype:
+        both = operands.addend.clone(memory_format=torch.contiguous_format)
+        assert_close(product.run(operands._replace(addend=both, out=both)), expected)
+    return result
+
+
+def checked_call(function, *arguments, like, **keywords):
+    """A public function that makes its own result, against the reference for the operands `like`."""
+    result = function(*arguments, **keywords)
+    out = poisoned(result.shape, result.dtype, result.device)
+    product.run(function.__wrapped__(*arguments, **keywords)._replace(out=out))
+    assert result.dtype == like.otype
+    expected = reference(like)
+    for each in (result, out):
+        assert_close(each, expected)
+    return result
+
+
+def padded(tensor, offset=1, gap=3):
+    """The same values in a buffer of NaN or of set bits, off its start and with gaps between the rows."""
+    shape = (*tensor.shape[:-1], tensor.shape[-1] + offset + gap)
+    buffer = torch.full((*shape[:-1], shape[-1] * tensor.element_size()), 255, dtype=torch.uint8, device=tensor.device)
+    return buffer.view(tensor.dtype)[..., offset : shape[-1] - gap].copy_(tensor)
+
+
+def column_major(tensor):
+    return tensor.mT.contiguous().mT
 
 
 def _version_of(backend, place):

@@ -13,7 +13,8 @@ MAY_IMPORT = {
     "backends": {"kernels", "core"},
     "tables": {"core"},
     "dispatch": {"tables", "backends", "core"},
-    "ops": {"dispatch", "core"},
+    "ops": {"dispatch", "backends", "core"},
+    "deep_gemm": {"ops", "backends", "core"},
     "testing": set(RUNTIME),
 }
 
@@ -48,5 +49,9 @@ print([name for name in heavy if name in sys.modules and name not in before], to
 def test_the_public_names():
     from aiter_gemm.tuned_gemm import tgemm
 
-    assert aiter_gemm.__all__ == ["dtypes", "gemm_a16w16", "load_tables", "record", "shuffle_weight", "stats", "tgemm"]
+    assert aiter_gemm.__all__ == [
+        "awq_dequantize", "awq_gemm", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a8w8",
+        "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_bpreshuffle", "gemm_a16w16",
+        "load_tables", "record", "shuffle_weight", "stats", "tgemm", "transpose",
+    ]  # fmt: skip
     assert tgemm is aiter_gemm.tgemm

@@ -1,31 +1,102 @@
-"""What we are measured against: torch, called as its users call it."""
+"""What we are measured against: torch and DeepGEMM, called as their users call them."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import linear
 
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.call import Plan
+from aiter_gemm.core.elements import FP8, HALVES, native_fp8
+from aiter_gemm.core.operands import Operands
+from aiter_gemm.core.problem import Problem
 from aiter_gemm.core.torch_internals import scaled_mm
-from aiter_gemm.dispatch.select import by_default
-from aiter_gemm.ops.describe import describe
-from aiter_gemm.testing.linear import Inputs
-from aiter_gemm.testing.timer import Product
+from aiter_gemm.dispatch.select import prepare
+from aiter_gemm.ops.describe import call_of
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing.products import make_operands, weights_of, with_weights
+from aiter_gemm.testing.timer import Product, Weights
 
 
-def plan_product(plan: Plan, inputs: Inputs, out: torch.Tensor | None = None) -> Product:
-    x, _, bias, _, scale_a, scale_b, scale_c = inputs
-    return lambda weights: plan(x, weights, bias, scale_a, scale_b, scale_c, out)
+class Side(NamedTuple):
+    """The arguments of a timer's `load`."""
+
+    product: Product
+    weights: Weights | None = None  # if they are not those of the product under test
 
 
-def torch_product(inputs: Inputs) -> Product:
-    """`F.linear`, or `_scaled_mm` for fp8. Where neither gives the answer, several torch operations.
+def plan_product(plan: Plan, operands: Operands) -> Product:
+    return lambda *weights: plan(*with_weights(operands, *weights).for_plan)
 
-    It is for timing only: shuffled weights are taken as they lie, to give torch's time for plain ones.
+
+def for_timing(operands: Operands) -> Operands:
+    """An addend is updated in place, as a gradient is."""
+    if operands.addend is None:
+        return operands
+    addend = operands.addend.clone()
+    return operands._replace(addend=addend, out=addend)
+
+
+def torch_side(operands: Operands) -> Side:
+    """`F.linear`, `addmm`, `baddbmm` or `_scaled_mm`. Where none gives the answer, several torch operations.
+
+    It is for timing only. Shuffled weights are taken as they lie, to give torch's time for plain ones, and for a
+    format that torch lacks the product is its `stand_in`.
     """
-    x, _, bias, otype, scale_a, scale_b, _ = inputs
-    call = describe(*inputs, None)
-    choice = by_default(call._replace(problem=call.problem._replace(preshuffled=False)))
-    if choice.solution.backend == "scaled_mm" and call.y.dtype.itemsize == 2:
-        return lambda weights: scaled_mm(x, weights.t(), scale_a, scale_b, bias, None, otype)  # type: ignore[arg-type]
-    if call.problem.scale == "none" and call.y.dtype == x.dtype:
-        return lambda weights: linear(x, weights, bias)
-    return plan_product(choice.plan, inputs)
+    call = call_of(operands)
+    problem = call.problem._replace(preshuffled=False)
+    if (other := stand_in(problem, call.device.arch)) != problem:
+        instead = make_operands(Shape(other), call.place)
+        return Side(torch_side(instead).product, weights_of(instead))
+    x, _, bias, otype, scale_a, scale_b, _, _, addend = operands[:9]
+    call = call._replace(problem=problem)
+    is_fp8 = BACKENDS["scaled_mm"].declines(call) is None
+    if is_fp8 and problem.scale == "row" and scale_a is not None:
+        return Side(lambda w, b: scaled_mm(x, w.t(), scale_a, b.view(1, -1), bias, None, otype))
+    if is_fp8 and problem.outdtype in HALVES:
+        return Side(lambda w: scaled_mm(x, w.t(), scale_a, scale_b, bias, None, otype))  # type: ignore[arg-type]
+    if problem.scale == "none" and otype == x.dtype:
+        if addend is not None:
+            multiply_add = torch.addmm if problem.batch == 1 else torch.baddbmm
+            return Side(lambda w: multiply_add(addend, x, w.mT, out=addend))
+        return Side((lambda w: linear(x, w, bias)) if problem.batch == 1 else (lambda w: torch.bmm(x, w.mT)))
+    return Side(plan_product(prepare(BACKENDS["scaled_mm" if is_fp8 else "torch"], call)[0], operands))
+
+
+def stand_in(problem: Problem, arch: str) -> Problem:
+    """The nearest product that torch has: plain weights for AWQ, and per-tensor fp8 for int8 and block scales."""
+    m, n, k = problem[:3]
+    if problem.op == "awq":
+        return Problem(m, n, k, problem.dtype, problem.dtype, problem.dtype, problem.bias)
+    if problem.blocks or problem.dtype == "int8":
+        fp8 = problem.dtype if problem.dtype in FP8 else native_fp8(arch)
+        return Problem(m, n, k, fp8, fp8, problem.outdtype, problem.bias, "tensor")
+    return problem
+
+
+@functools.cache
+def deep_gemm() -> ModuleType | None:
+    try:
+        module = importlib.import_module("deep_gemm")
+    except Exception:  # Its import also looks for a CUDA toolkit.
+        return None
+    return module if hasattr(module, "fp8_gemm_nt") and module.__name__ == "deep_gemm" else None
+
+
+def deep_gemm_side(operands: Operands, problem: Problem) -> Side | None:
+    """If DeepGEMM is installed, and this is one of the block-scaled products that it offers on Hopper."""
+    offered = [
+        Problem(*problem[:3], "e4m3fn", "e4m3fn", outdtype, scale=recipe, accumulate=adds, s_major=problem.s_major)
+        for outdtype, recipe, adds in (("bf16", "1x128/128x128", False), ("fp32", "1x128/1x128", True))
+    ]
+    x, blocks = operands.x, problem.blocks
+    if problem not in offered or problem.k % 16 or problem.n % 8 or not blocks or not x.is_cuda:
+        return None
+    if (module := deep_gemm()) is None or torch.version.hip or torch.cuda.get_device_capability(x.device)[0] != 9:
+        return None
+    d = x.new_empty(operands.shape, dtype=operands.otype) if operands.addend is None else operands.addend
+    a, recipe = (x, operands.scale_a), (1, blocks.b_rows, 128)
+    return Side(lambda *b: module.fp8_gemm_nt(a, b, d, operands.addend, recipe))

@@ -12,18 +12,23 @@ from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.device import as_current, identify
+from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.dispatch.select import prepare
+from aiter_gemm.ops import product
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned
+from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import host_microseconds, ratios, timer_for
 
 from . import machine, output
-from .baseline import torch_product
+from .baseline import deep_gemm_side, for_timing, torch_side
 from .output import say, show
+from .public import public_call
 from .shapes import for_device
 
 _ROUNDS = 20
@@ -62,10 +67,10 @@ def is_clean(report: dict[str, Any]) -> bool:
 def run_suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
     results, skipped = [], {}
     for shape in shapes:
-        reason = linear.unsupported(shape, place) or machine.lacks_memory(shape, place)
+        reason = products.unsupported(shape, place) or machine.lacks_memory(shape, place)
         if reason is None:
             try:
-                with linear.torch_precision(shape.problem):
+                with products.torch_precision(shape.problem):
                     results.append(_measure(shape, place))
                 continue
             except torch.OutOfMemoryError:
@@ -73,10 +78,12 @@ def run_suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
         skipped[str(shape.problem)] = reason
         say(f"Skipped {shape.problem}: {reason}")
     gains = [each["ratio"] for each in results]
+    over_peer = [each["deep_gemm_ratio"] for each in results if each["deep_gemm_ratio"]]
     total = sum(each["calls"] * each["us"] for each in results)
     return {
         "geomean": statistics.geometric_mean(gains) if gains else None,
         "worst": min(gains, default=None),
+        "deep_gemm_geomean": statistics.geometric_mean(over_peer) if over_peer else None,
         "weighted": sum(each["calls"] * each["us"] * each["ratio"] for each in results) / total if total else None,
         "wrong": [each["shape"] for each in results if not each["correct"]],
         "skipped": skipped,
@@ -87,21 +94,24 @@ def run_suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
 def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     problem = shape.problem
     floor = machine.floor_microseconds(problem, place)
-    inputs = linear.make_inputs(shape, place, seed=1)
-    expected = linear.reference(inputs, problem.tf32)
-    out = poisoned((problem.m, problem.n), inputs.otype or inputs.inp.dtype, place)
-    correct = expected.error(tgemm.mm(*inputs, out=out)) <= 1 and expected.error(tgemm.mm(*inputs)) <= 1
-    timer = timer_for(inputs.weights, linear.flops(problem))
-    sides = [
-        timer.load(torch_product(inputs)),
-        timer.load(lambda weights: tgemm.mm(inputs.inp, weights, *inputs[2:])),
-    ]
-    theirs, ours = timer.race(sides, _ROUNDS)
-    route = tgemm.explain(*inputs)
+    inputs = products.make_operands(shape, place, seed=1)
+    expected = reference(inputs, problem.tf32)
+    out = poisoned(inputs.shape, TORCH_TYPES[problem.outdtype], place)
+    correct = expected.error(product.run(inputs._replace(out=out))) <= 1
+    timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks else None))
+    result = public_call(timed)()
+    correct = correct and expected.error(timed.out if result is None else result) <= 1
+    timer = timer_for(products.weights_of(inputs), products.flops(problem))
+    peer = deep_gemm_side(timed, problem)
+    sides = torch_side(timed), (lambda *weights: public_call(products.with_weights(timed, *weights))(),), peer
+    theirs, ours, *peers = timer.race([timer.load(*side) for side in sides if side], _ROUNDS)
+    route = state.select(call_of(timed)).explanation()
     return {
         "shape": str(problem), "M": problem.m, "N": problem.n, "K": problem.k, "calls": shape.calls,
         "torch_us": statistics.median(theirs), "us": statistics.median(ours),
         "ratio": statistics.median(ratios(theirs, ours)),
+        "deep_gemm_us": statistics.median(peers[0]) if peers else None,
+        "deep_gemm_ratio": statistics.median(ratios(peers[0], ours)) if peers else None,
         "floor_us": floor, "floor_share": floor / statistics.median(ours),
         "backend": route.backend, "kernel": route.solution.kernel, "solution": str(route.solution),
         "route": route.solution.brief, "source": route.source, "correct": correct,
@@ -111,20 +121,36 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
 def _show_suite(title: str, suite: dict[str, Any]) -> None:
     if not suite["results"]:
         return
+    has_peer = suite["deep_gemm_geomean"] is not None
+
+    def against_peer(each: dict[str, Any]) -> tuple[str, ...]:
+        if each["deep_gemm_us"] is None:
+            return ("", "") * has_peer
+        return f"{each['deep_gemm_us']:.2f}", f"{each['deep_gemm_ratio']:.2f}x"
+
     output.show_table(
         title,
-        ("shape (MxNxK)", ">torch us", ">ours us", ">ratio", "back end", "source", ">floor"),
+        (
+            "shape (MxNxK)", ">torch us", ">ours us", ">ratio", *(">DeepGEMM us", ">ratio") * has_peer,
+            "back end", "source", ">floor",
+        ),
         (
             (
                 each["shape"], f"{each['torch_us']:.2f}", f"{each['us']:.2f}", f"{each['ratio']:.2f}x",
-                each["route"], each["source"],
-                f"{each['floor_share']:.0%}",
+                *against_peer(each), each["route"], each["source"], f"{each['floor_share']:.0%}",
             )
             for each in suite["results"]
         ),
     )  # fmt: skip
     worst = min(suite["results"], key=lambda each: each["ratio"])
     show(f"Geometric mean {suite['geomean']:.3f}x; worst {worst['ratio']:.3f}x, at {worst['shape']}.")
+    if has_peer:
+        by_m: dict[int, list[float]] = {}
+        for each in suite["results"]:
+            if each["deep_gemm_ratio"]:
+                by_m.setdefault(each["M"], []).append(each["deep_gemm_ratio"])
+        means = (f"{statistics.geometric_mean(gains):.3f}x at M = {m}" for m, gains in by_m.items())
+        show(f"Against DeepGEMM: {'; '.join(means)}.")
     if suite["weighted"] and len({each["calls"] for each in suite["results"]}) > 1:
         show(f"{suite['weighted']:.3f}x in total time, weighted by calls.")
     for name in suite["wrong"]:
@@ -147,9 +173,9 @@ def _routes(call: Call) -> dict[str, Solution]:
 
 
 def _host_times(place: torch.device) -> list[dict[str, Any]]:
-    x, w = linear.make_inputs(_TINY, place)[:2]
+    x, w = products.make_operands(_TINY, place)[:2]
     results = []
-    for name, solution in _routes(linear.call_for(_TINY, place)).items():
+    for name, solution in _routes(products.call_for(_TINY, place)).items():
         theirs, ours = [], []
         with state.forcing(solution):
             for _ in range(_HOST_ROUNDS):

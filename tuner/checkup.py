@@ -11,14 +11,16 @@ from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call, Plan
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import Declined, Unavailable
+from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch.select import prepare, staleness
-from aiter_gemm.ops.describe import describe
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.rows import Row, Shape
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
 
 from .baseline import plan_product
@@ -36,6 +38,12 @@ PROBLEMS = (
     Problem(16, 512, 4096, "fp8", "fp8", bias=True, scale="tensor"),
     Problem(16, 512, 4096, preshuffled=True),
     Problem(128, 512, 1024, "fp8", "fp8", scale="tensor", preshuffled=True),
+    Problem(40, 256, 512, outdtype="fp32", b_major="mn", batch=3, accumulate=True),
+    Problem(16, 512, 1024, "fp8", "fp8", scale="row"),
+    Problem(16, 512, 1024, "int8", "int8", bias=True, scale="row"),
+    Problem(200, 576, 1024, "fp8", "fp8", scale="1x128/128x128", s_major="mn"),
+    Problem(16, 256, 1024, "fp8", "fp4", scale="1x128/1x32/ue8m0"),
+    Problem(5, 512, 1024, "fp16", "int4", "fp16", scale="none/1x128", op="awq"),
 )
 
 
@@ -48,16 +56,16 @@ def check_backend(backend: Backend, problem: Problem, place: torch.device) -> It
     if place.type == "cuda":
         torch.cuda.set_device(place)
     try:
-        yield _check(backend, linear.make_inputs(Shape(problem), place))
+        yield _check(backend, products.make_operands(Shape(problem), place))
     except Declined as error:
         yield Finding("unavailable" if isinstance(error, Unavailable) else "declined", str(error))
     except Exception as error:
         yield Finding("failed", survivable(error, place))
 
 
-def _check(backend: Backend, inputs: linear.Inputs) -> Finding:
+def _check(backend: Backend, inputs: Operands) -> Finding:
     """The back end's default, and one of the solutions that only a table row would reach."""
-    call = describe(*inputs, None)._replace(has_out=True)
+    call = call_of(inputs)._replace(has_out=True)
     chosen = [prepare(backend, call)]
     for solution in backend.candidates(call)[1:2]:
         with contextlib.suppress(Declined):
@@ -66,17 +74,17 @@ def _check(backend: Backend, inputs: linear.Inputs) -> Finding:
     return next(filter(None, faults), Finding("right"))
 
 
-def _fault(plan: Plan, solution: Solution, call: Call, inputs: linear.Inputs) -> Finding | None:
+def _fault(plan: Plan, solution: Solution, call: Call, inputs: Operands) -> Finding | None:
     outputs = [poisoned(call.shape, call.y.dtype, call.place) for _ in range(2)]
-    first, second = (plan_product(plan, inputs, out) for out in outputs)
-    first(inputs.weights)
-    if (error := linear.reference(inputs).error(outputs[0])) > 1:
+    first, second = (plan_product(plan, inputs._replace(out=out)) for out in outputs)
+    first(inputs.w)
+    if (error := reference(inputs).error(outputs[0])) > 1:
         return Finding("wrong", f"an element is off by {error:.3g} times the error allowed, with {solution}")
     if is_captured := call.place.type == "cuda":
-        graph, _ = captured(lambda: second(inputs.weights), lambda: first(inputs.weights))
+        graph, _ = captured(lambda: second(inputs.w), lambda: first(inputs.w))
         graph.replay()
     else:
-        second(inputs.weights)
+        second(inputs.w)
     if not same_bits(*outputs):
         return Finding("wrong", f"a second run{' in a graph' * is_captured} gave other bits, with {solution}")
     return None

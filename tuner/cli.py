@@ -12,23 +12,34 @@ from typing import Annotated, Any
 import typer
 
 from aiter_gemm.core.device import identify
-from aiter_gemm.core.elements import ANY_FP8, FP8
+from aiter_gemm.core.elements import HALVES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tables.write import shapes_text
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 
 from . import aiter_flags, bench, doctor, machine, shapes, table_tools
-from .options import DeviceName, Files, Inputs, Suites, Tables, dtype_named, load_whole, require_own_kind
+from .options import (
+    DeviceName,
+    Files,
+    Inputs,
+    Major,
+    Suites,
+    Tables,
+    dtype_named,
+    load_whole,
+    recipe_named,
+    require_own_kind,
+)
 from .output import say, show
 from .tune_command import tune_command
 
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 app = typer.Typer(
-    help="Tune, benchmark and inspect the tables behind tgemm.mm.",
+    help="Tune, benchmark and inspect the tables behind the products.",
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -48,7 +59,7 @@ def bench_command(
     device: DeviceName = None,
     json_file: Annotated[Path | None, typer.Option("--json", help="Also write the report to this file.")] = None,
 ) -> None:
-    """Time tgemm.mm against torch. By default: the five benchmark suites on a GPU, or demo on a CPU."""
+    """Time the products against torch. By default: the benchmark suites on a GPU, or demo on a CPU."""
     place = machine.places(device)[0]
     if not inputs and not suites:
         suites = list(shapes.BENCHMARK_SUITES) if place.type == "cuda" else ["demo"]
@@ -82,27 +93,40 @@ def explain_command(
     m: Annotated[int, typer.Argument(min=1, metavar="M")],
     n: Annotated[int, typer.Argument(min=1, metavar="N")],
     k: Annotated[int, typer.Argument(min=1, metavar="K")],
-    dtype: Annotated[str, typer.Option(help="bf16, fp16, fp32, fp8, e4m3fn or e4m3fnuz.")] = "bf16",
-    outdtype: Annotated[str | None, typer.Option(help="Default: the same, or bf16 for fp8.")] = None,
+    dtype: Annotated[str, typer.Option(help="bf16, fp16, fp32, fp8, e4m3fn, e4m3fnuz, int8 or fp4.")] = "bf16",
+    wdtype: Annotated[str | None, typer.Option(help="The weights', if it differs: fp4, or int4 for AWQ.")] = None,
+    outdtype: Annotated[str | None, typer.Option(help="Default: the same, or bf16 for narrower operands.")] = None,
     bias: Annotated[bool, typer.Option("--bias", help="With a bias.")] = False,
     scaled: Annotated[bool, typer.Option("--scaled", help="With scales; implied by fp8.")] = False,
+    recipe: Annotated[
+        str | None, typer.Option(help="Other scales: row, blocks as in 1x128/128x128, or for AWQ none/1x128.")
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="The number of batches.")] = 1,
+    accumulate: Annotated[bool, typer.Option("--accumulate", help="Adding to a matrix.")] = False,
+    amajor: Annotated[Major, typer.Option(help="The dimension along which the input is dense.")] = Major.k,
+    bmajor: Annotated[Major, typer.Option(help="The same for the weights.")] = Major.k,
+    smajor: Annotated[Major, typer.Option(help="The same for the input's block scales.")] = Major.k,
     tf32: Annotated[bool, typer.Option("--tf32", help="With torch's TF32 setting on.")] = False,
     preshuffle: Annotated[bool, typer.Option("--preshuffle", help="With shuffled weights.")] = False,
     tables: Tables = None,
     device: DeviceName = None,
 ) -> None:
-    """Show which kernel tgemm.mm would use for x[M,K] and weights[N,K], and why."""
+    """Show which kernel a product of x[M,K] and weights[N,K] would use, and why."""
     place = machine.places(device)[0]
     operands = dtype_named(dtype, "--dtype")
-    is_fp8 = operands in (*FP8, ANY_FP8)
-    result = dtype_named(outdtype, "--outdtype") if outdtype else "bf16" if is_fp8 else operands
-    scale = "tensor" if scaled or is_fp8 else "none"
-    problem = Problem(m, n, k, operands, operands, result, bias, scale, tf32=tf32 and operands == "fp32")
-    problem = problem._replace(preshuffled=preshuffle).on(identify(place).arch)
-    if reason := linear.unsupported(Shape(problem), place):
+    weights = dtype_named(wdtype, "--wdtype") if wdtype else operands
+    is_narrow = operands not in (*HALVES, "fp32")
+    result = dtype_named(outdtype, "--outdtype") if outdtype else "bf16" if is_narrow else operands
+    scale = "none/1x128" if weights == "int4" else "tensor" if scaled or is_scaled_anyway(operands) else "none"
+    problem = Problem(
+        m, n, k, operands, weights, result, bias, recipe_named(recipe) if recipe else scale, amajor.value, bmajor.value,
+        tf32 and operands == "fp32", "awq" if weights == "int4" else "gemm", batch, accumulate, preshuffle,
+        smajor.value,
+    ).on(identify(place).arch)  # fmt: skip
+    if reason := products.unsupported(Shape(problem), place):
         raise InputError(f"{problem}: {reason}")
     load_whole(tables)
-    choice = state.select(linear.call_for(Shape(problem), place))
+    choice = state.select(products.call_for(Shape(problem), place))
     show(f"{problem} on {identify(place)}\n{choice.explanation()}")
     if choice.row is not None and choice.row.evidence.us and choice.row.evidence.torch_us:
         us, torch_us = choice.row.evidence[:2]

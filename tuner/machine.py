@@ -9,14 +9,15 @@ from pathlib import Path
 import torch
 
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import Declined, InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 from aiter_gemm.testing.timer import rotation_bytes, timer_for
 
-from .baseline import torch_product
+from .baseline import stand_in, torch_side
 
 
 def places(device: str | None) -> list[torch.device]:
@@ -45,7 +46,7 @@ def usable_cores() -> int:
 
 
 def lacks_memory(shape: Shape, place: torch.device) -> str | None:
-    needed = linear.bytes_to_check(shape) + 3 * rotation_bytes(place)
+    needed = products.bytes_to_check(shape) + 3 * rotation_bytes(place)
     if place.type == "cuda":
         torch.cuda.empty_cache()  # The last shape's graphs leave pools behind that nothing else can use.
         free = torch.cuda.mem_get_info(place)[0]
@@ -70,9 +71,10 @@ def _free_host_bytes() -> int:
 
 def floor_microseconds(problem: Problem, place: torch.device) -> float:
     """The time to move the operands at a copy's speed, or to multiply at a large product's, if longer."""
+    dtype = stand_in(problem, identify(place).arch).dtype
     return max(
-        linear.bytes_moved(problem) / _copy_bytes_per_microsecond(place),
-        linear.flops(problem) / _flops_per_microsecond(problem.dtype, problem.tf32, place),
+        products.bytes_moved(problem) / _copy_bytes_per_microsecond(place),
+        products.flops(problem) / _flops_per_microsecond(dtype, problem.tf32, place),
     )
 
 
@@ -80,7 +82,7 @@ def floor_microseconds(problem: Problem, place: torch.device) -> float:
 def _copy_bytes_per_microsecond(place: torch.device) -> float:
     source = torch.rand(rotation_bytes(place) // 2, device=place)
     target = torch.empty_like(source)
-    timer = timer_for(source, 0)
+    timer = timer_for((source,), 0)
     return 2 * source.nbytes / statistics.median(timer.race([timer.load(target.copy_)], 5)[0])
 
 
@@ -89,6 +91,6 @@ def _flops_per_microsecond(dtype: str, tf32: bool, place: torch.device) -> float
     size = 8192 if place.type == "cuda" else 512
     problem = Problem(size, size, size, dtype, dtype, "bf16" if dtype in FP8 else dtype, tf32=tf32)
     shape = Shape(problem._replace(scale="tensor") if dtype in FP8 else problem)
-    inputs = linear.make_inputs(shape, place)
-    timer = timer_for(inputs.weights, linear.flops(problem))
-    return linear.flops(problem) / min(timer.race([timer.load(torch_product(inputs))], 3)[0])
+    inputs = products.make_operands(shape, place)
+    timer = timer_for((inputs.w,), products.flops(problem))
+    return products.flops(problem) / min(timer.race([timer.load(*torch_side(inputs))], 3)[0])

@@ -1,6 +1,7 @@
 """Options that several commands take, and the checks on their values."""
 
 from collections.abc import Sequence
+from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +26,18 @@ Suites = Annotated[
 ]
 Tables = Annotated[list[Path] | None, typer.Option("--table", help="A table to put ahead of the rest. Repeatable.")]
 DeviceName = Annotated[str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: a GPU, if any.")]
+
+
+class Major(Enum):
+    k = "k"
+    mn = "mn"
+
+
+def recipe_named(name: str) -> str:
+    try:
+        return cells.recipe(name)
+    except ValueError as error:
+        raise InputError(f"--recipe is {name!r}; {error}") from None
 
 
 def dtype_named(name: str, option: str) -> str:

@@ -11,7 +11,7 @@ from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables.rows import Row, Shape
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 
 from .machine import usable_cores
 from .search import Running, Skipped, Trial, search
@@ -83,7 +83,7 @@ def tune_shapes(
         while upcoming or waiting or any(worker.task for worker in workers):
             while upcoming and len(waiting) < _SHAPES_AHEAD * len(places):
                 shape = upcoming.popleft()
-                waiting.append(_Task(shape, compilers.request(backends, linear.call_for(shape, places[0]))))
+                waiting.append(_Task(shape, compilers.request(backends, products.call_for(shape, places[0]))))
             compiled = len(compilers.results)
             compilers.advance()
             if len(compilers.results) > compiled:

@@ -9,17 +9,18 @@ import torch
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.torch_ops import may_round_twice
 from aiter_gemm.core.backend import Backend
-from aiter_gemm.core.call import Call
 from aiter_gemm.core.errors import Declined, Unavailable
+from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch.select import by_default
-from aiter_gemm.ops.describe import describe
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Evidence, Row, Shape
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import Product, ratios, rough_timer, timer_for
 
-from .baseline import plan_product, torch_product
+from .baseline import for_timing, plan_product, torch_side
 from .machine import lacks_memory
 
 MIN_GAIN = 1.02
@@ -67,7 +68,7 @@ def search(
         yield Skipped(reason)
         return
     try:
-        with linear.torch_precision(shape.problem):
+        with products.torch_precision(shape.problem):
             yield from _Search(shape, place, backends).run(dict(known))
     except torch.OutOfMemoryError:
         yield Skipped("it cannot fit in memory")
@@ -76,10 +77,12 @@ def search(
 class _Search:
     def __init__(self, shape: Shape, place: torch.device, backends: Sequence[Backend]) -> None:
         self.shape = shape
-        self.inputs = linear.make_inputs(shape, place)
-        self.call = describe(*self.inputs, None)
-        self.expected = linear.reference(self.inputs, shape.problem.tf32)
-        self.timer = timer_for(self.inputs.weights, linear.flops(shape.problem))
+        self.inputs = products.make_operands(shape, place)
+        self.timed = for_timing(self.inputs)
+        self.weights = products.weights_of(self.inputs)
+        self.call = call_of(self.inputs)
+        self.expected = reference(self.inputs, shape.problem.tf32)
+        self.timer = timer_for(self.weights, products.flops(shape.problem))
         self.baseline = by_default(self.call).solution
         self.challengers = [backend for backend in backends if backend.declines(self.call) is None]
         self.backends = {backend.name: backend for backend in (BACKENDS[self.baseline.backend], *self.challengers)}
@@ -98,12 +101,13 @@ class _Search:
         loaded = []
         for solution in entrants:
             yield Running(solution)
-            loaded.append(self.timer.load(self._product(solution, self.call)))
+            loaded.append(self.timer.load(self._product(solution, self.timed)))
         yield Running(None)
         # Where the incumbent is not torch's plain product, the row still says what that product takes.
-        incumbent_is_torch = bool(incumbent) and not (may_round_twice(self.call) or self.shape.problem.preshuffled)
+        is_plain = not (may_round_twice(self.call) or self.shape.problem.is_encoded)
+        incumbent_is_torch = bool(incumbent) and is_plain and self.baseline.backend in ("torch", "scaled_mm")
         if not incumbent_is_torch:
-            loaded.append(self.timer.load(torch_product(self.inputs)))
+            loaded.append(self.timer.load(*torch_side(self.timed)))
         times: list[list[float]] = [[] for _ in loaded]
         for _ in range(_FINAL_ROUNDS // 2):
             for so_far, more in zip(times, self.timer.race(loaded, 2), strict=True):
@@ -139,10 +143,10 @@ class _Search:
             passed += trials[solution].verdict == "ok"
 
     def _screen(self, candidates: Sequence[Solution], trials: dict[Solution, Trial]) -> Iterator[Running | Trial]:
-        measure, best = rough_timer(self.inputs.weights), float("inf")
+        measure, best = rough_timer(self.weights), float("inf")
 
         def roughly(solution: Solution) -> Trial:
-            return Trial(solution, "screened", us=measure(self._product(solution, self.call), best))
+            return Trial(solution, "screened", us=measure(self._product(solution, self.timed), best))
 
         for solution in candidates:
             yield from self._attempt(solution, roughly, trials)
@@ -162,22 +166,25 @@ class _Search:
             trials[solution] = Trial(solution, "failed", survivable(error, self.call.place))
         yield trials[solution]
 
-    def _product(self, solution: Solution, call: Call, out: torch.Tensor | None = None) -> Product:
-        return plan_product(self.backends[solution.backend].prepare(call, solution), self.inputs, out)
+    def _product(self, solution: Solution, operands: Operands) -> Product:
+        call = self.call._replace(has_out=operands.out is not None)
+        return plan_product(self.backends[solution.backend].prepare(call, solution), operands)
 
     def _check_and_time(self, solution: Solution) -> Trial:
-        call, weights = self.call, self.inputs.weights
+        call, inputs, weights = self.call, self.inputs, self.weights
         # Memory that torch hands out may still hold the last candidate's right answer.
-        out = poisoned(call.shape, call.y.dtype, call.place)
-        self._product(solution, call._replace(has_out=True), out)(weights)
-        product = self._product(solution, call)
-        result = product(weights)
-        err = max(self.expected.error(out), self.expected.error(result))
+        written = [inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))]
+        written += [for_timing(inputs)] if call.addend else []
+        product = self._product(solution, inputs)
+        result = product(*weights)
+        for each in written:
+            self._product(solution, each)(*weights)
+        err = max(self.expected.error(each) for each in (result, *(each.out for each in written)))
         if err > 1:
             return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
-        if not same_bits(result, product(weights)):
+        if not same_bits(result, product(*weights)):
             return Trial(solution, "wrong", "two runs gave different bits", err=err)
-        us = statistics.median(self.timer.race([self.timer.load(product)], _ROUNDS)[0])
+        us = statistics.median(self.timer.race([self.timer.load(self._product(solution, self.timed))], _ROUNDS)[0])
         return Trial(solution, "ok", us=us, err=err)
 
     def _judge(
@@ -197,8 +204,8 @@ class _Search:
             us=round(us, 2),
             torch_us=round(torch_us, 2),
             err=round(trials[winner].err or 0.0, 2),
-            tflops=round(linear.flops(problem) / us / 1e6, 2),
-            bw=round(linear.bytes_moved(problem) / us / 1e3, 1),
+            tflops=round(products.flops(problem) / us / 1e6, 2),
+            bw=round(products.bytes_moved(problem) / us / 1e3, 1),
         )
         version = self.backends[winner.backend].version(self.call.place)
         return Row(device, problem, winner, version, evidence, self.shape.lda, self.shape.ldb)

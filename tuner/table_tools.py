@@ -15,7 +15,7 @@ from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.tables.write import merge, table_text, update_table
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 
 from .output import require_writable, say, show
 
@@ -61,8 +61,8 @@ def fault_of(row: Row, place: torch.device) -> str | None:
     try:
         if reason := staleness(row, place if applies else None):
             raise Stale(reason)
-        if applies and not linear.unsupported(shape, place):
-            prepare(BACKENDS[row.solution.backend], linear.call_for(shape, place), row.solution)
+        if applies and not products.unsupported(shape, place):
+            prepare(BACKENDS[row.solution.backend], products.call_for(shape, place), row.solution)
     except Declined as error:
         return f"{'stale' if isinstance(error, Stale) else 'declined'}: {error}"
     return None

@@ -19,7 +19,7 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.cells import as_text
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
-from aiter_gemm.testing import linear
+from aiter_gemm.testing import products
 
 from . import output
 from .output import say, show
@@ -102,9 +102,9 @@ def _tunable(shapes: Sequence[Shape], place: torch.device, backends: Sequence[Ba
     skipped: dict[str, list[Shape]] = {}
     refusals: dict[str, list[str | None]] = {backend.name: [] for backend in backends}
     for shape in shapes:
-        reason = linear.unsupported(shape, place)
+        reason = products.unsupported(shape, place)
         if reason is None:
-            call = linear.call_for(shape, place)
+            call = products.call_for(shape, place)
             reasons = {backend.name: backend.declines(call) for backend in backends}
             # A row for torch would claim that it had won, and keep the shape from being tuned later.
             reason = "; ".join(map(str, reasons.values())) if all(reasons.values()) else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..core.call import Call, Plan
+from ..core.call import Call, Operand, Plan
 from ..core.elements import FP8, NAMES
 from ..core.scratch import Pool, scratch_on
 from ..core.torch_internals import current_device, current_stream, empty_on_gpu
@@ -15,28 +15,28 @@ from ..core.torch_internals import current_device, current_stream, empty_on_gpu
 def launching_plan(
     pool: Pool, call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0
 ) -> Plan:
-    """A plan around `launch(stream, x, w, y, bias, scale_a, scale_b, scale_c, workspace, counters)`."""
+    """A plan around `launch(stream, x, w, y, added, scale_a, scale_b, scale_c, workspace, counters, extra)`."""
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     borrow = scratch_on(call.place, pool).borrow
 
-    def plan(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
         if current_device() != index:
             with torch.cuda.device(index):
-                return plan(x, w, bias, a, b, c, out)
+                return plan(x, w, added, a, b, c, out, extra)
         y = empty_on_gpu(shape, strides, dtype) if out is None else out
         stream = current_stream(index)
-        scratch = borrow(stream, workspace_bytes, counters) if workspace_bytes else (None, None)
-        launch(stream, x, w, y, bias, a, b, c, *scratch)
+        workspace, counts = borrow(stream, workspace_bytes, counters) if workspace_bytes else (None, None)
+        launch(stream, x, w, y, added, a, b, c, workspace, counts, extra)
         return y
 
-    def interpreted(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+    def interpreted(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
         y = x.new_empty(shape, dtype=dtype) if out is None else out
         scratch = (
             x.new_empty(workspace_bytes // 4, dtype=torch.float32),
             x.new_zeros(counters, dtype=torch.int32),
         )
-        launch(0, x, w, y, bias, a, b, c, *(scratch if workspace_bytes else (None, None)))
+        launch(0, x, w, y, added, a, b, c, *(scratch if workspace_bytes else (None, None)), extra)
         return y
 
     return plan if call.device.is_gpu else interpreted
@@ -48,7 +48,7 @@ def matrix_plan(call: Call, product: Callable[..., torch.Tensor]) -> Plan:
     shape = call.shape
     is_matrix = len(shape) == 2
 
-    def plan(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any, out: Any) -> torch.Tensor:
+    def plan(x: Any, w: Any, bias: Any, a: Any, b: Any, c: Any, out: Any, extra: None = None) -> torch.Tensor:
         y = product(x if is_matrix else x.view(m, k), w, bias, a, b, c)
         if not is_matrix:
             # Autograd restricts in-place changes to a view, and the other routes do not return one.
@@ -58,13 +58,25 @@ def matrix_plan(call: Call, product: Callable[..., torch.Tensor]) -> Plan:
     return plan
 
 
-def finish(sums: torch.Tensor, bias: Any, scale_a: Any, scale_b: Any, scale_c: Any, dtype: torch.dtype) -> torch.Tensor:
-    """From unrounded sums, which this overwrites, to the result."""
-    scales = [scale.view(()) for scale in (scale_a, scale_b) if scale is not None]
+def as_described(tensor: torch.Tensor, call: Call, matrix: Operand, rows: int, columns: int) -> torch.Tensor:
+    """A tensor of any shape as the matrix, or the batch of matrices, that the call takes it for."""
+    if call.problem.batch == 1:
+        return tensor.as_strided((rows, columns), matrix.strides)
+    return tensor.as_strided((call.problem.batch, rows, columns), (matrix.batch_stride, *matrix.strides))
+
+
+def finish(
+    sums: torch.Tensor, added: Any, scale_a: Any, scale_b: Any, scale_c: Any, dtype: torch.dtype, factors: Any = None
+) -> torch.Tensor:
+    """From unrounded sums, which this overwrites, to the result. Row scales come in shapes that broadcast."""
+    alpha, beta = factors or (1, 1)
+    scales = [scale.view(()) if scale.numel() == 1 else scale for scale in (scale_a, scale_b) if scale is not None]
     if scales:
         sums *= scales[0] * scales[1] if len(scales) == 2 else scales[0]
-    if bias is not None:
-        sums += bias
+    if alpha != 1:
+        sums *= alpha
+    if added is not None:
+        sums.add_(added, alpha=beta)
     if scale_c is not None:
         sums *= scale_c.view(())
     if NAMES[dtype] in FP8:

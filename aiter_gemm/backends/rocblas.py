@@ -1,4 +1,4 @@
-"""rocBLAS's `gemm_ex`, by solution index. It has no bias, scales or fp8, so calls with those are declined."""
+"""rocBLAS's `gemm_ex`, by solution index. It has no bias, scales, batches or fp8, so calls with those are declined."""
 
 import ctypes
 import functools
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ..core import libraries
-from ..core.call import Call
+from ..core.call import ADDEND, FACTORS, Call
 from ..core.device import identify
 from ..core.errors import Declined, Unavailable
 from ..core.problem import Solution
 from .vendor.backend import Launcher
-from .vendor.binding import ALPHA, BETA, LOCK, UNFOLLOWED, Binding
+from .vendor.binding import LOCK, UNFOLLOWED, Binding, factors_of, is_transposed
 from .vendor.handles import Handles
 from .vendor.rocm import RocmBackend
 
@@ -76,7 +76,7 @@ class RocBlas(RocmBackend[Library]):
             return f"rocblas does not take {problem.dtype} to {problem.outdtype}"
         if call.bias or any(call.scales):
             return "rocblas has no bias or scales, and applying them afterwards would round twice"
-        return "rocblas does not read shuffled weights" if problem.preshuffled else None
+        return call.beyond(self.name, ADDEND, FACTORS)
 
     def listed(self, call: Call) -> list[Solution]:
         return [Solution.of(self.name, solidx=index) for index in sorted(self._indices(call))]
@@ -101,12 +101,13 @@ class RocBlas(RocmBackend[Library]):
         arguments = _arguments(call)
 
         def launch(stream: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *others: Any) -> None:
+            addresses = (each.data_ptr() for each in (w, x, others[0] if call.addend else y, y))
             with LOCK:
                 handle = handles.on(stream)
                 status = (
                     set_stream(handle, stream)
                     or set_workspace(handle, others[4].data_ptr(), capacity)
-                    or gemm(handle, *arguments(w.data_ptr(), x.data_ptr(), y.data_ptr()), algorithm, index, 0)
+                    or gemm(handle, *arguments(*addresses, others[6]), algorithm, index, 0)
                 )
             if status:
                 raise RuntimeError(f"rocblas_gemm_ex failed with status {status}")
@@ -118,7 +119,7 @@ class RocBlas(RocmBackend[Library]):
         library = self.library
         count = c_int()
         with LOCK:
-            product = library.handles(call.place).first, *_arguments(call)(UNFOLLOWED, UNFOLLOWED, UNFOLLOWED)
+            product = library.handles(call.place).first, *_arguments(call)(*[UNFOLLOWED] * 4, None)
             library.check("gemm_ex_get_solutions", *product, _BY_INDEX, 0, None, byref(count))
             indices = (c_int * count.value)()
             library.check("gemm_ex_get_solutions", *product, _BY_INDEX, 0, indices, byref(count))
@@ -126,11 +127,16 @@ class RocBlas(RocmBackend[Library]):
 
 
 def _arguments(call: Call) -> Any:
-    """From the three addresses to a product's arguments, between the handle and the algorithm."""
+    """From the four addresses and any factors to a product's arguments, between the handle and the algorithm."""
     m, n, k = call.problem[:3]
-    a, b, d = ((TYPES[matrix.dtype], matrix.strides[0]) for matrix, _, _ in call.matrices)
-    compute = TYPES[torch.float32]
-    return lambda w, x, y: (OP_T, OP_N, n, m, k, ALPHA, w, *a, x, *b, BETA, y, *d, y, *d, compute)
+    a, b, d, *c = ((TYPES[matrix.dtype], matrix.strides[0]) for matrix, _, _ in call.stored_matrices)
+    operations = [OP_T if transposed else OP_N for transposed in is_transposed(call)]
+
+    def arguments(w: int, x: int, addend: int, y: int, factors: Any) -> tuple[Any, ...]:
+        alpha, beta = factors_of(call, factors)
+        return *operations, n, m, k, alpha, w, *a, x, *b, beta, addend, *(c or [d])[0], y, *d, TYPES[torch.float32]
+
+    return arguments
 
 
 @functools.cache

@@ -12,9 +12,20 @@ TORCH_TYPES: dict[str, torch.dtype] = {
 NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in TORCH_TYPES.items()}
 FP8 = ("e4m3fn", "e4m3fnuz")
 HALVES = ("bf16", "fp16")
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# Operands may also be integers, or 4-bit values packed into integers.
+STORED_TYPES = {**TORCH_TYPES, "int8": torch.int8, "fp4": torch.int8, "int4": torch.int32}
 
 # In a shape list, "whichever fp8 format the device has".
 ANY_FP8 = "fp8"
+
+
+def bits_of(name: str) -> int:
+    return 4 if name in ("fp4", "int4") else 8 * STORED_TYPES[name].itemsize
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
 
 
 def native_fp8(arch: str) -> str:

@@ -1,8 +1,25 @@
 """The two halves of a table row: what is asked, and how to compute it."""
 
+import functools
 from typing import NamedTuple
 
-from .elements import ANY_FP8, is_scaled_anyway, native_fp8
+from .elements import ANY_FP8, FP8, is_scaled_anyway, native_fp8
+
+
+class Blocks(NamedTuple):
+    """How many rows, and how many elements of K, share a scale in A and in B."""
+
+    a_rows: int
+    a_depth: int
+    b_rows: int
+    b_depth: int
+
+
+@functools.cache
+def blocks_of(recipe: str) -> Blocks | None:
+    """From a recipe that scales both operands in blocks, such as "1x128/128x128"."""
+    sizes = [size for side in recipe.split("/")[:2] for size in side.split("x")]
+    return Blocks(*map(int, sizes)) if len(sizes) == 4 else None
 
 
 class Problem(NamedTuple):
@@ -15,7 +32,7 @@ class Problem(NamedTuple):
     wdtype: str = "bf16"
     outdtype: str = "bf16"
     bias: bool = False
-    scale: str = "none"  # "none", "tensor", or a recipe. fp8 operands always count as scaled.
+    scale: str = "none"  # "none", "tensor", "row", or blocks. fp8 operands always count as scaled.
     a_major: str = "k"  # "k" or "mn": the dimension along which elements are adjacent
     b_major: str = "k"
     tf32: bool = False
@@ -23,6 +40,22 @@ class Problem(NamedTuple):
     batch: int = 1  # batches or groups
     accumulate: bool = False
     preshuffled: bool = False
+    s_major: str = "k"  # of A's block scales
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return blocks_of(self.scale)
+
+    @property
+    def group_size(self) -> int:
+        """Of AWQ weights, whose recipe is such as "none/1x128"."""
+        return int(self.scale.rpartition("x")[2])
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether torch would in general need a decoded copy of the weights."""
+        is_row_scaled_fp8 = self.scale == "row" and self.dtype in FP8
+        return self.preshuffled or is_row_scaled_fp8 or self.dtype == "int8" or "/" in self.scale
 
     def on(self, arch: str) -> "Problem":
         """This problem with the portable name `fp8` replaced by the architecture's own format."""
@@ -41,6 +74,7 @@ class Problem(NamedTuple):
             self.bias and "bias",
             self.scale != "none" and not scaled_anyway and f"scale={self.scale}",
             (self.a_major, self.b_major) != ("k", "k") and f"majors={self.a_major},{self.b_major}",
+            self.s_major != "k" and f"smajor={self.s_major}",
             self.tf32 and "tf32",
             self.accumulate and "accumulate",
             self.preshuffled and "preshuffled",

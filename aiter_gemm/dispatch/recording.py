@@ -131,7 +131,9 @@ def counting(plan: Plan, call: Call) -> Plan:
         matrix.strides[major == "mn"] if matrix.strides[major != "mn"] == 1 else 0
         for matrix, major in ((call.x, problem.a_major), (call.w, problem.b_major))
     )
-    shape = Shape.laid_out(problem, *strides)
+    lda, ldb = strides
+    # The strides of 4-bit values count the integers that hold them.
+    shape = Shape.laid_out(problem, lda * (problem.dtype != "fp4"), ldb * (problem.wdtype not in ("fp4", "int4")))
 
     def counted(*arguments: Any) -> torch.Tensor:
         for recorder in tuple(active):

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 
 from ..backends import BACKENDS
+from ..backends.torch_ops import is_native, may_round_twice
 from ..core.backend import Backend
-from ..core.call import Call, Plan
+from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.errors import Declined, NotDuringCapture, Stale, Unavailable
 from ..core.problem import Solution
 from ..tables.aiter import is_aiter_only
@@ -89,10 +90,22 @@ def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> t
     return backend.prepare(call, solution), solution
 
 
+def _default_order(call: Call) -> tuple[str, ...]:
+    """The back ends to try before torch, which comes first wherever one of its own products serves the call."""
+    problem, device = call.problem, call.device
+    if not device.is_gpu or (problem.op == "awq" and problem.m > NO_COPY_UP_TO_M):
+        return ()
+    if problem.is_encoded:
+        return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
+    is_general = bool(call.features) or (may_round_twice(call) and not call.bias)
+    if device.is_nvidia and is_general and problem.scale == "none" and not is_native(call):
+        return "cublaslt", "triton"
+    return ("scaled_mm",)
+
+
 def by_default(call: Call) -> Choice:
-    """torch's own product, unless the weights are shuffled: torch would have to copy those on every call."""
     misses: list[Miss] = []
-    for name in ("hipblaslt", "triton") if call.problem.preshuffled and call.device.is_gpu else ("scaled_mm",):
+    for name in _default_order(call):
         try:
             return Choice(*prepare(BACKENDS[name], call), "default", None, misses)
         except Declined as error:
@@ -103,7 +116,7 @@ def by_default(call: Call) -> Choice:
 
 def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -> Choice:
     """Compiles what it must, but launches nothing and reports nothing."""
-    if not all(call.problem[:3]):
+    if 0 in call.shape or not call.problem.k:
         plan, solution = prepare(BACKENDS["torch"], call)
         return Choice(plan, solution, "default", None, [])
     misses: list[Miss] = []

@@ -1,4 +1,4 @@
-"""Device code that the product kernels share: the loop over K, and the step from sums to output."""
+"""Device code that the product kernels share: finding a tile, and the loop over K."""
 
 import triton
 import triton.language as tl
@@ -22,20 +22,56 @@ def grouped_by_chiplet(block: tl.tensor, blocks: tl.tensor, XCDS: tl.constexpr) 
 
 
 @triton.jit
+def grouped_tile(tile: tl.tensor, m_tiles: tl.tensor, n_tiles: tl.tensor, group_m: tl.tensor) -> tl.tuple:
+    """A tile's row and column. `group_m` rows of tiles are walked together, to share the cache."""
+    group_start = tile // (group_m * n_tiles) * group_m
+    height = min(group_m, m_tiles - group_start)
+    within = tile % (group_m * n_tiles)
+    return group_start + within % height, within // height
+
+
+@triton.jit
+def enter_batch(
+    tile: tl.tensor, tiles: tl.tensor, x: tl.tensor, w: tl.tensor, strides: tl.tuple
+) -> tl.tuple:  # fmt: skip
+    """The batch of a tile, its number among that batch's `tiles`, and that batch's operands."""
+    batch = 0
+    if strides.x_batch is not None:
+        batch = (tile // tiles).to(tl.int64)  # type: ignore[assignment]
+        tile %= tiles
+        x += batch * strides.x_batch
+        w += batch * strides.w_batch
+    return batch, tile, x, w
+
+
+@triton.jit
+def zero_sums(operand: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    return tl.zeros(SHAPE, tl.int32 if operand.is_int8() else tl.float32)
+
+
+@triton.jit
 def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers, mask=rows_inside if EVEN_K else rows_inside & k_inside, other=0.0)
+    return tl.load(
+        pointers,
+        mask=rows_inside if EVEN_K else rows_inside & k_inside,
+        other=0 if pointers.dtype.element_ty.is_int() else 0.0,
+    )
 
 
 @triton.jit
 def multiply_add(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, DEPTH: tl.constexpr, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    if PRECISION == "interpreter":
+    if a.dtype.is_int8():
+        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
+    elif PRECISION == "interpreter":
         # The interpreter multiplies bf16 as if its bits were integers.
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     elif a.dtype.is_fp8():
         # Hopper's fp8 units keep about 14 bits, so their sums move to fp32 every 128 elements.
-        if DEPTH <= 128:
+        if sums is None:
+            sums = tl.dot(a, b)
+        elif DEPTH <= 128:
             sums += tl.dot(a, b)
         else:
             sums = tl.dot(a, b, sums, max_num_imprecise_acc=128)
@@ -52,8 +88,8 @@ def sum_tile(
     BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr, TMA: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32, over a range of steps of `BLOCK_K`."""
-    sums = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
+    """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32 or int32, over a range of steps of `BLOCK_K`."""
+    sums = zero_sums(a.dtype if TMA else a.dtype.element_ty, (BLOCK_A, BLOCK_B))
     if TMA:
         for step in range(first_step, end_step):
             a_tile = a.load([a_start, step * BLOCK_K])
@@ -73,27 +109,3 @@ def sum_tile(
             a += BLOCK_K * tl.cast(stride_a_k, tl.int64)
             b += BLOCK_K * tl.cast(stride_b_k, tl.int64)
     return sums
-
-
-@triton.jit
-def load_scale(scale: tl.tensor) -> tl.tensor:
-    """Kernels call this before their loop, which then hides the load's latency."""
-    return tl.load(scale) if scale is not None else 1.0
-
-
-@triton.jit
-def store_result(
-    sums: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
-    y: tl.tensor, stride_y_m: tl.tensor, stride_y_n: tl.tensor, bias: tl.tensor, stride_bias: tl.tensor,
-    factor_ab: tl.tensor, factor_c: tl.tensor, LIMIT: tl.constexpr,
-) -> None:  # fmt: skip
-    """Scales, adds the bias, and rounds once. `m` and `n` are indices that broadcast to the tile."""
-    result = sums * factor_ab
-    if bias is not None:
-        result += tl.load(bias + n.to(tl.int64) * stride_bias, mask=n < N, other=0.0).to(tl.float32)
-    result *= factor_c
-    if LIMIT is not None:
-        # Comparisons are false for NaN, which therefore passes through.
-        result = tl.where(result > LIMIT, LIMIT, tl.where(result < -LIMIT, -LIMIT, result))
-    y += m.to(tl.int64) * stride_y_m + n.to(tl.int64) * stride_y_n
-    tl.store(y, result.to(y.dtype.element_ty), mask=(m < M) & (n < N))

@@ -9,8 +9,11 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import load_k, load_scale, store_result, wait_for_inputs
-from .launch import AMD_PARAMETERS, Launch, product_launch
+from .blocks import load_block_scales
+from .common import enter_batch, load_k, wait_for_inputs, zero_sums
+from .launch import Launch
+from .product import AMD_PARAMETERS, must_decode, product_launch, tile_count
+from .result import load_factor, store_result
 from .shuffled import shuffled_offsets
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
@@ -39,43 +42,51 @@ def _prefetch_rows(
 
 @triton.jit(do_not_specialize=["M"])
 def _gemv(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
-    scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor,
-    stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
-    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
+    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, RUN: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
-    rows = tl.program_id(0) % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    n_start = tl.program_id(0) // m_tiles * BLOCK_N
+    batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
+    rows = tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
+    n_start = tile // m_tiles * BLOCK_N
     columns = n_start + tl.arange(0, BLOCK_N)
     if PDL:
-        _prefetch_rows(w, n_start, N, stride_w_n, K, BLOCK_N)
+        _prefetch_rows(w, n_start, N, strides.w_n, K, BLOCK_N)
     # Axes: runs of K, rows, columns, and the elements of a run. A run is one wide load of one thread.
     m = rows[None, :, None, None]
     n = columns[None, None, :, None]
-    k = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN + tl.arange(0, RUN)[None, None, None, :]
-    x += m.to(tl.int64) * stride_x_m + k.to(tl.int64) * stride_x_k
+    runs = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN
+    k = runs + tl.arange(0, RUN)[None, None, None, :]
+    x += m.to(tl.int64) * strides.x_m + k.to(tl.int64) * strides.x_k
     if SHUFFLE is not None:
         w += shuffled_offsets(n, k, K, RUN)
     else:
-        w += n.to(tl.int64) * stride_w_n + k.to(tl.int64) * stride_w_k
+        w += n.to(tl.int64) * strides.w_n + k.to(tl.int64) * strides.w_k
 
     wait_for_inputs(PDL)
-    factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
-    sums = tl.zeros((BLOCK_K // RUN, BLOCK_M, BLOCK_N), tl.float32)
+    factor_a = load_factor(scale_a, rows[:, None], M, strides.a_m, A_SCALING)
+    factor_b = load_factor(scale_b, columns[None, :], N, strides.b_n, B_SCALING)
+    factor_c = load_factor(scale_c, 0, 1, None, None)
+    sums = zero_sums(w.dtype.element_ty, (BLOCK_K // RUN, BLOCK_M, BLOCK_N))
     for start in range(0, K, BLOCK_K):
         w_tile = load_k(w, n < N, k < K - start, EVEN_K)
         x_tile = load_k(x, m < M, k < K - start, EVEN_K)
-        sums += tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3)
-        x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
-        w += BLOCK_K * tl.cast(stride_w_k if SHUFFLE is None else 16, tl.int64)
+        if A_SCALING is not None:
+            scales = load_block_scales(scale_a, m, M, strides.a_m, start + runs, K, strides.a_k, A_SCALING)
+            scales *= load_block_scales(scale_b, n, N, strides.b_n, start + runs, K, strides.b_k, B_SCALING)
+            sums += tl.sum(tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3, keep_dims=True) * scales, 3)
+        else:
+            sums += tl.sum(w_tile.to(sums.dtype) * x_tile.to(sums.dtype), 3)
+        x += BLOCK_K * tl.cast(strides.x_k, tl.int64)
+        w += BLOCK_K * tl.cast(strides.w_k if SHUFFLE is None else 16, tl.int64)
     store_result(
-        tl.sum(sums, 0), rows[:, None], columns[None, :], M, N, y, stride_y_m, stride_y_n,
-        bias, stride_bias, factor_a * factor_b, factor_c, LIMIT,
+        tl.sum(sums, 0), batch, rows[:, None], columns[None, :], M, N, y, added, extra, strides,
+        factor_a * factor_b, factor_c, LIMIT,
     )  # fmt: skip
 
 
@@ -85,9 +96,11 @@ def describe(
 ) -> Launch:  # fmt: skip
     if pdl and (call.w.strides[1] != 1 or call.problem.preshuffled):
         raise Declined("pdl needs row-major weights")
+    if must_decode(call):
+        raise Declined("gemv reads only values that the device can convert")
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
-    tiles = triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)
+    tiles = tile_count(call, block_m, block_n)
     return product_launch(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0, amd,
         constants={"RUN": 16 // call.x.dtype.itemsize},

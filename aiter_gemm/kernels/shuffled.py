@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import load_k, multiply_add
+from .common import load_k, multiply_add, zero_sums
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def sum_shuffled_tile(
     k_start = tl.cast(first_step * BLOCK_K, tl.int64)
     w += 16 * k_start
     x += m.to(tl.int64) * stride_x_m + (k_start + x_k) * stride_x_k
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    sums = zero_sums(w.dtype.element_ty, (BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * BLOCK_K
         tile = load_k(w, n < N, w_k < left, EVEN_K)

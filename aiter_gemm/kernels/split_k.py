@@ -1,8 +1,7 @@
 """`y = x @ w.T` for small M, where reading the weights is nearly all of the work.
 
 The weights are the tall operand of the matrix instruction, so a narrow M wastes little. K is cut into `split`
-parts to give every compute unit a block. Each block stores its fp32 partial sums, and the last of a tile's
-blocks to arrive adds them in the order of K. No block waits for another, and the bits do not depend on timing.
+parts to give every compute unit a block; see `parts`.
 """
 
 import triton
@@ -10,8 +9,12 @@ import triton.language as tl
 
 from ..core.call import Call
 from ..core.errors import Declined
-from .common import grouped_by_chiplet, load_k, load_scale, multiply_add, store_result, sum_tile, wait_for_inputs
-from .launch import AMD_PARAMETERS, Launch, product_launch
+from .blocks import sum_scaled_tile
+from .common import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, wait_for_inputs, zero_sums
+from .launch import Launch
+from .parts import add_parts, hand_in, part_constants, part_offsets
+from .product import AMD_PARAMETERS, product_launch, tile_count
+from .result import load_factor, store_result
 from .shuffled import sum_shuffled_tile
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
@@ -45,7 +48,7 @@ def _sum_tile_by_warps(
     x_k = slices + tl.arange(0, DEPTH)[None, :, None]
     w += n.to(tl.int64) * stride_w_n + (first_step * BLOCK_K + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * BLOCK_K + x_k).to(tl.int64) * stride_x_k
-    sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    sums = zero_sums(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * BLOCK_K
         w_tile = load_k(w, n < N, w_k < left, EVEN_K)
@@ -56,33 +59,15 @@ def _sum_tile_by_warps(
     return tl.sum(sums, 0)
 
 
-@triton.jit
-def _add_parts(
-    partials: tl.tensor, split: tl.tensor, inside: tl.tensor, SIZE: tl.constexpr, GATHER: tl.constexpr
-) -> tl.tensor:
-    sums = tl.zeros(partials.shape, tl.float32)
-    for first in range(0, split, GATHER):
-        # Loaded last to first and added first to last, so that the loads are all in flight together.
-        # Otherwise the assembler saves registers by waiting for each load before it issues the next.
-        parts = ()
-        for offset in tl.static_range(GATHER - 1, -1, -1):
-            wanted = inside & (first + offset < split)
-            parts += (tl.load(partials + (first + offset) * SIZE, wanted, 0.0, volatile=True),)  # type: ignore[assignment]
-        for position in tl.static_range(GATHER - 1, -1, -1):
-            sums += parts[position]  # type: ignore[misc]
-    return sums
-
-
 @triton.jit(do_not_specialize=["M", "split"])
 def _split_k(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, bias: tl.tensor,
-    scale_a: tl.tensor, scale_b: tl.tensor, scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor,
-    stride_x_m: tl.tensor, stride_x_k: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
-    stride_y_m: tl.tensor, stride_y_n: tl.tensor, stride_bias: tl.tensor, split: tl.tensor,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
+    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
     LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
     m_tiles = tl.cdiv(M, BLOCK_M)
@@ -91,84 +76,70 @@ def _split_k(
         tiles = tl.num_programs(0)
         block = grouped_by_chiplet(part * tiles + tile, tiles * split, XCDS)
         tile, part = block % tiles, block // tiles
-    m_tile = tile % m_tiles
-    n_tile = tile // m_tiles
-    m_start = m_tile * BLOCK_M
-    if TMA:
-        # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
-        m_start = max(min(m_start, M - BLOCK_M), 0)
-    n_start = n_tile * BLOCK_N
+    batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
+    own_start = within % m_tiles * BLOCK_M
+    # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
+    m_start = max(min(own_start, M - BLOCK_M), 0) if TMA else own_start
+    n_start = within // m_tiles * BLOCK_N
+    n = n_start + tl.arange(0, BLOCK_N)[:, None]
+    m = m_start + tl.arange(0, BLOCK_M)[None, :]
     steps = tl.cdiv(K, BLOCK_K)
     first_step = steps * part // split
     end_step = steps * (part + 1) // split
 
     wait_for_inputs(PDL)
-    factor_a, factor_b, factor_c = load_scale(scale_a), load_scale(scale_b), load_scale(scale_c)
-    if SHUFFLE is not None:
+    factor_a = load_factor(scale_a, m, M, strides.a_m, A_SCALING)
+    factor_b = load_factor(scale_b, n, N, strides.b_n, B_SCALING)
+    factor_c = load_factor(scale_c, 0, 1, None, None)
+    if A_SCALING is not None:
+        sums = sum_scaled_tile(
+            (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k),
+            (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k),
+            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, B_SCALING, A_SCALING, PRECISION,
+        )  # fmt: skip
+    elif SHUFFLE is not None:
         sums = sum_shuffled_tile(
-            w, n_start, N, x, m_start, M, stride_x_m, stride_x_k,
+            w, n_start, N, x, m_start, M, strides.x_m, strides.x_k,
             K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SHUFFLE, PRECISION,
         )  # fmt: skip
     elif SLICES > 1:
         sums = _sum_tile_by_warps(
-            w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
+            w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
             K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION,
         )  # fmt: skip
     else:
         sums = sum_tile(
-            w, n_start, N, stride_w_n, stride_w_k, x, m_start, M, stride_x_m, stride_x_k,
+            w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
             K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION,
         )  # fmt: skip
 
-    n = n_start + tl.arange(0, BLOCK_N)[:, None]
-    m = m_start + tl.arange(0, BLOCK_M)[None, :]
+    if TMA and strides.added_m is not None:
+        m = tl.where(m < own_start, M, m)  # The addend may be the result itself, so no row may be written twice.
     is_last = True
     if partials is not None:
-        SIZE: tl.constexpr = BLOCK_M * BLOCK_N
-        partials += tile * split * SIZE
-        partials += tl.arange(0, BLOCK_N)[:, None] + tl.arange(0, BLOCK_M)[None, :] * BLOCK_N
-        tl.store(partials + part * SIZE, sums, mask=m < M)
-        # One thread makes the atomic, and its release must cover the stores of all the others.
-        if DRAIN_STORES is not None:
-            tl.inline_asm_elementwise(DRAIN_STORES, "=v,~{memory}", [], tl.int32, is_pure=False, pack=1)
-        tl.debug_barrier()
-        counter = counters + tile
-        is_last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == split - 1
+        places = partials + part_offsets(BLOCK_N, BLOCK_M)
+        is_last = hand_in(sums, places, counters, tile, part, split, m < M, DRAIN_STORES)
     if is_last:
         if partials is not None:
-            sums = _add_parts(partials, split, m < M, SIZE, GATHER)
-            tl.store(counter, 0)
-        store_result(
-            sums, m, n, M, N, y, stride_y_m, stride_y_n, bias, stride_bias, factor_a * factor_b, factor_c, LIMIT
-        )  # fmt: skip
-
-
-def _drain_stores(arch: str) -> str | None:
-    """The instruction that waits for a wave's stores. On AMD a barrier alone does not."""
-    if arch.startswith("gfx9"):
-        return "s_waitcnt vmcnt(0)"
-    if arch.startswith(("gfx10", "gfx11")):
-        return "s_waitcnt_vscnt null, 0"
-    return "s_wait_storecnt 0" if arch.startswith("gfx") else None
+            sums = add_parts(tl.zeros_like(sums), places, counters, tile, split, m < M, GATHER)
+        store_result(sums, batch, m, n, M, N, y, added, extra, strides, factor_a * factor_b, factor_c, LIMIT)
 
 
 def describe(
     call: Call, *, block_m: int = 16, block_n: int = 64, block_k: int = 128, split: int = 1,
     warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
-    m, n, k = call.problem[:3]
+    problem = call.problem
     slices = warps if warp_k else 1
-    if block_k < 32 * slices or (warp_k and (tma or call.problem.preshuffled)):
-        raise Declined("warp_k needs 32 elements of K for each warp, plain weights, and no tma")
-    if call.problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
+    if block_k < 32 * slices or (warp_k and (tma or problem.preshuffled or problem.blocks)):
+        raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, and no tma")
+    if problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
-    tiles = triton.cdiv(m, block_m) * triton.cdiv(n, block_n)
-    split = min(split, triton.cdiv(k, block_k))
-    registers_per_part = triton.cdiv(block_m * block_n, call.device.lanes * warps)
-    gather = max(1, min(triton.next_power_of_2(split), 128 // registers_per_part, 16))
+    tiles = tile_count(call, block_m, block_n)
+    split = min(split, triton.cdiv(problem.k, block_k))
     return product_launch(
         _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
         sizes={"split": split},
-        constants={"SLICES": slices, "GATHER": gather, "DRAIN_STORES": _drain_stores(call.device.arch)},
+        constants={"SLICES": slices, **part_constants(call.device, block_m * block_n, warps, split)},
     )  # fmt: skip

@@ -5,6 +5,7 @@ Where they have not run, `compile_ahead` and `bind` use the public forms in `lau
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from ..core.call import Operand
 from ..core.device import Device
-from .launch import INTERPRETED, Launch, Runner, Tiles, bind_publicly, compile_publicly
+from .launch import INTERPRETED, Floats, Launch, Runner, Tiles, bind_publicly, compile_publicly
 
 VERSION = ".".join(triton.__version__.split(".")[:2])
 _TESTED = ("3.6",)
@@ -24,44 +26,54 @@ _TYPE_NAMES = {
     torch.float32: "fp32",
     torch.float8_e4m3fn: "fp8e4nv",
     torch.float8_e4m3fnuz: "fp8e4b8",
+    torch.int8: "i8",
+    torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
 }
 _DESCRIPTORS_KEPT = 1024
+
+Path = tuple[int, ...]  # the position of an argument, and of an element within it
 
 
 class Binary(NamedTuple):
     """All that decides which machine code a launch needs."""
 
     kernel: Any
-    signature: tuple[tuple[str, str], ...]
-    constants: tuple[tuple[str, Any], ...]
-    divisible: tuple[int, ...]  # positions of the arguments that are multiples of 16
+    signature: tuple[tuple[str, Any], ...]
+    constants: tuple[tuple[Path, Any], ...]
+    divisible: tuple[Path, ...]  # the arguments that are multiples of 16
     options: tuple[tuple[str, Any], ...]
 
 
 def binary_of(launch: Launch) -> Binary:
     """Specialises the arguments as `triton.jit` would."""
     names = launch.kernel.arg_names
-    signature, constants, divisible = {}, dict(launch.constants), []
-    for name, buffer in zip(names, launch.buffers, strict=False):
-        if buffer is None:
-            constants[name] = None
-        elif isinstance(buffer, Tiles):
-            signature[name] = f"tensordesc<{_TYPE_NAMES[buffer.dtype]}{list(buffer.block)}>"
-        else:
-            signature[name] = f"*{_TYPE_NAMES[buffer.dtype]}"
-            if buffer.aligned:
-                divisible.append(names.index(name))
-    for name, value in launch.sizes.items():
-        specialised = name not in launch.kernel.do_not_specialize
-        if specialised and value == 1:
-            constants[name] = 1
-        else:
-            signature[name] = "i32" if value < 2**31 else "i64"
-            if specialised and value % 16 == 0:
-                divisible.append(names.index(name))
-    ordered = tuple((name, signature.get(name, "constexpr")) for name in names)
-    return Binary(launch.kernel, ordered, tuple(constants.items()), tuple(divisible), tuple(launch.options.items()))
+    constants = {(names.index(name),): value for name, value in launch.constants.items()}
+    divisible = []
+
+    def type_of(value: Any, path: Path) -> Any:
+        specialised = names[path[0]] not in launch.kernel.do_not_specialize
+        if value is None or (specialised and value == 1):
+            constants[path] = value
+            return "constexpr"
+        if isinstance(value, Tiles):
+            layout = "" if value.layout is None else f",{value.layout!r}"
+            return f"tensordesc<{_TYPE_NAMES[value.dtype]}{list(value.block)}{layout}>"
+        if isinstance(value, Floats):
+            return ("fp32",) * value.length
+        if isinstance(value, Operand):
+            divisible.extend([path] * value.aligned)
+            return f"*{_TYPE_NAMES[value.dtype]}"
+        if isinstance(value, tuple):
+            make = getattr(value, "_make", tuple)  # A kernel reads a named tuple's elements by name.
+            return make(type_of(each, (*path, position)) for position, each in enumerate(value))
+        divisible.extend([path] * (specialised and value % 16 == 0))
+        return "i32" if value < 2**31 else "i64"
+
+    types = [type_of(value, (position,)) for position, value in enumerate((*launch.buffers, *launch.sizes.values()))]
+    signature = tuple(itertools.zip_longest(names, types, fillvalue="constexpr"))
+    return Binary(launch.kernel, signature, tuple(constants.items()), tuple(divisible), tuple(launch.options.items()))
 
 
 def _target(device: Device) -> Any:
@@ -74,9 +86,11 @@ def _target(device: Device) -> Any:
 def cross_compile(binary: Binary, device: Device) -> Any:
     """Compiles for any architecture, on any machine."""
     from triton.compiler import ASTSource
+    from triton.experimental.gluon._runtime import GluonASTSource
 
-    hints = {(position,): [["tt.divisibility", 16]] for position in binary.divisible}
-    source = ASTSource(binary.kernel, dict(binary.signature), dict(binary.constants), hints)
+    hints = {path: [["tt.divisibility", 16]] for path in binary.divisible}
+    kind = GluonASTSource if binary.kernel.is_gluon() else ASTSource
+    source = kind(binary.kernel, dict(binary.signature), dict(binary.constants), hints)
     return triton.compile(source, target=_target(device), options=dict(binary.options))
 
 
@@ -98,7 +112,7 @@ def compile_for_amd(launch: Launch, device: Device) -> Any:
         drivers.set_active(previous)
 
 
-def _is_tested(device: Device) -> bool:
+def is_tested(device: Device) -> bool:
     return VERSION in _TESTED and device.is_nvidia and not INTERPRETED
 
 
@@ -106,7 +120,7 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     """Leaves the launch's binary in Triton's cache on disk."""
     if device.is_amd and VERSION in _TESTED_FOR_AMD:
         compile_for_amd(launch, device)
-    elif _is_tested(device):
+    elif is_tested(device):
         from triton.backends.nvidia.driver import CudaLauncher
 
         compiled = cross_compile(binary_of(launch), device)
@@ -126,7 +140,7 @@ def _load(binary: Binary, device: Device, index: int) -> Any:
 
 def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     """Compiles and loads. `place` must be the current device."""
-    if not _is_tested(device):
+    if not is_tested(device):
         return bind_publicly(launch)
     compiled = _load(binary_of(launch), device, place.index)
     start = compiled.run.launch
@@ -144,25 +158,26 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
         None,
     )
     tail = (*launch.sizes.values(), *launch.constants.values())
-    x_tiles, w_tiles = launch.buffers[:2]
-    if not (isinstance(x_tiles, Tiles) and isinstance(w_tiles, Tiles)):
+    described = [buffer for buffer in launch.buffers if isinstance(buffer, Tiles)]  # These come first.
+    if not described:
 
-        def run(stream: int, *tensors: torch.Tensor | None) -> None:
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            start(grid_x, grid_y, 1, stream, *head, *addresses, *tail)
+        def run(stream: int, *buffers: Any) -> None:
+            values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
+            start(grid_x, grid_y, 1, stream, *head, *values, *tail)
 
         return run
 
-    # Triton wraps the launcher in a function that encodes both descriptors anew on every call.
+    # Triton wraps the launcher in a function that encodes every descriptor anew on every call.
     start = dict(zip(start.__code__.co_freevars, start.__closure__, strict=True))["launcher"].cell_contents
-    x_layout, w_layout = compiled.metadata.tensordesc_meta
-    describe_x, describe_w = _describer(x_tiles, x_layout, place), _describer(w_tiles, w_layout, place)
+    layouts, count = compiled.metadata.tensordesc_meta, len(described)
+    describers = [_describer(tiles, layout, place) for tiles, layout in zip(described, layouts, strict=True)]
 
-    def run_with_descriptors(stream: int, x: torch.Tensor, w: torch.Tensor, *tensors: torch.Tensor | None) -> None:
-        addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-        start(
-            grid_x, grid_y, 1, stream, *head, *describe_x(x.data_ptr()), *describe_w(w.data_ptr()), *addresses, *tail
-        )  # fmt: skip
+    def run_with_descriptors(stream: int, *buffers: Any) -> None:
+        values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
+        descriptors: tuple[Any, ...] = ()
+        for position in range(count):
+            descriptors += describers[position](values[position])
+        start(grid_x, grid_y, 1, stream, *head, *descriptors, *values[count:], *tail)
 
     return run_with_descriptors
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ..core.call import Plan
+from ..core.call import Call, Plan
+from ..core.operands import Operands
 from ..core.settings import reduces_fp32_precision
 from ..dispatch.state import make_plan, plans
 from . import shortcut
@@ -28,19 +29,17 @@ def run(
         key: Any = (
             inp.shape, inp.stride(), inp.dtype, inp.device, inp.data_ptr() & 15,
             weights.shape, weights.stride(), weights.dtype, weights.device, weights.data_ptr() & 15,
-            getattr(weights, "is_shuffled", False), otype, inp.dtype is _FP32 and _fp32_key(inp, weights),
+            getattr(weights, "is_shuffled", False), otype, inp.dtype is _FP32 and fp32_key(inp, weights),
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device, bias.data_ptr() & 15),
         )  # fmt: skip
         if not (scale_a is scale_b is scale_c is out is None):
-            key = key, _scale_key(scale_a), _scale_key(scale_b), _scale_key(scale_c)
-            if out is not None:
-                key = key, out.shape, out.stride(), out.dtype, out.device, out.data_ptr() & 15
+            key = key, key_of(scale_a), key_of(scale_b), key_of(scale_c), key_of(out)
         plan = plans.get(key)
     except (RuntimeError, TypeError) as error:
         raise NotInMemory(str(error)) from error
     if plan is None:
         call = describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-        plan = make_plan(key, call, functools.partial(_fitted, inp, out, call.problem.preshuffled))
+        plan = make_plan(key, call, functools.partial(fitted, call, Operands(inp, weights, scale_a=scale_a, out=out)))
     elif make_shortcut:
         shortcut.add(inp, weights, bias, otype, key)
     if out is None:
@@ -52,16 +51,18 @@ def run(
     return plan(inp, weights, bias, scale_a, scale_b, scale_c, out)
 
 
-def _fitted(inp: torch.Tensor, out: torch.Tensor | None, is_shuffled: bool, plan: Plan) -> Plan:
-    plan = adapt(plan, inp, out)
-    return plan if is_shuffled else refusing_lost_marks(plan)
+def fitted(call: Call, operands: Operands, plan: Plan) -> Plan:
+    plan = adapt(plan, call, operands)
+    return plan if call.problem.preshuffled else refusing_lost_marks(plan)
 
 
-def _fp32_key(inp: torch.Tensor, weights: torch.Tensor) -> bool:
+def fp32_key(inp: torch.Tensor, weights: torch.Tensor) -> bool:
     if inp.is_neg() or weights.is_neg():  # as `z.conj().imag` is
         raise RuntimeError("an operand's negation is still pending")
     return inp.is_cuda and reduces_fp32_precision("cuda")
 
 
-def _scale_key(scale: torch.Tensor | None) -> Any:
-    return None if scale is None else (scale.numel(), scale.dtype, scale.device, scale.data_ptr() & 15)
+def key_of(tensor: torch.Tensor | None) -> Any:
+    return (
+        None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15)
+    )

@@ -13,8 +13,7 @@ from ..dispatch.state import shortcuts
 from . import custom_op, eager
 from .arguments import check_kinds
 from .describe import describe
-
-_PLAIN = (Tensor, torch.nn.Parameter)
+from .direct import PLAIN, is_plain
 
 
 def mm(
@@ -31,14 +30,15 @@ def mm(
     """`otype(scale_c * (scale_a * scale_b * inp @ weights.T + bias))`, summed in fp32 and rounded once.
 
     Args:
-        inp: `[..., K]` in bf16, fp16, fp32 or fp8 e4m3, with any strides.
+        inp: `[..., K]` in bf16, fp16, fp32, fp8 e4m3 or int8, with any strides.
         weights: `[N, K]` in the same dtype, plain or from `shuffle_weight`.
         bias: `[N]` in bf16, fp16 or fp32.
         otype: The result's dtype; by default that of `out`, or else of `inp`. fp8 results saturate.
-        scale_a, scale_b, scale_c: One-element fp32 tensors on the same device.
+        scale_a, scale_b: fp32 tensors on the same device, with one element, or one for each row of their operand.
+        scale_c: The same, with one element.
         out: A tensor `[..., N]` to write into and return.
     """
-    if not is_dynamo_compiling() and type(inp) in _PLAIN and type(weights) in _PLAIN:
+    if not is_dynamo_compiling() and type(inp) in PLAIN and type(weights) in PLAIN:
         simple = scale_a is scale_b is scale_c is out is None
         if simple and (otype is None or type(otype) is torch.dtype):
             # See `shortcut`. Written out here because each Python call adds 1% to a route through torch.
@@ -51,7 +51,7 @@ def mm(
         if (
             not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)
             and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
-            and (bias is None or _is_plain(bias))
+            and (bias is None or is_plain(bias))
             and (simple or _are_plain(scale_a, scale_b, scale_c, out))
         ):
             try:
@@ -61,13 +61,9 @@ def mm(
     return custom_op.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
 
 
-def _is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN and not (tensor.requires_grad and is_grad_enabled()) and not tensor.is_neg()
-
-
 def _are_plain(*tensors: Any) -> bool:
     for tensor in tensors:  # noqa: SIM110  (a generator costs half a microsecond)
-        if not (tensor is None or _is_plain(tensor)):
+        if not (tensor is None or is_plain(tensor)):
             return False
     return True
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..core.call import Call
 from ..core.scratch import in_new_thread
 from ..dispatch import state
 from . import custom_op
@@ -24,7 +25,8 @@ def warmup(
 ) -> None:
     """Readies `mm` for these arguments and a dense input, for every M from 1 to `m`, or every M in `m`.
 
-    Each kernel that the range needs is compiled and run once. Call it before capturing graphs.
+    Each kernel that the range needs is compiled and run once. Call it before capturing graphs. A `scale_a` of
+    more than one element stands for a scale for each row, whatever M is.
     """
     if not isinstance(weights, Tensor):
         raise TypeError(f"weights is of type {type(weights).__name__}; expected a tensor")
@@ -34,17 +36,26 @@ def warmup(
         raise ValueError(f"m is {m!r}; expected a positive integer, or several")
     _, weights, bias = custom_op.autocast(weights, weights, bias)
     k = weights.shape[-1] if weights.dim() else 0
-    single = describe(weights.new_empty((1, k)), weights, bias, otype, scale_a, scale_b, scale_c, None)
+
+    def scales_for(size: int) -> Tensor | None:
+        return scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size)
+
+    def call_with(size: int) -> Call:
+        return describe(weights.new_empty((size, k)), weights, bias, otype, scales_for(size), scale_b, scale_c, None)
+
+    # A scale for a single row counts as one for each row, and beside more rows as one for all.
+    single, several = call_with(1), call_with(2)
     if weights.is_meta:
         return
     launched = set()
     with torch.no_grad(), torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):
         for size in sizes if isinstance(m, Iterable) else range(1, m + 1):
-            call = single._replace(problem=single.problem._replace(m=size), shape=(size, single.problem.n))
+            like = single if size == 1 else several
+            call = like._replace(problem=like.problem._replace(m=size), shape=(size, like.problem.n))
             choice = state.select_and_report(call)
-            if choice.solution not in launched:
-                launched.add(choice.solution)
-                choice.plan(weights.new_zeros((size, k)), weights, bias, scale_a, scale_b, scale_c, None)
+            if (choice.solution, call.scales) not in launched:
+                launched.add((choice.solution, call.scales))
+                choice.plan(weights.new_zeros((size, k)), weights, bias, scales_for(size), scale_b, scale_c, None)
         if weights.is_cuda:
             # torch gives each thread a BLAS handle, and cannot create one during capture. A thread that
             # ends hands its own back, ready for a new thread whose first product is captured.

@@ -36,6 +36,7 @@ def family_cells(*hints: str) -> dict[str, str] | None:
             cells = {"dtype": "fp4", "recipe": "1x32/1x32/ue8m0"}
         elif "a8w8" in name and "blockscale" in name:
             cells = {"dtype": "fp8", "recipe": "1x128/128x128" + "/ue8m0" * ("mxscale" in name)}
+            cells["smajor"] = "mn" if is_shuffled else "k"
         elif "a8w8" in name:
             cells = {"dtype": "fp8" if is_shuffled else "int8", "recipe": "row"}
         elif "bf16" in name and "batched" in name:

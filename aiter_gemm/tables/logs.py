@@ -129,6 +129,7 @@ def _aiter(entry: str) -> Shape:
         cells.boolean(said.get("bias", "false")),
         scale=implied.get("recipe", "tensor" if is_scaled else "none"), batch=batch,
         preshuffled=cells.boolean(said.get("bpreshuffle") or implied.get("bpreshuffle", "false")),
+        s_major=implied.get("smajor", "k"),
     )  # fmt: skip
     return Shape(problem)
 

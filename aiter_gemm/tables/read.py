@@ -18,8 +18,8 @@ from .text import KNOWN_KEYS, NoHeader, Sheet, column_key, read_lines, sheet_of
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _KIND_COLUMNS = (
-    "format", "op", "B", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe", "amajor", "bmajor", "tf32",
-    "accumulate", "bpreshuffle", "lda", "ldb",
+    "format", "op", "B", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe", "amajor", "bmajor", "smajor",
+    "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
 )  # fmt: skip
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver")
@@ -135,8 +135,9 @@ class _Parser:
             self._cell(row, name, cells.boolean, False)
             for name in ("bias", "scaleAB", "tf32", "accumulate", "bpreshuffle")
         )
-        a_major, b_major = (
-            self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), "k") for name in ("amajor", "bmajor")
+        a_major, b_major, s_major = (
+            self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), "k")
+            for name in ("amajor", "bmajor", "smajor")
         )
         scaled = scaled or is_scaled_anyway(dtype)
         problem = Problem(
@@ -147,7 +148,7 @@ class _Parser:
             op=self._cell(row, "op", lambda cell: cells.one_of(cell, OPERATIONS), "gemm"),
             batch=self._integer(row, "B", 1, 1),
             bias=bias, a_major=a_major, b_major=b_major, tf32=tf32 and dtype == "fp32",
-            accumulate=accumulate, preshuffled=preshuffled,
+            accumulate=accumulate, preshuffled=preshuffled, s_major=s_major,
         )  # fmt: skip
         return Shape(problem, self._integer(row, "lda", 0, 0), self._integer(row, "ldb", 0, 0))
 

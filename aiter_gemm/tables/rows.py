@@ -9,7 +9,7 @@ FORMAT_VERSION = 1
 COLUMNS = (
     "format", "gfx", "cu_num", "device",
     "op", "B", "M", "N", "K", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe",
-    "amajor", "bmajor", "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
+    "amajor", "bmajor", "smajor", "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
     "libtype", "kernelName", "solidx", "params", "libver",
     "us", "torch_us", "err", "tflops", "bw",
 )  # fmt: skip

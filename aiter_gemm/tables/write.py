@@ -26,7 +26,7 @@ def _problem_cells(problem: Problem, lda: int, ldb: int) -> dict[str, Any]:
         "scaleAB": problem.scale != "none", "op": problem.op, "B": problem.batch,
         "wdtype": DTYPE_CELLS[problem.wdtype] if problem.wdtype != problem.dtype else "",
         "recipe": "" if problem.scale in ("none", "tensor") else problem.scale,
-        "amajor": problem.a_major, "bmajor": problem.b_major, "tf32": problem.tf32,
+        "amajor": problem.a_major, "bmajor": problem.b_major, "smajor": problem.s_major, "tf32": problem.tf32,
         "accumulate": problem.accumulate, "bpreshuffle": problem.preshuffled, "lda": lda or "", "ldb": ldb or "",
     }  # fmt: skip
 

@@ -27,7 +27,7 @@ def summing_error(k: int, dtype: torch.dtype, tf32: bool) -> float:
     were stored in bf16 would be off by 2**-9.
     """
     in_fp32 = 2.0**-23 * (16 + k / 8)
-    return in_fp32 + (2.0**-8 if tf32 else 2.0**-10 if dtype.itemsize == 1 else 0.0)
+    return in_fp32 + (2.0**-8 if tf32 else 2.0**-10 if dtype.itemsize == 1 and dtype.is_floating_point else 0.0)
 
 
 def rounded_once(value: torch.Tensor, slack: torch.Tensor, dtype: torch.dtype) -> Expected:

@@ -12,7 +12,8 @@ import torch
 
 from ..ops.describe import span
 
-Product = Callable[[torch.Tensor], Any]  # takes the weights
+Weights = tuple[torch.Tensor, ...]
+Product = Callable[..., Any]  # takes the weights, one argument each
 
 _CACHES_TO_OUTGROW = 4
 _MAX_COPIES = 512
@@ -43,9 +44,9 @@ def replica(tensor: torch.Tensor) -> torch.Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
-def _copies(weights: torch.Tensor) -> list[torch.Tensor]:
-    count = min(_MAX_COPIES, -(-rotation_bytes(weights.device) // weights.nbytes))
-    return [weights, *(replica(weights) for _ in range(count - 1))]
+def _copies(weights: Weights) -> list[Weights]:
+    count = min(_MAX_COPIES, -(-rotation_bytes(weights[0].device) // weights[0].nbytes))
+    return [weights, *(tuple(map(replica, weights)) for _ in range(count - 1))]
 
 
 def _alternating(count: int, rounds: int) -> list[int]:
@@ -54,19 +55,19 @@ def _alternating(count: int, rounds: int) -> list[int]:
 
 
 class CpuTimer:
-    def __init__(self, weights: torch.Tensor) -> None:
+    def __init__(self, weights: Weights) -> None:
         self._weights = itertools.cycle(_copies(weights))
 
-    def load(self, product: Product) -> Any:
-        product(next(self._weights))
-        once = _wall_microseconds(product, self._weights, 1) * 1e-6
-        return product, max(1, min(200, round(_CPU_PASS_SECONDS / once)))
+    def load(self, product: Product, weights: Weights | None = None) -> Any:
+        copies = self._weights if weights is None else itertools.cycle(_copies(weights))
+        product(*next(copies))
+        once = _wall_microseconds(product, copies, 1) * 1e-6
+        return product, copies, max(1, min(200, round(_CPU_PASS_SECONDS / once)))
 
     def race(self, loaded: Sequence[Any], rounds: int) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in loaded]
         for side in _alternating(len(loaded), rounds):
-            product, calls = loaded[side]
-            times[side].append(_wall_microseconds(product, self._weights, calls))
+            times[side].append(_wall_microseconds(*loaded[side]))
         return times
 
 
@@ -76,37 +77,42 @@ class GpuTimer:
     A bare chain of products would let their launches overlap in a way that a model does not.
     """
 
-    def __init__(self, weights: torch.Tensor, flops: int) -> None:
-        copies = _copies(weights)
-        rough_microseconds = 4 + max(weights.nbytes / 3e6, flops / 7e8)
-        calls = min(64, max(4, int(_PASS_MICROSECONDS / rough_microseconds)))
-        self._weights = copies * -(-calls // len(copies))
-        self._stream = _capture_stream(weights.device)
+    def __init__(self, weights: Weights, flops: int) -> None:
+        first = weights[0]
+        rough_microseconds = 4 + max(first.nbytes / 3e6, flops / 7e8)
+        self._least_calls = min(64, max(4, int(_PASS_MICROSECONDS / rough_microseconds)))
+        self._weights = self._rotation(weights)
+        self._stream = _capture_stream(first.device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._tiny = weights.new_zeros(256, dtype=torch.float32)
-        self._sweep = weights.new_zeros(rotation_bytes(weights.device) // 4, dtype=torch.float32)
-        self._spacers = self.load(lambda weights: None)
+        self._tiny = first.new_zeros(256, dtype=torch.float32)
+        self._sweep = first.new_zeros(rotation_bytes(first.device) // 4, dtype=torch.float32)
+        self._spacers = self.load(lambda *weights: None)
 
-    def load(self, product: Product) -> Any:
+    def _rotation(self, weights: Weights) -> list[Weights]:
+        copies = _copies(weights)
+        return copies * -(-self._least_calls // len(copies))
+
+    def load(self, product: Product, weights: Weights | None = None) -> Any:
+        rotation = self._weights if weights is None else self._rotation(weights)
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             self._tiny.add_(1)
-            product(self._weights[0])
+            product(*rotation[0])
             self._stream.synchronize()
             # `torch.cuda.graph` would also empty the allocator's cache, which takes longer than the timing.
             graph.capture_begin(pool=self._pool)
             try:
-                for weights in self._weights:
+                for each in rotation:
                     self._tiny.add_(1)
-                    product(weights)
+                    product(*each)
             finally:
                 graph.capture_end()
-        return graph
+        return graph, rotation, product  # A graph keeps none of its inputs alive.
 
     def race(self, loaded: Sequence[Any], rounds: int) -> list[list[float]]:
         """Microseconds a call, for each graph in each round."""
-        graphs = [*loaded, self._spacers]
+        graphs, rotations, _ = zip(*loaded, self._spacers, strict=True)
         order = _alternating(len(graphs), rounds)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
         for side, (start, end) in zip(order, events, strict=True):
@@ -120,36 +126,36 @@ class GpuTimer:
         events[-1][1].synchronize()
         times: list[list[float]] = [[] for _ in graphs]
         for side, (start, end) in zip(order, events, strict=True):
-            times[side].append(start.elapsed_time(end) * 1000 / len(self._weights))
+            times[side].append(start.elapsed_time(end) * 1000 / len(rotations[side]))
         spacer = statistics.median(times.pop())
         return [[max(each - spacer, 0.01) for each in side] for side in times]
 
 
-def rough_timer(weights: torch.Tensor) -> Callable[[Product, float], float]:
+def rough_timer(weights: Weights) -> Callable[[Product, float], float]:
     """Microseconds a call, from a few eager ones: enough to tell a contender from the thousands that are not.
 
     The function takes the best time so far, and gives up early on a product that is far behind it.
     """
     copies = itertools.cycle(_copies(weights))
-    if weights.is_cuda:
-        sweep = weights.new_zeros(_DELAY_BYTES // 4, dtype=torch.float32)
+    if is_gpu := weights[0].is_cuda:
+        sweep = weights[0].new_zeros(_DELAY_BYTES // 4, dtype=torch.float32)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def run(product: Product, calls: int) -> float:
-        if not weights.is_cuda:
+        if not is_gpu:
             return _wall_microseconds(product, copies, calls)
         # The GPU must stay busy until the host has queued every call, or the launches would be what is timed.
         for _ in range(1 + calls):
             sweep.sum()
         start.record()
         for each in itertools.islice(copies, calls):
-            product(each)
+            product(*each)
         end.record()
         end.synchronize()
         return start.elapsed_time(end) * 1000 / calls
 
     def measure(product: Product, best: float) -> float:
-        product(weights)  # A first launch loads code.
+        product(*weights)  # A first launch loads code.
         # A hiccup on the host can only lengthen a time, so every verdict takes two runs.
         hopeless = 2 * best + _EVENT_MICROSECONDS
         if run(product, 1) > hopeless and (again := run(product, 1)) > hopeless:
@@ -159,10 +165,10 @@ def rough_timer(weights: torch.Tensor) -> Callable[[Product, float], float]:
     return measure
 
 
-def _wall_microseconds(product: Product, weights: Iterator[torch.Tensor], calls: int) -> float:
+def _wall_microseconds(product: Product, weights: Iterator[Weights], calls: int) -> float:
     start = time.perf_counter()
     for each in itertools.islice(weights, calls):
-        product(each)
+        product(*each)
     return (time.perf_counter() - start) / calls * 1e6
 
 
@@ -181,9 +187,9 @@ def captured(work: Callable[[], Any], rehearsal: Callable[[], Any]) -> tuple[tor
         return graph, work()
 
 
-def timer_for(weights: torch.Tensor, flops: int) -> CpuTimer | GpuTimer:
-    """`load` readies a product; `race` times loaded products in alternation."""
-    return GpuTimer(weights, flops) if weights.is_cuda else CpuTimer(weights)
+def timer_for(weights: Weights, flops: int) -> CpuTimer | GpuTimer:
+    """`load` readies a product, with other weights if it has its own; `race` times loaded products in alternation."""
+    return GpuTimer(weights, flops) if weights[0].is_cuda else CpuTimer(weights)
 
 
 def ratios(baseline: Sequence[float], other: Sequence[float]) -> list[float]:

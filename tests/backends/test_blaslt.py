@@ -8,7 +8,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import describe
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.linear import call_for
+from aiter_gemm.testing.products import call_for
 from support import CPU, GPU, IS_HOPPER, ROOT, checked_mm, inputs_for, row_for, run_python, write_rows
 
 LT = BACKENDS["cublaslt"]

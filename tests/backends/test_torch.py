@@ -3,8 +3,7 @@ import itertools
 import pytest
 
 from aiter_gemm import tgemm
-from aiter_gemm.backends import torch_ops
-from aiter_gemm.testing import linear
+from aiter_gemm.backends import torch_sums
 from aiter_gemm.testing.accuracy import poisoned
 from support import GPU, checked_mm, inputs_for
 
@@ -21,7 +20,7 @@ def test_sizes_at_which_torch_alone_would_sum_in_16_bits(bias, majors):
     wrong = []
     for m, n, k in itertools.product((1, 4, 16, 128, 1000), (8, 32, 100, 257, 1024), (512, 1001, 4100, 8200)):
         inputs = inputs_for(GPU, m, n, k, bias=bias, a_major=majors[0], b_major=majors[1])
-        if linear.reference(inputs).error(tgemm.mm(*inputs)) > 1:
+        if inputs.expected().error(tgemm.mm(*inputs)) > 1:
             wrong.append((m, n, k))
     assert wrong == []
 
@@ -36,5 +35,5 @@ def test_rows_with_an_odd_stride(m):
 
 
 def test_large_operands_are_widened_in_blocks(place, monkeypatch):
-    monkeypatch.setattr(torch_ops, "_CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr(torch_sums, "_CHUNK_ELEMENTS", 500)
     checked_mm(*inputs_for(place, 23, 37, 64, "bf16", "fp32", bias=True, scale="tensor"))

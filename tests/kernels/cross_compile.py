@@ -17,7 +17,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.kernels import launch
 from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.linear import call_for
+from aiter_gemm.testing.products import call_for
 
 UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1201": 64}
 

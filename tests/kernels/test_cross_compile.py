@@ -8,7 +8,7 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.linear import call_for
+from aiter_gemm.testing.products import call_for
 from aiter_gemm.tuner.search import SCREEN_ABOVE
 from aiter_gemm.tuner.shapes import for_device, from_suite
 from support import CPU, run_python

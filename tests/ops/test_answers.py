@@ -10,7 +10,7 @@ from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.testing.accuracy import poisoned, same_bits
-from aiter_gemm.testing.linear import torch_precision
+from aiter_gemm.testing.products import torch_precision
 from support import FP8, FP8_NAME, GPU, IS_NVIDIA, assert_right, checked_mm, inputs_for, scalar
 
 

@@ -29,14 +29,16 @@ SHUFFLED.is_shuffled = True
         ({"inp": X[0, 0]}, ValueError, r"inp has shape \[\]"),
         ({"weights": W.to("meta")}, ValueError, "weights is on meta; expected cpu"),
         ({"weights": W.to_sparse()}, TypeError, "weights is sparse"),
-        ({"weights": SHUFFLED}, ValueError, "is_shuffled"),
+        ({"weights": SHUFFLED}, ValueError, "weights is shuffled"),
         ({"bias": torch.ones(2)}, ValueError, r"bias has shape \[2\]; expected \[4\]"),
         ({"bias": torch.ones(4, dtype=torch.int32)}, TypeError, "bias has dtype torch.int32"),
         ({"otype": "bf16"}, TypeError, "otype is 'bf16'"),
         ({"otype": [torch.half]}, TypeError, "otype is"),
         ({"otype": torch.int8}, TypeError, "otype is torch.int8"),
-        ({"scale_a": 0.5}, TypeError, "scale_a is of type float; expected a one-element float32 tensor"),
-        ({"scale_b": torch.ones(4)}, ValueError, r"scale_b has shape \[4\]; expected one element"),
+        ({"scale_a": 0.5}, TypeError, "scale_a is of type float; expected a float32 tensor"),
+        ({"scale_b": torch.ones(7)}, ValueError, r"scale_b has shape \[7\]; expected one element, or one for each"),
+        ({"scale_c": torch.ones(4)}, ValueError, r"scale_c has shape \[4\]; expected one element"),
+        ({"inp": X.char(), "weights": W.char()}, TypeError, "otype is None; .* because inp is int8"),
         ({"scale_c": torch.ones(1).half()}, TypeError, "scale_c has dtype torch.float16"),
         ({"out": torch.ones(4, 2)}, ValueError, r"out has shape \[4, 2\]; expected \[2, 4\]"),
         ({"out": torch.ones(2, 4), "otype": torch.half}, TypeError, "out has dtype torch.float32"),
@@ -73,7 +75,7 @@ def test_a_warm_call_still_notices_every_change(place):
     with pytest.raises(ValueError, match="bias has shape"):
         tgemm.mm(x, w, bias[:8])
     w.is_shuffled = True
-    with pytest.raises(ValueError, match="is_shuffled"):
+    with pytest.raises(ValueError, match="weights is shuffled"):
         tgemm.mm(x, w)
 
 

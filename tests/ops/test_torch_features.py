@@ -75,7 +75,7 @@ def test_second_derivatives():
 
 def test_what_has_no_gradient_is_an_error(either_detection):
     x, w = torch.randn(2, 16), torch.randn(16, 16, requires_grad=True)
-    with pytest.raises(RuntimeError, match="no gradient for fp8"):
+    with pytest.raises(RuntimeError, match="no gradient for 8-bit"):
         tgemm.mm(x, w, otype=torch.float8_e4m3fn)
     with pytest.raises(RuntimeError, match="out= cannot be used"):
         tgemm.mm(x, w, out=torch.empty(2, 16))

@@ -42,12 +42,18 @@ def flat(address, dtype, count):
     return torch.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype=dtype)
 
 
-def column_major(address, dtype, rows, columns, ld):
-    return flat(address, dtype, (columns - 1) * ld + rows).as_strided((rows, columns), (1, ld))
+def column_major(address, dtype, rows, columns, ld, batches=1, batch_stride=0):
+    count = (batches - 1) * batch_stride + (columns - 1) * ld + rows
+    return flat(address, dtype, count).as_strided((batches, rows, columns), (batch_stride, 1, ld))
 
 
 def operand(matrix, op):
-    return {111: matrix, 112: matrix.t()}[op].double()
+    return {111: matrix, 112: matrix.mT}[op].double()
+
+
+def added(beta, matrix):
+    factor = c_float.from_address(beta).value
+    return factor and factor * matrix.double()
 
 
 class Library:
@@ -104,24 +110,26 @@ class TappedLt(Library):
     def Matmul(self, handle, desc, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *rest):
         algorithm, workspace, size, stream = rest
         described = {key: value for key, value in self.objects[desc].items() if key not in self.ignored}
-        a_layout, b_layout, d_layout = (self.objects[each] for each in (a_layout, b_layout, d_layout))
+        layouts = a_layout, b_layout, *_ = [self.objects[each] for each in (a_layout, b_layout, c_layout, d_layout)]
         self.check_launch(algorithm, described, a_layout, b_layout, workspace, size)
-        a_matrix, b_matrix, result = (
-            column_major(address, layout["dtype"], *layout["shape"])
-            for address, layout in ((a, a_layout), (b, b_layout), (d, d_layout))
+        a_matrix, b_matrix, c_matrix, result = (
+            column_major(address, layout["dtype"], *layout["shape"], layout.get(0, 1), layout.get(1, 0))
+            for address, layout in zip((a, b, c, d), layouts, strict=True)
         )
         if 3 in a_layout:
             run, (rows, columns, _) = {100: 16, 101: 8}[a_layout[3]], a_layout["shape"]
             k, n = torch.arange(rows)[:, None], torch.arange(columns)[None, :]
-            a_matrix = (
-                a_matrix.double().t().flatten()[n // 16 * 16 * rows + k // run * 16 * run + n % 16 * run + k % run]
-            )
-        assert c_float.from_address(beta).value == 0
+            a_matrix = a_matrix.double().mT.flatten()[
+                n // 16 * 16 * rows + k // run * 16 * run + n % 16 * run + k % run
+            ]
         sums = c_float.from_address(alpha).value * operand(a_matrix, described[0]) @ operand(b_matrix, described[1])
-        for scale in filter(described.get, (5, 6)):
-            sums *= c_float.from_address(described[scale]).value
+        for pointer, mode, shape in ((5, 31, (sums.shape[1], 1)), (6, 32, (1, sums.shape[2]))):
+            if described.get(pointer):
+                shape = {0: (1, 1), 3: shape}[described.get(mode, 0)]
+                sums *= flat(described[pointer], torch.float32, max(shape)).view(shape)
+        sums += added(beta, c_matrix)
         if described.get(2) == 4:
-            sums += flat(described[3], LT_TYPES[described[4]], len(sums)).double()[:, None]
+            sums += flat(described[3], LT_TYPES[described[4]], sums.shape[1]).double()[:, None]
         result.copy_(sums)
         index = c_int.from_address(algorithm).value
         self.gpu.launches.append(Launch("hipblaslt", index, handle, stream or 0, workspace or 0, size))
@@ -276,11 +284,12 @@ class TappedRocblas(Library):
 
     @takes(_PRODUCT + "ii")
     def gemm_ex(self, handle, op_a, op_b, m, n, k, alpha, a, a_type, lda, b, b_type, ldb, beta, *rest):
-        d, d_type, ldd, compute, algorithm, index, flags = rest[3:]
-        assert (compute, flags, self.atomics[handle], c_float.from_address(beta).value) == (151, 0, 0, 0)
+        c, c_type, ldc, d, d_type, ldd, compute, algorithm, index, flags = rest
+        assert (compute, flags, self.atomics[handle]) == (151, 0, 0)
         left = column_major(a, ROCBLAS_TYPES[a_type], *((k, m) if op_a == 112 else (m, k)), lda)
         right = column_major(b, ROCBLAS_TYPES[b_type], *((n, k) if op_b == 112 else (k, n)), ldb)
         sums = c_float.from_address(alpha).value * operand(left, op_a) @ operand(right, op_b)
+        sums += added(beta, column_major(c, ROCBLAS_TYPES[c_type], m, n, ldc))
         column_major(d, ROCBLAS_TYPES[d_type], m, n, ldd).copy_(sums)
         self.gpu.launches.append(
             Launch("rocblas", index * algorithm, handle, self.streams[handle], *self.workspaces[handle])

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 import library_models
-from aiter_gemm.backends import plans, rocblas, torch_ops
+from aiter_gemm.backends import plans, rocblas, torch_sums
 from aiter_gemm.backends.vendor import backend, handles, rocm
 from aiter_gemm.core import device, libraries, scratch
 
@@ -83,7 +83,7 @@ class Gpu:
         for module, name in ((scratch, "_devices"), (backend, "_opened"), (backend, "_tested"), (backend, "_failed")):
             patch(module, name, {})
         patch(rocm, "_launched", set())
-        patch(torch_ops, "_widening", {})
+        patch(torch_sums, "_widening", {})
         patch(torch.cuda, "empty_cache", lambda: None)
 
 

@@ -82,7 +82,7 @@ def test_hipblaslt_applies_bias_and_scales(gpu, monkeypatch, dtype, outdtype):
     [
         ({"bias": True}, "no bias or scales"), ({"scale": "tensor"}, "no bias or scales"),
         ({"outdtype": "fp16"}, "does not take bf16 to fp16"), ({"dtype": "e4m3fnuz"}, "does not take e4m3fnuz"),
-        ({"preshuffled": True}, "shuffled"), ({"b_major": "mn"}, "row-major"),
+        ({"preshuffled": True}, "shuffled"), ({"dtype": "int8", "outdtype": "bf16"}, "does not take int8"),
     ],
 )  # fmt: skip
 def test_rocblas_declines_what_it_cannot_honour(gpu, fields, reason):

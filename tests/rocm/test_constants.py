@@ -31,13 +31,18 @@ def test_operations_and_compute_types():
 
 
 def test_attributes():
-    for name, number in DIALECT.attributes.items():
+    layouts = lt.hipblasLtMatrixLayoutAttribute_t
+    of_products = dict(DIALECT.attributes)
+    assert of_products.pop("batch_count") == layouts.HIPBLASLT_MATRIX_LAYOUT_BATCH_COUNT
+    assert of_products.pop("batch_stride") == layouts.HIPBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET
+    assert library.SCALE_BY_ROWS == lt.hipblasLtMatmulMatrixScale_t.HIPBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F
+    for name, number in of_products.items():
         theirs = name.replace("bias_type", "bias_data_type").upper()
         assert number == lt.hipblasLtMatmulDescAttributes_t[f"HIPBLASLT_MATMUL_DESC_{theirs}"], name
     preferences = lt.hipblasLtMatmulPreferenceAttributes_t
     assert library.PREFERENCE_MAX_WORKSPACE == preferences.HIPBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES
     assert library.EPILOGUE_BIAS == lt.hipblasLtEpilogue_t.HIPBLASLT_EPILOGUE_BIAS
-    assert hipblaslt.LAYOUT_ORDER == lt.hipblasLtMatrixLayoutAttribute_t.HIPBLASLT_MATRIX_LAYOUT_ORDER
+    assert hipblaslt.LAYOUT_ORDER == layouts.HIPBLASLT_MATRIX_LAYOUT_ORDER
     orders = lt.hipblasLtOrder_t
     assert hipblaslt.SHUFFLED_ORDERS == {1: orders.HIPBLASLT_ORDER_COL16_4R16, 2: orders.HIPBLASLT_ORDER_COL16_4R8}
 

@@ -99,7 +99,7 @@ def compute_nonsense(gpu, monkeypatch):
     [
         (unload, "torch has not loaded lib"), (lose_a_symbol, "lacks a function .undefined symbol"),
         (lose_the_kernels, "no (solution|kernel files)"), (fill_memory, "free device memory"),
-        (compute_nonsense, "failed its self-test on 32x128x512 bf16: .* elements were wrong"),
+        (compute_nonsense, "failed its self-test on 32x256x512 bf16: .* elements were wrong"),
     ],
 )  # fmt: skip
 def test_a_broken_library_steps_aside_with_one_warning(gpu, monkeypatch, tmp_path, name, damage, reason):

@@ -16,10 +16,9 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import describe
 from aiter_gemm.tables.read import read_shapes
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing import linear
 from aiter_gemm.testing.accuracy import poisoned
 from pretend import REAL_CARD, REAL_LIBRARIES, kernels_of
-from support import CPU, ROOT, checked_mm, child_environment, inputs_for, row_for, write_rows
+from support import CPU, ROOT, checked_mm, child_environment, inputs_for, make_inputs, row_for, write_rows
 
 pytestmark = pytest.mark.skipif(not REAL_LIBRARIES, reason="needs the real libraries; run scripts/check-rocm")
 # By library, the cards for which Debian builds its kernels.
@@ -59,7 +58,7 @@ def test_every_listed_solution_launches_with_our_pointers_and_sizes(gpu, name):
     m, n, k, lda, ldb, ldy = 24, 208, 1088, 1104, 1120, 240
     dtype = "e4m3fn" if gpu.arch == "gfx1201" else "bf16"
     problem = Problem(m, n, k, dtype, dtype, "bf16", name == "hipblaslt", "none" if dtype == "bf16" else "tensor")
-    x, w, bias, otype, a, b, _ = inputs = linear.make_inputs(Shape(problem, lda, ldb), CPU)
+    x, w, bias, otype, a, b, _ = inputs = make_inputs(Shape(problem, lda, ldb), CPU)
     out = poisoned((m, ldy), otype, CPU)[:, :n]
     call = describe(*inputs, out)
     for solution in BACKENDS[name].candidates(call):
@@ -135,7 +134,7 @@ def test_the_librarys_own_log_reads_back_as_the_shape(gpu, tmp_path):
     program = f"""
 from aiter_gemm import tgemm
 from support import CPU, Problem, Shape, linear
-inputs = linear.make_inputs({shape!r}, CPU)
+inputs = make_inputs({shape!r}, CPU)
 for _ in range(3):
     tgemm.mm(*inputs)
 """

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from aiter_gemm.testing import linear
 from aiter_gemm.testing.timer import timer_for
 from support import CPU, inputs_for
 
@@ -11,7 +10,7 @@ from support import CPU, inputs_for
 @pytest.fixture(params=[512, 16384])
 def case(request):
     inputs = inputs_for(CPU, 32, 64, request.param, bias=True)
-    return inputs.inp.float(), inputs.weights.float(), inputs.bias, linear.reference(inputs)
+    return inputs.inp.float(), inputs.weights.float(), inputs.bias, inputs.expected()
 
 
 def test_one_rounding_of_fp32_sums_passes(case):
@@ -46,7 +45,7 @@ def test_one_bad_element_fails(case, value):
 def test_the_timer_rotates_equal_weights_with_their_strides(place):
     weights = torch.randn(512, 1040, device=place)[:, :1024]
     seen = []
-    timer = timer_for(weights, 0)
+    timer = timer_for((weights,), 0)
     times = timer.race([timer.load(lambda copy: seen.append(copy) or copy.sum())], 2)
     assert [len(each) for each in times] == [2]
     assert len({copy.data_ptr() for copy in seen}) > 2

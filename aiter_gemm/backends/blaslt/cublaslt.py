@@ -1,14 +1,16 @@
 """cuBLASLt. An algorithm has no index, so a solution holds the settings from which it is rebuilt."""
 
 import ctypes
+import math
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 import torch
 
 from ...core.backend import bad_parameters
-from ...core.call import ALIGNMENT, Call
+from ...core.call import ADDEND, ALIGNMENT, BATCHES, BLOCK_SCALES, FACTORS, ROW_SCALES, Call, Operand
 from ...core.device import Device
+from ...core.elements import cdiv
 from ...core.errors import Declined
 from ...core.problem import Solution
 from ...core.scratch import Pool
@@ -21,7 +23,8 @@ DIALECT = Dialect(
     op_n=0, op_t=1, compute_fp32=68, compute_tf32=77,
     attributes={
         "transa": 3, "transb": 4, "epilogue": 7, "bias_pointer": 8, "bias_type": 26,
-        "a_scale_pointer": 17, "b_scale_pointer": 18,
+        "a_scale_pointer": 17, "b_scale_pointer": 18, "a_scale_mode": 31, "b_scale_mode": 32,
+        "batch_count": 5, "batch_stride": 6,
     },
     algorithm_bytes=64, result_bytes=96,
     signatures={
@@ -46,10 +49,10 @@ _CONFIG: dict[str, tuple[int, Any, int]] = {
     "swizzle": (4, c_uint32, 0), "custom": (5, c_uint32, 0), "stages": (6, c_uint32, 0),
     "inner": (7, c_uint16, 0), "cluster": (8, c_uint16, 0),
 }  # fmt: skip
-# For the heuristic: the mask of reduction schemes, and the least alignment of each matrix.
-_LIMITS = {3: c_uint32(_FP32_REDUCTION)} | dict.fromkeys((5, 6, 7, 8), c_uint32(ALIGNMENT))
+_REDUCTION_MASK, _ALIGNMENT_LIMITS = 3, (5, 6, 7, 8)  # the heuristic's preferences
 _ALIGNMENT_CAPABILITIES = (16, 17, 18, 19)
 _SUGGESTIONS = 32
+_FEATURES = BATCHES, ADDEND, FACTORS, ROW_SCALES, BLOCK_SCALES
 
 
 class CublasLt(VendorBackend[Library]):
@@ -72,18 +75,26 @@ class CublasLt(VendorBackend[Library]):
         return bad_parameters(solution, _PARAMETERS)
 
     def unsuited(self, call: Call) -> str | None:
-        if reason := beyond_blaslt(self.name, DIALECT, call):
+        if reason := call.beyond(self.name, *_FEATURES) or beyond_blaslt(self.name, DIALECT, call):
             return reason
         bias_dtype = torch.bfloat16 if call.x.dtype.itemsize == 1 and call.y.dtype.itemsize == 4 else call.y.dtype
         if call.bias and call.bias.dtype != bias_dtype:
             return f"cublaslt needs a bias of {bias_dtype} here"
-        if not all(matrix.has_aligned_rows(columns) for matrix, _, columns in call.matrices):
-            return "cublaslt needs row-major matrices whose rows start on 16 bytes"
-        return "cublaslt does not read shuffled weights" if call.problem.preshuffled else None
+        # Its kernels for other rows add a bias to a result that is already rounded.
+        if call.bias and not all(matrix.has_aligned_rows(columns) for matrix, _, columns in call.stored_matrices):
+            return "cublaslt needs rows that start on 16 bytes to add a bias"
+        if call.problem.blocks and not _takes_block_scales(call):
+            return (
+                "cublaslt needs fp32 scales for blocks of 1x128, dense and MN-major, or of 128x128, dense and "
+                "K-major, with M, N and the number of blocks along K multiples of 4"
+            )
+        return None
 
     def listed(self, call: Call, wanted: int = _SUGGESTIONS) -> list[Solution]:
         product = Product(self.library, call, call.problem.tf32)
-        return [self._named(each) for each in product.suggestions(wanted, self.pool.capacity, _LIMITS)]
+        limits = {_REDUCTION_MASK: _FP32_REDUCTION} | dict(zip(_ALIGNMENT_LIMITS, _alignments(call), strict=True))
+        offered = product.suggestions(wanted, self.pool.capacity, {key: c_uint32(each) for key, each in limits.items()})
+        return [self._named(each) for each in offered]
 
     def suggested(self, call: Call) -> Solution:
         for solution in self.listed(call, 1):
@@ -107,9 +118,9 @@ class CublasLt(VendorBackend[Library]):
         result = (c_uint64 * (DIALECT.result_bytes // 8))()
         library.check("MatmulAlgoCheck", handle, product.descriptor, *product.layouts, algorithm, result)
         # The check above never sees a pointer.
-        for number in _ALIGNMENT_CAPABILITIES:
-            if self._read("MatmulAlgoCapGetAttribute", algorithm, number, c_uint32) > ALIGNMENT:
-                raise Declined("the algorithm needs addresses aligned to more than 16 bytes")
+        for number, alignment in zip(_ALIGNMENT_CAPABILITIES, _alignments(call), strict=True):
+            if self._read("MatmulAlgoCapGetAttribute", algorithm, number, c_uint32) > alignment:
+                raise Declined(f"the algorithm needs rows aligned to more than {alignment} bytes")
         workspace_bytes = result[DIALECT.algorithm_bytes // 8]
         return product.launcher(algorithm, workspace_bytes), workspace_bytes
 
@@ -124,3 +135,25 @@ class CublasLt(VendorBackend[Library]):
         value, written = kind(), c_size_t()
         self.library.check(function, algorithm, number, byref(value), ctypes.sizeof(value), byref(written))
         return int(value.value)
+
+
+def _alignments(call: Call) -> list[int]:
+    """Of the rows of the library's A, B, C and D."""
+    w, x, y, *addend = (
+        math.gcd(ALIGNMENT, (matrix.strides[0] | matrix.batch_stride) * matrix.dtype.itemsize)
+        for matrix, _, _ in call.stored_matrices
+    )
+    return [w, x, *(addend or [y]), y]
+
+
+def _takes_block_scales(call: Call) -> bool:
+    """It is told no strides for them, and assumes these."""
+    (m, n, k), blocks = call.problem[:3], call.problem.blocks
+    count = cdiv(k, 128)
+    assert blocks
+
+    def expected(rows: int, block: tuple[int, ...]) -> Operand | None:
+        strides = {(1, 128): (1, rows), (128, 128): (count, 1) if count % 4 == 0 else None}.get(block)  # type: ignore[arg-type]
+        return strides and Operand(torch.float32, strides)
+
+    return (m | n) % 4 == 0 and call.scales[:2] == (expected(m, blocks[:2]), expected(n, blocks[2:]))

@@ -2,11 +2,11 @@
 
 import ctypes
 import re
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_void_p
 
 import torch
 
-from ...core.call import Call
+from ...core.call import ADDEND, BATCHES, FACTORS, ROW_SCALES, SHUFFLED, Call
 from ...core.errors import Declined, Stale
 from ...core.problem import Solution
 from ..vendor.backend import Launcher
@@ -22,19 +22,19 @@ DIALECT = Dialect(
     op_n=111, op_t=112, compute_fp32=2, compute_tf32=6,
     attributes={
         "transa": 0, "transb": 1, "epilogue": 2, "bias_pointer": 3, "bias_type": 4,
-        "a_scale_pointer": 5, "b_scale_pointer": 6,
+        "a_scale_pointer": 5, "b_scale_pointer": 6, "a_scale_mode": 31, "b_scale_mode": 32,
+        "batch_count": 0, "batch_stride": 1,
     },
     algorithm_bytes=24, result_bytes=56,
     signatures={
         "GetVersion": [c_void_p, c_void_p],
         "GetGitRevision": [c_void_p, c_void_p],
-        "MatrixLayoutSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
     },
 )  # fmt: skip
 LAYOUT_ORDER = 3
 SHUFFLED_ORDERS = {1: 100, 2: 101}  # by element size
 MAX_WORKSPACE_WORD = 2  # of an algorithm, whose first 32 bits are its index
-_FIRST_WITH_SHUFFLE = 100000
+_VERSION_1 = 100000
 _HEURISTIC_INDEX = -1
 _SUGGESTIONS = 16
 _EVERY_SUGGESTION = 10000
@@ -70,6 +70,8 @@ class HipblasLt(RocmBackend[HipLibrary]):
 
     def unsuited(self, call: Call) -> str | None:
         problem, device = call.problem, call.device
+        if reason := call.beyond(self.name, BATCHES, ADDEND, FACTORS, ROW_SCALES, SHUFFLED):
+            return reason
         if call.x.dtype.itemsize == 1 and not device.multiplies_fp8(problem.dtype):
             return f"{device.arch} has no instructions for {problem.dtype}"
         size = call.w.dtype.itemsize
@@ -120,11 +122,11 @@ class HipblasLt(RocmBackend[HipLibrary]):
 
     def _product(self, call: Call) -> Product:
         library = self.library
+        # Older versions may accept an order or a scale mode, and then ignore it.
+        if call.features & {SHUFFLED, ROW_SCALES} and library.version(call.place)[0] < _VERSION_1:
+            raise Declined("hipblaslt takes shuffled weights and row scales from version 1.0 (ROCm 7.0)")
         product = Product(library, call, call.problem.tf32 and call.device.arch in ("gfx942", "gfx950"))
         if call.problem.preshuffled:
-            # Older versions may accept an order and then ignore it.
-            if library.version(call.place)[0] < _FIRST_WITH_SHUFFLE:
-                raise Declined("hipblaslt reads shuffled weights from version 1.0 (ROCm 7.0)")
             library.set("MatrixLayout", product.layouts[0], LAYOUT_ORDER, c_int(SHUFFLED_ORDERS[call.w.dtype.itemsize]))
         return product
 

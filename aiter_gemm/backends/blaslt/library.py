@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.call import Call
-from ..vendor.binding import ALPHA, BETA, LOCK, UNFOLLOWED, Binding
+from ...core.call import Call, Operand
+from ..vendor.binding import LOCK, UNFOLLOWED, Binding, factors_of, is_transposed
 
 Algorithm = ctypes.Array[c_uint64]
 _P = c_void_p
@@ -17,6 +17,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "Create": [_P],
     "MatrixLayoutCreate": [_P, c_int, c_uint64, c_uint64, c_int64],
     "MatrixLayoutDestroy": [_P],
+    "MatrixLayoutSetAttribute": [_P, c_int, _P, c_size_t],
     "MatmulDescCreate": [_P, c_int, c_int],
     "MatmulDescDestroy": [_P],
     "MatmulDescSetAttribute": [_P, c_int, _P, c_size_t],
@@ -28,6 +29,8 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 PREFERENCE_MAX_WORKSPACE = 1
 EPILOGUE_BIAS = 4
+SCALE_BY_ROWS = 3
+SCALE_BY_BLOCKS = {(1, 128): 4, (128, 128): 5}
 
 
 class Dialect(NamedTuple):
@@ -39,7 +42,7 @@ class Dialect(NamedTuple):
     op_t: int
     compute_fp32: int
     compute_tf32: int
-    attributes: dict[str, int]
+    attributes: dict[str, int]  # of a product, and the last two of a matrix
     algorithm_bytes: int
     result_bytes: int  # A result starts with its algorithm.
     signatures: dict[str, list[Any]]  # of the functions that only this library has
@@ -80,14 +83,18 @@ class Product:
         dialect = library.dialect
         self.compute = dialect.compute_tf32 if tf32 else dialect.compute_fp32
         self.types = [dialect.types[operand.dtype] for operand in (call.w, call.x, call.y, call.y)]
-        w, x, y = (
-            library.create(self, "MatrixLayout", dialect.types[matrix.dtype], columns, rows, matrix.strides[0])
-            for matrix, rows, columns in call.matrices
-        )
-        self.layouts = w, x, y, y
+        w, x, y, *addend = (self._layout(*each, call.problem.batch) for each in call.stored_matrices)
+        self.layouts = w, x, *(addend or [y]), y
         self.descriptor = library.create(self, "MatmulDesc", self.compute, dialect.types[torch.float32])
-        self._set("transa", c_int(dialect.op_t))
-        self._set("transb", c_int(dialect.op_n))
+        self._call = call
+        for name, transposed in zip(("transa", "transb"), is_transposed(call), strict=True):
+            self._set(name, c_int(dialect.op_t if transposed else dialect.op_n))
+        if blocks := call.problem.blocks:
+            self._set("b_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[:2]]))
+            self._set("a_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[2:]]))
+        elif call.problem.scale == "row":
+            self._set("b_scale_mode", c_int(SCALE_BY_ROWS))
+            self._set("a_scale_mode", c_int(SCALE_BY_ROWS))
         if call.bias:
             self._set("epilogue", c_int(EPILOGUE_BIAS))
             self._set("bias_type", c_int(dialect.types[call.bias.dtype]))
@@ -97,6 +104,14 @@ class Product:
         # While a scale's pointer is null, hipBLASLt chooses kernels that apply none.
         for name in filter(given.get, given):
             self._set(name, c_void_p(UNFOLLOWED))
+
+    def _layout(self, matrix: Operand, rows: int, columns: int, batch: int) -> c_void_p:
+        library, dialect = self.library, self.library.dialect
+        layout = library.create(self, "MatrixLayout", dialect.types[matrix.dtype], columns, rows, matrix.strides[0])
+        if batch > 1:
+            library.set("MatrixLayout", layout, dialect.attributes["batch_count"], c_int(batch))
+            library.set("MatrixLayout", layout, dialect.attributes["batch_stride"], c_int64(matrix.batch_stride))
+        return layout
 
     def _set(self, attribute: str, value: Any) -> None:
         self.library.set("MatmulDesc", self.descriptor, self.library.dialect.attributes[attribute], value)
@@ -118,13 +133,15 @@ class Product:
     def launcher(self, algorithm: Algorithm, workspace_bytes: int) -> Callable[..., None]:
         library, descriptor, pointers = self.library, self.descriptor, self._pointers
         matmul, set_attribute = library.functions["Matmul"], library.functions["MatmulDescSetAttribute"]
-        w_layout, x_layout, y_layout, _ = self.layouts
+        w_layout, x_layout, c_layout, y_layout = self.layouts
+        call, has_addend, usual = self._call, bool(self._call.addend), factors_of(self._call, None)
         shared, address = self.handles.shared, c_void_p()
         address_reference = byref(address)
 
         def launch(stream: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *others: Any) -> None:
             result = y.data_ptr()
             workspace = others[4].data_ptr() if workspace_bytes else None
+            alpha, beta = usual if others[6] is None else factors_of(call, others[6])
             status = 0
             with LOCK:
                 handle = shared or self.handles.on(stream)  # Through `self`, which keeps the descriptors alive.
@@ -132,8 +149,9 @@ class Product:
                     address.value = others[slot].data_ptr()
                     status = status or set_attribute(descriptor, attribute, address_reference, 8)
                 status = status or matmul(
-                    handle, descriptor, ALPHA, w.data_ptr(), w_layout, x.data_ptr(), x_layout, BETA,
-                    result, y_layout, result, y_layout, algorithm, workspace, workspace_bytes, stream,
+                    handle, descriptor, alpha, w.data_ptr(), w_layout, x.data_ptr(), x_layout, beta,
+                    others[0].data_ptr() if has_addend else result, c_layout, result, y_layout,
+                    algorithm, workspace, workspace_bytes, stream,
                 )  # fmt: skip
             if status:
                 raise RuntimeError(f"{library.prefix}Matmul failed with status {status}")
@@ -153,4 +171,8 @@ def beyond_blaslt(name: str, dialect: Dialect, call: Call) -> str | None:
         return f"{name} takes only scale_a and scale_b, and those only for fp8"
     if (call.bias and call.bias.strides != (1,)) or not all(each.aligned for each in (call.bias, *call.scales) if each):
         return f"{name} needs a contiguous bias, and it and the scales must start on 16 bytes"
+    if is_fp8 and (problem.a_major, problem.b_major) != ("k", "k"):
+        return f"{name} needs K-major fp8 operands"
+    if problem.scale == "row" and not all(each and each.strides == (1,) for each in call.scales[:2]):
+        return f"{name} needs both row scales, as contiguous vectors"
     return None

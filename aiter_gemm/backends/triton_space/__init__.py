@@ -5,22 +5,32 @@ from collections.abc import Iterator
 from ...core.call import Call
 from ...core.problem import Solution
 from ...core.scratch import MAX_COUNTERS
-from . import amd, nvidia
-from .common import Params, cdiv, power_of_two
+from . import amd, gluon, nvidia
+from .common import Params, power_of_two, tiles_of
+
+
+def defaults(call: Call) -> Iterator[Solution]:
+    """For a call with no table row, best first. The last suits any call."""
+    if call.problem.op == "awq":
+        yield _solution("awq_pairs", gluon.awq_pairs_default(call))
+    elif call.problem.m > 32 and call.problem.dtype == "e4m3fn":
+        yield _solution("hopper", gluon.hopper_default(call))
+    yield default(call)
 
 
 def default(call: Call) -> Solution:
-    """A configuration that suits any call. It serves shuffled weights that have no table row."""
-    m, n, k = call.problem[:3]
+    m, _, k = call.problem[:3]
     size, units = call.x.dtype.itemsize, call.device.cu_num
-    if m <= 64 or cdiv(m, 128) * cdiv(n, 64) <= units:
+    if m <= 64 or tiles_of(call, 128, 64) <= units or call.problem.op == "awq":
         block_m = min(max(16, power_of_two(m)), 64)
-        split = min(min(2 * units, MAX_COUNTERS) // (cdiv(m, block_m) * cdiv(n, 64)), k // 512, 256 // block_m)
+        split = min(min(2 * units, MAX_COUNTERS) // tiles_of(call, block_m, 64), k // 512, 256 // block_m)
         kernel = "split_k"
         tile = {"block_m": block_m, "block_n": 64, "block_k": min(256 // size, 128), "split": max(split, 1)}
+        if call.problem.op == "awq":
+            return _solution("awq", tile)
     else:
         kernel, tile = "tiled", {"block_m": 128, "block_n": 64, "block_k": 128 // size}
-        if cdiv(m, 128) * cdiv(n, 128) >= units:
+        if tiles_of(call, 128, 128) >= units:
             tile |= {"block_n": 128, "warps": 8}
     return _solution(kernel, tile | (amd if call.device.is_amd else nvidia).default_for(call, tile))
 

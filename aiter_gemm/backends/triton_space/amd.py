@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from ...core.call import Call
 from ...core.device import Device
-from .common import Params, cdiv, gemv, power_of_two
+from ...core.elements import cdiv
+from .common import Params, awq, gemv, power_of_two, splits_for, tiles_of
 
 _MAX_SUMS_PER_THREAD = 128  # With more, the kernels spill registers.
 
@@ -30,7 +31,8 @@ def default_for(call: Call, tile: Params) -> Params:
 
 
 def space(call: Call) -> Iterator[tuple[str, Params]]:
-    for kernel, part in (("gemv", gemv), ("split_k", _split_k), ("tiled", _tiled)):
+    dense = ("gemv", gemv), ("split_k", _split_k), ("tiled", _tiled)
+    for kernel, part in (("awq", awq),) if call.problem.op == "awq" else dense:
         yield from ((kernel, params) for params in part(call))
 
 
@@ -38,33 +40,30 @@ def _split_k(call: Call) -> Iterator[Params]:
     m, n, k = call.problem[:3]
     if m > 512 and n > 128:
         return
-    units = call.device.cu_num
     tallest = min(max(16, power_of_two(m)), 128)
     heights = [size for size in (tallest, tallest // 2) if size >= min(32, tallest)]
     widths = [size for size in ((16, 32, 64) if m <= 32 else (32, 64, 128)) if size <= max(32, power_of_two(n))]
     for block_m, block_n, row_bytes in itertools.product(heights, widths, (128, 256, 512)):
         if not 12 << 10 <= (block_m + block_n) * row_bytes <= 48 << 10:
             continue
-        tiles = cdiv(m, block_m) * cdiv(n, block_n)
+        tiles = tiles_of(call, block_m, block_n)
         steps = cdiv(k * call.x.dtype.itemsize, row_bytes)
         # A wave takes at least one 16 x 16 block of the tile.
         warps = 8 if block_m * block_n >= 128 * 128 else min(4, block_m * block_n // 256)
         # AMD advises 1,024 blocks or more, which is about four for each compute unit.
-        splits = {
-            max(1, min(load * units // tiles, steps, 32, (48 << 10) // (block_m * block_n))) for load in (1, 2, 4)
-        }
+        splits = splits_for(call, tiles, steps, (1, 2, 4), min(32, (48 << 10) // (block_m * block_n)))
         xcds = _remappings(call, block_m)[-1]
-        for split, compiled in itertools.product(sorted(splits), _variants(call, block_m, block_n, row_bytes, warps)):
+        for split, compiled in itertools.product(splits, _variants(call, block_m, block_n, row_bytes, warps)):
             yield {**compiled, "split": split, "xcds": xcds}
 
 
 def _tiled(call: Call) -> Iterator[Params]:
-    m, n, _ = call.problem[:3]
+    m = call.problem.m
     if m < 128:
         return
     units = call.device.cu_num
     for block_m, block_n in ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):
-        tiles = cdiv(m, block_m) * cdiv(n, block_n)
+        tiles = tiles_of(call, block_m, block_n)
         is_large = block_m * block_n >= 128 * 128
         if block_m > power_of_two(m) or tiles < units // 2 or (tiles > 8 * units and not is_large):
             continue
@@ -79,7 +78,8 @@ def _tiled(call: Call) -> Iterator[Params]:
 def _variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int) -> Iterator[Params]:
     """The ways to compile one tile that fit in registers and shared memory."""
     device = call.device
-    if block_m * block_n > _MAX_SUMS_PER_THREAD * device.lanes * warps // (1 if _has_mfma(device) else 2):
+    sums = block_m * block_n * (2 if call.problem.blocks else 1)  # Scaled products are summed apart first.
+    if sums > _MAX_SUMS_PER_THREAD * device.lanes * warps // (1 if _has_mfma(device) else 2):
         return
     sizes = (0,) if not _has_mfma(device) else (16, 32) if min(block_m, block_n) >= 64 else (16,)
     can_pack = device.has_kpack and block_m * block_n < 256 * 256

@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterator
 
 from ...core.call import Call
-from .common import Params, cdiv, gemv, power_of_two
+from ...core.elements import cdiv
+from . import gluon
+from .common import Params, awq, gemv, power_of_two, splits_for, tiles_of
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227}
 
@@ -15,6 +17,11 @@ def default_for(call: Call, tile: Params) -> Params:
 
 
 def space(call: Call) -> Iterator[tuple[str, Params]]:
+    if call.problem.op == "awq":
+        yield from (("awq_pairs", params) for params in gluon.awq_pairs(call))
+        yield from (("awq", params) for params in awq(call))
+        return
+    yield from (("hopper", params) for params in gluon.hopper(call))
     for params in gemv(call):
         yield "gemv", params
         # On an H200 a dependent launch costs 0.3 us, which only a short prefetch has been seen to win back.
@@ -25,7 +32,8 @@ def space(call: Call) -> Iterator[tuple[str, Params]]:
 
 
 def _can_use_tma(call: Call) -> bool:
-    return call.device.has_hopper_features and call.has_aligned_operands and not call.problem.preshuffled
+    is_plain = not call.problem.preshuffled and call.problem.batch == 1 and "fp4" not in call.features
+    return call.device.has_hopper_features and call.has_aligned_operands and is_plain
 
 
 def _split_k(call: Call) -> Iterator[Params]:
@@ -52,12 +60,12 @@ def _split_k(call: Call) -> Iterator[Params]:
 def _small_tiles(call: Call) -> Iterator[Params]:
     """Small tiles fill the device with few parts of K, or just one, which makes the last sum cheap."""
     m, n, _ = call.problem[:3]
-    if m * n > 32 * 4096:
+    if m * n > 32 * 4096 or call.problem.blocks:
         return
     heights = [8] if m <= 8 else [8, 16] if n <= 64 else [16] if m <= 16 else [16, 32]
     block_n = 16
     for block_m, row_bytes in itertools.product(heights, (512, 1024)):
-        if cdiv(m, block_m) * cdiv(n, block_n) > 4 * call.device.cu_num:
+        if tiles_of(call, block_m, block_n) > 4 * call.device.cu_num:
             continue
         for split, stages in _schedules(call, block_m, block_n, row_bytes):
             yield {
@@ -68,13 +76,11 @@ def _small_tiles(call: Call) -> Iterator[Params]:
 
 def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """Splits that give each compute unit about one or two blocks, with stages that let them all fit."""
-    m, n, k = call.problem[:3]
     units = call.device.cu_num
-    tiles = cdiv(m, block_m) * cdiv(n, block_n)
-    steps = cdiv(k * call.x.dtype.itemsize, row_bytes)
+    tiles = tiles_of(call, block_m, block_n)
+    steps = cdiv(call.problem.k * call.x.dtype.itemsize, row_bytes)
     # Many parts make the last sum slow, so then half as many are tried too.
-    grids = (units // 2, units, 2 * units) if units >= 8 * tiles else (units, 2 * units)
-    for split in sorted({max(1, min(blocks // tiles, steps, 32)) for blocks in grids}):
+    for split in splits_for(call, tiles, steps, (0.5, 1, 2) if units >= 8 * tiles else (1, 2)):
         if split * block_m * block_n > 48 * 1024 or tiles * split < min(units // 4, tiles * 8):
             continue
         residents = cdiv(tiles * split, units)
@@ -85,11 +91,10 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
 
 
 def _tiled(call: Call) -> Iterator[Params]:
-    m, n, _ = call.problem[:3]
-    if m < 128:
+    if call.problem.m < 128:
         return
     for block_m, block_n in ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):
-        tiles = cdiv(m, block_m) * cdiv(n, block_n)
+        tiles = tiles_of(call, block_m, block_n)
         if tiles < call.device.cu_num // 2 or (tiles > 16 * call.device.cu_num and block_m * block_n < 128 * 128):
             continue
         if call.x.dtype.itemsize == 1 and block_n == 256:

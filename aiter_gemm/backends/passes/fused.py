@@ -1,0 +1,56 @@
+"""Launches a pass's kernel, where it can run."""
+
+import functools
+from collections.abc import Callable, Hashable
+
+import torch
+
+from ...core.call import ALIGNMENT, Operand
+from ...core.device import identify
+from ...core.errors import Declined
+from ...core.torch_internals import current_device, current_stream
+from ..triton_modules import bound, cannot_run, kernels
+
+_RUNNERS_KEPT = 4096
+_MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
+
+
+def is_done_without_data(*results: torch.Tensor) -> bool:
+    return results[0].untyped_storage().device.type == "meta" or not any(each.numel() for each in results)
+
+
+def launched(kernel: str, tensors: tuple[torch.Tensor, ...], *arguments: Hashable) -> bool:
+    """Runs the launch that `kernel`, a "module.function", makes of the tensors' layouts and `arguments`.
+
+    The last tensor is a result. If this returns False, nothing has run.
+    """
+    place = tensors[0].device
+    layouts = tuple([(each.dtype, each.stride(), each.data_ptr() % ALIGNMENT == 0) for each in tensors])
+    run = _runner(kernel, place, layouts, arguments)
+    if run is None:
+        return False
+    if place.type != "cuda":
+        run(0, *tensors)
+    elif current_device() == place.index:
+        run(current_stream(place.index), *tensors)
+    else:
+        with torch.cuda.device(place):
+            run(current_stream(place.index), *tensors)
+    return True
+
+
+@functools.lru_cache(_RUNNERS_KEPT)
+def _runner(
+    kernel: str, place: torch.device, layouts: tuple[tuple[torch.dtype, tuple[int, ...], bool], ...],
+    arguments: tuple[Hashable, ...],
+) -> Callable[..., None] | None:  # fmt: skip
+    device = identify(place)
+    if cannot_run(device, place, layouts[-1][0]) or any(type(each) is int and each > _MAX_SIZE for each in arguments):
+        return None
+    module, function = kernel.split(".")
+    try:
+        launch = getattr(kernels(module), function)(*(Operand(*each) for each in layouts), *arguments)
+    except Declined:
+        return None
+    is_too_large = launch.grid[0] * device.lanes * launch.options["num_warps"] >= 2**31
+    return None if is_too_large else bound(launch, device, place)

@@ -1,0 +1,115 @@
+"""Any product in plain torch operations: widen the operands, sum in fp32, then scale, add and round."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call, Plan
+from ..core.encodings import fp4_values, scales_by_element
+from ..core.scratch import in_new_thread
+from ..core.settings import reduces_fp32_precision
+from .plans import as_described, finish
+
+_CHUNK_ELEMENTS = 2**26
+_HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
+_widening: dict[tuple[torch.device, torch.dtype], bool] = {}
+
+
+def summing_plan(call: Call, swap: bool) -> Plan:
+    """Works in blocks, so that the widened copies stay small however large the operands are."""
+    problem = call.problem
+    m, n, k = problem[:3]
+    widens = _mm_widens(call)
+    columns = min(n, max(2, _CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
+    rows = min(m, max(2, _CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
+    batches = min(problem.batch, max(1, _CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
+    pieces = list(itertools.product(*map(_cut, (problem.batch, n, m), (batches, columns, rows))))
+
+    def piece(x: Tensor, w: Tensor, added: Any, scales: Any, factors: Any, g: slice, j: slice, i: slice) -> Tensor:
+        a, b, c = scales
+        if blocks := problem.blocks:
+            x = _dequantized(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
+            w = _dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+            a = b = None
+        else:
+            x, w = (x[i], w[j]) if problem.batch == 1 else (x[g, i], w[g, j])
+            a = a.reshape(-1, 1)[i] if call.scale_a and call.scale_a.strides else a
+            b = b.reshape(1, -1)[:, j] if call.scale_b and call.scale_b.strides else b
+        if added is not None:
+            added = added[j] if call.bias else added[i, j] if problem.batch == 1 else added[g, i, j]
+        sums = _sums(call, widens, w, x).mT.contiguous() if swap else _sums(call, widens, x, w)
+        return finish(sums, added, a, b, c, call.y.dtype, factors)
+
+    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, factors: Any = None) -> Tensor:
+        if not problem.blocks:
+            x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
+        added = as_described(added, call, call.addend, m, n) if call.addend else added
+        if len(pieces) == 1 and out is None:
+            # Autograd restricts in-place changes to a view, and the other routes do not return one.
+            return piece(x, w, added, (a, b, c), factors, *pieces[0]).view(call.shape).detach()
+        y = x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
+        target = as_described(y, call, call.y, m, n)
+        for g, j, i in pieces:
+            (target if problem.batch == 1 else target[g])[..., i, j] = piece(x, w, added, (a, b, c), factors, g, j, i)
+        return y
+
+    return plan
+
+
+def _cut(size: int, length: int) -> list[slice]:
+    return [slice(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def _dequantized(
+    values: Tensor, scales: Tensor, rows: slice, k: int, height: int, depth: int, pairs: str | None
+) -> Tensor:
+    """Some rows of a block-scaled operand, in fp32."""
+    if pairs == "mn":
+        values = fp4_values(values[rows.start // 2 : rows.stop // 2].T).T
+    else:
+        values = fp4_values(values[rows]) if pairs else values[rows].float()
+    return values * scales_by_element(scales, range(rows.start, rows.stop), k, height, depth)
+
+
+def _sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
+    if not call.fits_blas:
+        a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
+    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
+    if widens:
+        if a.dtype.itemsize == 1:
+            a, b = a.bfloat16(), b.bfloat16()  # exact
+        return multiply(a, b.mT, out_dtype=torch.float32)  # type: ignore[no-any-return]
+    # Where torch is allowed to, it cuts fp32 operands to bf16 or TF32. The first holds every type here but fp16,
+    # and neither holds a scaled value.
+    may_be_cut = call.problem.blocks or (a.dtype == torch.float16 and a.is_cpu)
+    if a.dtype == torch.int8 or (may_be_cut and reduces_fp32_precision(a.device.type)):
+        return multiply(a.double(), b.double().mT).float()  # type: ignore[no-any-return]
+    return multiply(a.float(), b.float().mT)  # type: ignore[no-any-return]
+
+
+def _mm_widens(call: Call) -> bool:
+    """Whether torch can give 16-bit operands an fp32 result."""
+    if not (_HAS_MM_DTYPE and call.problem.k) or call.x.dtype in (torch.float32, torch.int8) or call.problem.blocks:
+        return False
+    if not call.device.is_amd:
+        return call.device.generation >= 80
+    # On ROCm that depends on the build and the card, so it is tried.
+    key = call.place, torch.float16 if call.x.dtype == torch.float16 else torch.bfloat16
+    with torch.cuda.device(call.place):
+        if key not in _widening and not torch.cuda.is_current_stream_capturing():
+            _widening[key] = in_new_thread(lambda: _tries_to_widen(*key))
+    return _widening.get(key, False)
+
+
+def _tries_to_widen(place: torch.device, dtype: torch.dtype) -> bool:
+    """The sums are 2049, which neither 16-bit type holds."""
+    try:
+        x = torch.zeros((16, 64), dtype=dtype, device=place)
+        x[:, 0], x[:, 1] = 2048, 1
+        ones = torch.ones_like(x).t()
+        results = torch.mm(x, ones, out_dtype=torch.float32), torch.bmm(x[None], ones[None], out_dtype=torch.float32)
+        return all(bool((each == 2049).all()) for each in results)
+    except RuntimeError:
+        return False

@@ -1,0 +1,73 @@
+"""Configurations of the Gluon kernels. Each kernel declines the calls and cards that it does not suit."""
+
+import itertools
+from collections.abc import Iterator
+
+from ...core.call import Call
+from ...core.elements import cdiv
+from .common import Params, power_of_two, splits_for, tiles_of
+
+_HOPPER_TILES = ((256, 128), (128, 128), (128, 64), (64, 128), (128, 32), (64, 64), (64, 32), (64, 16))
+_HALF_SHARED_BYTES = 112 << 10
+
+
+def hopper(call: Call) -> Iterator[Params]:
+    m, _, k = call.problem[:3]
+    if m <= 16 or call.problem.dtype != "e4m3fn":
+        return
+    units = call.device.cu_num
+    for (block_m, block_n), block_k in itertools.product(_HOPPER_TILES, (128, 256)):
+        tiles = tiles_of(call, block_m, block_n)
+        if block_m > max(64, power_of_two(m)) or (tiles > 4 * units and block_m * block_n < 128 * 128):
+            continue
+        for split in {1, *splits_for(call, tiles, cdiv(k, 512), (1, 2) if block_m == 64 else (1,), 8)}:
+            if 3 * tiles * split < units:
+                continue
+            params = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split}
+            if block_m == 64 and tiles * split > units:  # Two blocks share a compute unit.
+                params["stages"] = min(16, (_HALF_SHARED_BYTES - 64 * (2 * block_n + 96)) // ((64 + block_n) * block_k))
+            yield from ({**params, "group_m": group_m} for group_m in ((2, 8, 32) if tiles > 4 * units else (0,)))
+
+
+def hopper_default(call: Call) -> Params:
+    """The largest tile that gives most compute units one."""
+    m, units = call.problem.m, call.device.cu_num
+    for block_m, block_n in _HOPPER_TILES:
+        tiles = tiles_of(call, block_m, block_n)
+        if block_m <= max(64, power_of_two(m)) and tiles >= (2 if block_m == 256 else 0.7) * units:
+            break
+    return {"block_m": block_m, "block_n": block_n, "block_k": 128 if block_m == 256 else 256}
+
+
+def awq_pairs(call: Call) -> Iterator[Params]:
+    if call.problem.m > 128:
+        return
+    for block_n, warps, depth in itertools.product((64, 128, 256), (4, 8, 16), (32, 64, 128)):
+        tile = _awq_tile(call, block_n, warps, depth)
+        tiles, steps = tiles_of(call, tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
+        if warps * depth > 1024 or warps * depth < 256:
+            continue
+        for load in (1,) if warps == 16 else (1, 2) if warps == 8 else (2, 4):
+            (split,) = splits_for(call, tiles, steps, (load,), 16)
+            yield _awq_schedule(call, tile, split)
+
+
+def awq_pairs_default(call: Call) -> Params:
+    depth = 64 if call.problem.group_size % 64 == 0 else 32
+    tile = _awq_tile(call, 128, 8, depth)
+    steps = cdiv(call.problem.k, tile["block_k"])
+    return _awq_schedule(call, tile, *splits_for(call, tiles_of(call, tile["block_m"], 128), steps, (1,), 16))
+
+
+def _awq_tile(call: Call, block_n: int, warps: int, depth: int) -> Params:
+    block_m = min(max(8, power_of_two(call.problem.m)), 32)
+    return {"block_m": block_m, "block_n": block_n, "block_k": depth * warps * 64 // block_n, "warps": warps}
+
+
+def _awq_schedule(call: Call, tile: Params, split: int) -> Params:
+    """As many stages as there are steps, if the blocks that share a compute unit then fit."""
+    sharing = min(4, cdiv(tiles_of(call, tile["block_m"], tile["block_n"]) * split, call.device.cu_num))
+    stage_bytes = tile["block_k"] * (tile["block_n"] // 2 + 2 * tile["block_m"])
+    room = (2 * _HALF_SHARED_BYTES if call.device.has_hopper_features else 96 << 10) // sharing
+    stages = min(cdiv(call.problem.k, tile["block_k"] * split), room // stage_bytes, 8)
+    return {**tile, "split": split, "stages": max(stages, 1)}

@@ -1,0 +1,117 @@
+"""DeepGEMM's dense products. A suffix says which of `a` and `b` come transposed: `nt` is `[M, K]` and `[N, K]`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.elements import FLOATS
+from ..core.operands import Operands
+from ..ops import checks
+from ..ops.product import Operation, procedure
+from .recipes import Block, blocks_for
+
+Quantized = tuple[Tensor, Tensor]  # values and scales
+FP4_TYPES = (torch.int8, *([torch.float4_e2m1fn_x2] if hasattr(torch, "float4_e2m1fn_x2") else []))
+
+
+def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation[..., None]:
+    def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> Operands:
+        """`d = c + A @ B.T`, summed in fp32 and rounded once. `compiled_dims` is ignored."""
+        checks.require_tensors({"a": a, "b": b, "d": d}, {"c": c})
+        m, n = _check_outputs(d, c)
+        checks.require_dtype("a", a, dtypes)
+        checks.require_dtype("b", b, (a.dtype,), ", as a has")
+        x, _, k = _as_rows("a", a, suffix[0] == "t", m, "M", None)
+        w, _, _ = _as_rows("b", b, suffix[1] == "n", n, "N", k)
+        return Operands(x, w, None, d.dtype, out=d, addend=c, shuffled=checks.reads_as_shuffled("b", w))
+
+    return _named(gemm, name, suffix)
+
+
+def _quantized(suffix: str) -> Operation[..., None]:
+    def gemm(
+        a: Quantized, b: Quantized, d: Tensor, c: Tensor | None = None, recipe: tuple[int, int, int] | None = None,
+        recipe_a: Block | None = None, recipe_b: Block | None = None, compiled_dims: str = "",
+        disable_ue8m0_cast: bool = False,
+    ) -> Operands:  # fmt: skip
+        """`d = c + A @ B.T` for block-scaled fp8 or fp4, summed in fp32 and rounded once.
+
+        Args:
+            a, b: Pairs of values and scales. fp4 values are int8, two to a byte. Scales are fp32, or int32 for packed
+                UE8M0, have any strides, and are transposed with their values.
+            recipe: The rows of A and of B that share a scale, and the elements of K. The default is (1, 128, 128),
+                or (1, 1, 128) if the scales of `b` are packed.
+            recipe_a, recipe_b: Instead, each operand's rows and elements of K.
+            compiled_dims, disable_ue8m0_cast: Ignored. Scales are always used as they are.
+        """
+        for name, pair in (("a", a), ("b", b)):
+            if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+                raise TypeError(f"{name} is of type {type(pair).__name__}; expected a pair of values and scales")
+        checks.require_tensors({"a[0]": a[0], "a[1]": a[1], "b[0]": b[0], "b[1]": b[1], "d": d}, {"c": c})
+        m, n = _check_outputs(d, c)
+        checks.require_dtype("a[0]", a[0], (*checks.FP8_TYPES, *FP4_TYPES))
+        formats = checks.FP8_TYPES if a[0].dtype in FP4_TYPES else (a[0].dtype,)
+        checks.require_dtype("b[0]", b[0], (*formats, *FP4_TYPES), f", because a[0] has dtype {a[0].dtype}")
+        x, x_pairs, k = _as_rows("a[0]", a[0], suffix[0] == "t", m, "M", None)
+        w, w_pairs, _ = _as_rows("b[0]", b[0], suffix[1] == "n", n, "N", k)
+        of_a, of_b = blocks_for(recipe, recipe_a, recipe_b, b[1].dtype == torch.int32)
+        return Operands(
+            x, w, None, d.dtype,
+            _scales("a[1]", a[1], suffix[0] == "t", m, k, of_a), _scales("b[1]", b[1], suffix[1] == "n", n, k, of_b),
+            out=d, addend=c, recipe=f"{of_a[0]}x{of_a[1]}/{of_b[0]}x{of_b[1]}", x_pairs=x_pairs, w_pairs=w_pairs,
+            shuffled=checks.reads_as_shuffled("b[0]", w),
+        )  # fmt: skip
+
+    return _named(gemm, "fp8_fp4_gemm", suffix)
+
+
+def _named(gemm: Callable[..., Operands], name: str, suffix: str) -> Operation[..., None]:
+    gemm.__name__ = gemm.__qualname__ = f"{name}_{suffix}"
+    return procedure(gemm)
+
+
+def _check_outputs(d: Tensor, c: Tensor | None) -> tuple[int, int]:
+    checks.result_type("", None, "d", d, d.dtype)
+    checks.require_rank("d", d, (2,), "[M, N]")
+    if c is not None:
+        checks.require_dtype("c", c, (d.dtype,), ", as d has")
+        checks.require_shape("c", c, tuple(d.shape), ", as d has")
+    return d.shape[0], d.shape[1]
+
+
+def _as_rows(name: str, values: Tensor, is_transposed: bool, rows: int, label: str, k: Any) -> tuple[Tensor, Any, int]:
+    """An operand as `[rows, K]`, the dimension along which it holds pairs of fp4 values, and K."""
+    is_fp4 = values.dtype in FP4_TYPES
+    if checks.is_marked_shuffled(values) and (is_fp4 or is_transposed or label == "M"):
+        raise ValueError(f"{name} is marked is_shuffled; expected that only of an fp8 or 16-bit b of shape [N, K]")
+    if values.dim() == 2:
+        held = values.t() if is_transposed else values
+        # The result's shape shows which dimension is halved.
+        is_halved = 2 * held.shape[0] == rows and (rows != 0 or held.stride(1) != 1)
+        pairs = (0 if is_halved else 1) if is_fp4 else None
+        depth = held.shape[1] * (2 if pairs == 1 else 1)
+        if (pairs == 0 or held.shape[0] == rows) and (k is None or depth == k):
+            return held.view(torch.int8) if is_fp4 else held, pairs, depth
+    sizes = [f"{label} = {rows}", "K" if k is None else f"K = {k}"]
+    expected = ", ".join(sizes[::-1] if is_transposed else sizes)
+    halved = ", with one of them halved for fp4" if is_fp4 else ""
+    raise ValueError(f"{name} has shape {list(values.shape)}; expected [{expected}]{halved}")
+
+
+def _scales(name: str, scales: Tensor, is_transposed: bool, rows: int, k: int, block: Block) -> Tensor:
+    checks.require_rank(name, scales, (2,), "a matrix")
+    scales = scales.t() if is_transposed else scales
+    checks.require_block_scales(f"{name}.T" if is_transposed else name, scales, rows, k, block)
+    return scales
+
+
+_SUFFIXES = ("nt", "nn", "tn", "tt")
+bf16_gemm_nt, bf16_gemm_nn, bf16_gemm_tn, bf16_gemm_tt = (
+    _plain("bf16_gemm", suffix, (torch.bfloat16,)) for suffix in _SUFFIXES
+)
+cublaslt_gemm_nt, cublaslt_gemm_nn, cublaslt_gemm_tn, cublaslt_gemm_tt = (
+    _plain("cublaslt_gemm", suffix, (*FLOATS, *checks.FP8_TYPES)) for suffix in _SUFFIXES
+)
+fp8_fp4_gemm_nt, fp8_fp4_gemm_nn, fp8_fp4_gemm_tn, fp8_fp4_gemm_tt = map(_quantized, _SUFFIXES)

@@ -1,0 +1,154 @@
+"""From a call to the arguments that all product kernels share."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+
+from ..core.call import Call, Operand
+from ..core.device import Device
+from ..core.elements import FP8
+from ..core.errors import Declined
+from ..core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
+from .launch import INTERPRETED, Floats, Launch, Tiles
+
+AMD_PARAMETERS: dict[str, range | tuple[int, ...]] = {
+    "mfma": (16, 32),  # the matrix instruction's height and width
+    "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
+    "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers
+    "xcds": range(1, 9),  # chiplets to group neighbouring tiles on
+    "gather": (0, 1),  # how shuffled weights are read; see `shuffled`
+}
+_AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
+
+
+class Strides(NamedTuple):
+    """In stored elements. `a` and `b` are the scales. A tensor that lacks an axis has None for it."""
+
+    x_m: int
+    x_k: int
+    w_n: int
+    w_k: int
+    y_m: int
+    y_n: int
+    added_m: int | None
+    added_n: int | None
+    a_m: int | None
+    a_k: int | None
+    b_n: int | None
+    b_k: int | None
+    x_batch: int | None
+    w_batch: int | None
+    y_batch: int | None
+    added_batch: int | None
+
+
+class Scaling(NamedTuple):
+    """How a kernel reads a block-scaled operand."""
+
+    rows: int  # that share a scale
+    depth: int  # elements of K that share a scale
+    stretch: int  # elements of K that are multiplied at a time, within a block of both operands
+    order: str  # "strided", "tma", "shuffled", or for fp4 "k_pairs" or "mn_pairs"
+    decode: str | None  # the format of values that arrive as bytes
+    stages: int
+
+
+def tile_count(call: Call, block_m: int, block_n: int) -> int:
+    return call.problem.batch * triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)  # type: ignore[no-any-return]
+
+
+def must_decode(call: Call) -> bool:
+    """Whether block-scaled values are read as bytes and widened, because the matrix units do not take them."""
+    problem = call.problem
+    is_native = problem.dtype == "e4m3fn" if INTERPRETED else call.device.multiplies_fp8(problem.dtype)
+    return bool(problem.blocks) and not (is_native and problem.wdtype == problem.dtype)
+
+
+def product_launch(
+    kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
+    warps: int, stages: int, pdl: int, tma: int, amd: dict[str, int],
+    *, partial_sums: int = 0, sizes: dict[str, int] | None = None, constants: dict[str, Any] | None = None,
+) -> Launch:  # fmt: skip
+    """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
+    m, n, k = call.problem[:3]
+    block_m, block_n, block_k = block
+    if pdl and not call.device.has_hopper_features:
+        raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
+    if max(grid[0] * call.device.lanes * warps, tile_count(call, block_m, block_n)) >= 2**31:
+        raise Declined("the grid is too large")
+    if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
+        raise Declined(f"the partial sums of {grid[0]} tiles in {grid[1]} parts do not fit in the workspace")
+    a_scaling, b_scaling = _scalings(call, block_k, stages, tma)
+    x: Operand | Tiles = call.x._replace(dtype=torch.uint8) if must_decode(call) else call.x
+    w: Operand | Tiles = call.w._replace(dtype=torch.uint8) if must_decode(call) else call.w
+    if tma:
+        if not (call.device.has_hopper_features or INTERPRETED):
+            raise Declined("tma needs an NVIDIA GPU of sm90 or later")
+        if not call.has_aligned_operands or call.problem.preshuffled or call.problem.batch > 1 or must_decode(call):
+            raise Declined("tma needs two plain row-major matrices whose rows start on 16 bytes")
+        depth = a_scaling.stretch if a_scaling else block_k
+        x = Tiles(call.x.dtype, (m, k), call.x.strides[0], (block_m, depth))
+        w = Tiles(call.w.dtype, (n, k), call.w.strides[0], (block_n, depth))
+    scratch = (Operand(torch.float32, ()), Operand(torch.int32, ())) if partial_sums else (None, None)
+    return Launch(
+        kernel,
+        grid,
+        buffers=(x, w, call.y, call.added, *call.scales, *scratch, Floats(2) if call.has_factors else call.zeros),
+        sizes={"M": m, "N": n, "K": k, "strides": _strides(call), **(sizes or {})},
+        constants={
+            "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
+            "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
+            "PRECISION": _precision(call),
+            "PDL": bool(pdl), "TMA": bool(tma),
+            "SHUFFLE": ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None,
+            "XCDS": amd.get("xcds", 1),
+            "A_SCALING": a_scaling, "B_SCALING": b_scaling,
+            **(constants or {}),
+        },
+        options={
+            "num_warps": warps, "num_stages": stages, **({"launch_pdl": True} if pdl else {}),
+            **_amd_options(call.device, amd),
+        },
+        workspace_bytes=4 * partial_sums,
+    )  # fmt: skip
+
+
+def _strides(call: Call) -> Strides:
+    added = call.addend.strides if call.addend else (None, call.bias.strides[0] if call.bias else None)
+    a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
+    matrices = call.x, call.w, call.y, call.addend
+    batch = (each.batch_stride if each and call.problem.batch > 1 else None for each in matrices)
+    return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *added, *a, *b, *batch))
+
+
+def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling, Scaling] | tuple[None, None]:
+    problem = call.problem
+    if (blocks := problem.blocks) is None:
+        return None, None
+    stretch = math.gcd(blocks.a_depth, blocks.b_depth, block_k, 128)
+
+    def scaling(rows: int, depth: int, dtype: str, major: str, is_shuffled: bool) -> Scaling:
+        order = f"{major}_pairs" if dtype == "fp4" else "shuffled" if is_shuffled else "tma" if tma else "strided"
+        return Scaling(rows, depth, stretch, order, dtype if must_decode(call) else None, stages)
+
+    return (
+        scaling(*blocks[:2], problem.dtype, problem.a_major, False),
+        scaling(*blocks[2:], problem.wdtype, problem.b_major, problem.preshuffled),
+    )
+
+
+def _amd_options(device: Device, params: dict[str, int]) -> dict[str, int]:
+    options = {option: params[name] for name, option in _AMD_OPTIONS.items() if name in params}
+    if options and not device.is_amd:
+        raise Declined("mfma, kpack and waves need an AMD GPU")
+    if params.get("kpack", 1) > 1 and not device.has_kpack:
+        raise Declined(f"{device.arch} has no kpack")
+    return options
+
+
+def _precision(call: Call) -> str:
+    if INTERPRETED:
+        return "interpreter"
+    return "tf32" if call.problem.tf32 and (call.device.is_nvidia or call.device.arch == "gfx942") else "ieee"

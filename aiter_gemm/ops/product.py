@@ -1,0 +1,162 @@
+"""Runs any product from its `Operands`: straight through a plan, or as `torch.ops.aiter_gemm.product`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Optional, ParamSpec, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..backends.passes.awq import dequantize
+from ..core.elements import FLOATS
+from ..core.operands import AWQ, Operands
+from ..core.shuffle import shuffled, unshuffled
+from ..dispatch import state
+from ..dispatch.select import Explanation
+from .describe import call_of, may_overlap
+from .direct import as_operator, is_direct, refuse_tangents, without_autocast
+from .eager import fitted, fp32_key, key_of
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+dequantize_awq = as_operator("awq_dequantize", dequantize)
+
+
+class Operation(Protocol[P, R]):
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R: ...
+
+    def explain(self, *arguments: P.args, **keywords: P.kwargs) -> Explanation:
+        """How the call would be served, as `tgemm.explain` says it."""
+
+
+def operation(arrange: Callable[P, Operands]) -> Operation[P, Tensor]:
+    """Makes a public product of a function that checks its arguments."""
+
+    def call(*arguments: Any, **keywords: Any) -> Tensor:
+        return run(arrange(*arguments, **keywords))
+
+    return _explained(call, arrange)  # type: ignore[no-any-return]
+
+
+def procedure(arrange: Callable[P, Operands]) -> Operation[P, None]:
+    """As `operation`, for one that writes into an argument and returns nothing."""
+
+    def call(*arguments: Any, **keywords: Any) -> None:
+        run(arrange(*arguments, **keywords))
+
+    return _explained(call, arrange)  # type: ignore[no-any-return]
+
+
+def _explained(call: Any, arrange: Callable[..., Operands]) -> Any:
+    def explain(*arguments: Any, **keywords: Any) -> Explanation:
+        return state.select(call_of(_by_rows(arrange(*arguments, **keywords)))).explanation()
+
+    functools.update_wrapper(call, arrange)
+    call.explain = explain
+    return call
+
+
+def run(operands: Operands) -> Tensor:
+    tensors = [each for each in operands[:10] if isinstance(each, Tensor)]
+    if is_direct(tensors):
+        return _through_plan(operands)
+    refuse_tangents(tensors)
+    y = product_op(*operands[:6], *operands[8:])
+    return y if operands.out is None else operands.out.copy_(y)  # type: ignore[no-any-return]
+
+
+def _by_rows(operands: Operands) -> Operands:
+    """The vendors' libraries write only rows, so a column-major result is computed as its transpose."""
+    x, w, _, _, _, _, _, out, addend = operands[:9]
+    if out is None or operands.recipe or operands.shuffled or out.stride(-2) != 1 or out.stride(-1) == 1:
+        return operands
+    if 1 in out.shape[-2:]:
+        return operands
+    return operands._replace(x=w, w=x, out=out.mT, addend=None if addend is None else addend.mT)
+
+
+def _through_plan(operands: Operands) -> Tensor:
+    x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = operands[:10]
+    if out is not None and (by_rows := _by_rows(operands)) is not operands:
+        _through_plan(by_rows)
+        return out
+    key = (
+        *map(key_of, (x, w, bias, scale_a, scale_b, out, addend, zeros)),
+        otype, operands.has_factors, operands[12:], x.dtype is torch.float32 and fp32_key(x, w),
+    )  # fmt: skip
+    plan = state.plans.get(key)
+    if plan is None:
+        call = call_of(operands)
+        plan = state.make_plan(key, call, functools.partial(fitted, call, operands))
+    if out is not None:
+        # Each element of the addend is read before that of the result is written, so the two may be one.
+        is_in_place = addend is not None and addend.data_ptr() == out.data_ptr() and key[5] == key[6]
+        if may_overlap(out, x, w, scale_a, scale_b, None if is_in_place else addend):
+            return out.copy_(_through_plan(operands._replace(out=None)))
+        # Kernels write behind torch's back, and autograd must learn that a tensor it saved has changed.
+        torch.autograd.graph.increment_version(out)
+    return plan(*operands.for_plan)
+
+
+@torch.library.custom_op("aiter_gemm::product", mutates_args=())
+def product_op(
+    x: Tensor, w: Tensor, bias: Optional[Tensor], otype: torch.dtype,  # noqa: UP045
+    scale_a: Optional[Tensor], scale_b: Optional[Tensor], addend: Optional[Tensor], zeros: Optional[Tensor],  # noqa: UP045
+    alpha: float, beta: float, recipe: str, x_pairs: Optional[int], w_pairs: Optional[int], is_shuffled: bool,  # noqa: UP045
+) -> Tensor:  # fmt: skip
+    operands = Operands(
+        x, w.contiguous() if is_shuffled else w, bias, otype, scale_a, scale_b, None, None, addend, zeros,
+        alpha, beta, recipe, x_pairs, w_pairs, is_shuffled,
+    )  # fmt: skip
+    with without_autocast(x):
+        return _through_plan(operands).detach()  # Autograd would not let the caller change a view in place.
+
+
+def _operands_of(arguments: Any) -> Operands:
+    return Operands(*arguments[:6], None, None, *arguments[6:])  # type: ignore[misc]
+
+
+@product_op.register_fake
+def _result_like(*arguments: Any) -> Any:
+    operands = _operands_of(arguments)
+    return operands.x.new_empty(operands.shape, dtype=operands.otype)
+
+
+def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: float = 1.0) -> Tensor:
+    """`gemm`, for backward passes, whose operands may differ in type."""
+    if a.dtype != b.dtype:
+        a, b = a.float(), b.float()
+    return run(Operands(a, b.mT, None, dtype, alpha=alpha))
+
+
+def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
+    operands = _operands_of(inputs)
+    is_awq = operands.recipe == AWQ
+    ctx.has_gradient = operands.x.dtype in FLOATS and not (is_awq and ctx.needs_input_grad[5])
+    ctx.settings = operands.alpha, operands.beta, operands.shuffled
+    ctx.added_types = [each is not None and each.dtype for each in (operands.bias, operands.addend)]
+    if ctx.has_gradient:
+        ctx.save_for_backward(operands.x, operands.w, operands.scale_b, operands.zeros)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    if not ctx.has_gradient:
+        raise RuntimeError("there is no gradient for quantized operands or their scales; detach them")
+    x, w, scales, zeros = ctx.saved_tensors
+    alpha, beta, is_shuffled = ctx.settings
+    needed = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needed)
+    plain = unshuffled(w) if is_shuffled else w if zeros is None else dequantize_awq(w, scales, zeros).t()
+    if needed[0]:
+        grads[0] = matmul(grad, plain, x.dtype, alpha)
+    if needed[1]:
+        grads[1] = matmul(grad.mT, x, w.dtype, alpha)
+        grads[1] = shuffled(grads[1]) if is_shuffled else grads[1]
+    if needed[2]:
+        grads[2] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.added_types[0])
+    if needed[6]:
+        grads[6] = (grad.float() * beta).to(ctx.added_types[1])
+    return tuple(grads)
+
+
+product_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,61 @@
+"""The Gluon kernel for fp8. It has no interpreter, so without a Hopper GPU it is only compiled."""
+
+import pytest
+import torch
+
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops import product
+from aiter_gemm.testing.accuracy import same_bits
+from support import GPU, HAS_GPU, checked, column_major, operands_for, padded
+
+pytestmark = pytest.mark.skipif(
+    not HAS_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
+BLOCKS = "1x128/128x128"
+
+
+@pytest.fixture(
+    params=[
+        {"block_m": 256, "block_n": 128},
+        {"block_m": 128, "block_n": 128, "block_k": 256, "stages": 2, "group_m": 3},
+        {"block_m": 128, "block_n": 32, "split": 3},
+        {"block_m": 64, "block_n": 64, "block_k": 256, "split": 2, "stages": 3},
+        {"block_m": 64, "block_n": 16},
+    ],
+    ids=str,
+)
+def solution(request):
+    with state.forcing(solution := Solution.of("triton", "hopper", **request.param)):
+        yield solution
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"scale": BLOCKS},
+        {"scale": "1x256/256x128/ue8m0", "s_major": "mn", "accumulate": True, "outdtype": "fp16"},
+        {"scale": "row", "bias": True},
+        {"scale": "tensor"},
+    ],
+    ids=str,
+)
+def test_ragged_sizes(solution, fields):
+    for m, n, k in ((3, 48, 1424), (321, 592, 2704), (130, 16, 400)):
+        checked(operands_for(GPU, m, n, k, "fp8", **fields), served_by=solution)
+
+
+def test_blocks_that_take_many_tiles_give_the_same_bits_every_time(solution):
+    rows = 700 if "split" in dict(solution.params) else 4100
+    operands = operands_for(GPU, rows, 1168 if rows == 700 else 4112, 1424, "fp8", scale=BLOCKS)
+    first = checked(operands, served_by=solution)
+    assert all(same_bits(product.run(operands), first) for _ in range(20))
+
+
+def test_scales_in_any_layout_and_nothing_written_outside_the_result(solution):
+    operands = operands_for(GPU, 70, 272, 1424, "fp8", scale=BLOCKS)
+    first = checked(operands)
+    buffer = first.new_full((80, 304), 7)
+    scales = {"scale_a": padded(operands.scale_a), "scale_b": column_major(operands.scale_b)}
+    assert same_bits(product.run(operands._replace(out=buffer[:70, :272], **scales)), first)
+    assert (buffer[70:] == 7).all() and (buffer[:, 272:] == 7).all()
