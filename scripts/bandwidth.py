@@ -40,9 +40,12 @@ def measure(function: Callable[..., Any], inputs: Weights) -> tuple[float, int, 
     results = function(*inputs)
     moved = sum(each.nbytes for each in (*inputs, *(results if isinstance(results, tuple) else [results])))
     timer = timer_for(inputs, 0)
-    copy = timer.load(torch.clone, (torch.rand(moved // 8, device=GPU),))
-    theirs, ours = timer.race([copy, timer.load(function)], 10)
-    return statistics.median(ours), moved, statistics.median(ratios(theirs, ours))
+    # A copy runs well below the memory's speed at some sizes, so the faster of two, in whole MiB, is the measure.
+    source = torch.rand(moved >> 21 << 18, device=GPU)
+    copies = (timer.load(copy, (source,)) for copy in (torch.clone, torch.neg))
+    ours, *theirs = timer.race([timer.load(function), *copies], 10)
+    share = min(statistics.median(ratios(each, ours)) for each in theirs) * moved / (2 * source.nbytes)
+    return statistics.median(ours), moved, share
 
 
 if __name__ == "__main__":

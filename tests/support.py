@@ -181,24 +181,26 @@ def awq_operands(place, m, n, k, group=128, dtype="fp16", **fields):
     return operands_for(place, m, n, k, dtype, wdtype="int4", scale=f"none/1x{group}", op="awq", **fields)
 
 
-def assert_close(result, expected):
+def assert_close(result, expected, about=""):
     error = expected.error(result.detach())
-    assert error <= 1, f"{error} times the error allowed"
+    assert error <= 1, f"{error} times the error allowed {about}"
 
 
 def checked(operands, served_by=None):
     """As `checked_mm` for any product, and with an addend in place too."""
-    if served_by is not None:
-        choice = state.select(call_of(operands))
-        assert served_by in (choice.solution, choice.solution.backend, choice.solution.kernel), choice.explanation()
-    expected = reference(operands)
+    call = call_of(operands)
+    route = state.select(call).explanation()
+    assert served_by in (None, route.solution, route.backend), route
+    expected, about = reference(operands), f"at {call.problem}, by {route}"
     result = product.run(operands._replace(out=None))
     assert result.is_contiguous() and result.dtype == operands.otype
-    assert_close(result, expected)
-    assert_close(product.run(operands._replace(out=poisoned(result.shape, result.dtype, result.device))), expected)
+    assert_close(result, expected, about)
+    written = [operands._replace(out=poisoned(result.shape, result.dtype, result.device))]
     if operands.addend is not None and operands.addend.dtype == result.dtype:
         both = operands.addend.clone(memory_format=torch.contiguous_format)
-        assert_close(product.run(operands._replace(addend=both, out=both)), expected)
+        written.append(operands._replace(addend=both, out=both))
+    for each in written:
+        assert_close(product.run(each), expected, about)
     return result
 
 

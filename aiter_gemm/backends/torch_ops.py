@@ -90,6 +90,7 @@ def may_round_twice(call: Call) -> bool:
     """Unless all its rows lie on 16 bytes, torch's 16-bit product on NVIDIA falls to older cuBLAS kernels.
 
     Those may add the parts of a split K, or the bias, in 16 bits. Only a global setting would forbid it.
+    Whatever the alignment, an addend with a beta of 1 is added to a product that is already rounded.
     """
     if not call.device.is_nvidia or call.x.dtype.itemsize != 2:
         return False
@@ -98,7 +99,7 @@ def may_round_twice(call: Call) -> bool:
         transposed = operand.transposed
         if not ((operand.has_aligned_rows(k) and k % 8 == 0) or (transposed.has_aligned_rows(rows) and rows % 8 == 0)):
             return True
-    if call.features and not call.y.has_aligned_rows(n):
+    if call.addend or (call.features and not call.y.has_aligned_rows(n)):
         return True
     return n % 8 != 0 or (call.bias is not None and not (call.bias.aligned and call.bias.strides == (1,)))
 

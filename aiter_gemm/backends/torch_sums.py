@@ -14,7 +14,7 @@ from .plans import as_described, finish
 
 _CHUNK_ELEMENTS = 2**26
 _HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
-_widening: dict[tuple[torch.device, torch.dtype], bool] = {}
+_widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
 
 def summing_plan(call: Call, swap: bool) -> Plan:
@@ -96,20 +96,19 @@ def _mm_widens(call: Call) -> bool:
     if not call.device.is_amd:
         return call.device.generation >= 80
     # On ROCm that depends on the build and the card, so it is tried.
-    key = call.place, torch.float16 if call.x.dtype == torch.float16 else torch.bfloat16
+    key = call.place, torch.float16 if call.x.dtype == torch.float16 else torch.bfloat16, call.problem.batch > 1
     with torch.cuda.device(call.place):
         if key not in _widening and not torch.cuda.is_current_stream_capturing():
             _widening[key] = in_new_thread(lambda: _tries_to_widen(*key))
     return _widening.get(key, False)
 
 
-def _tries_to_widen(place: torch.device, dtype: torch.dtype) -> bool:
+def _tries_to_widen(place: torch.device, dtype: torch.dtype, is_batched: bool) -> bool:
     """The sums are 2049, which neither 16-bit type holds."""
     try:
-        x = torch.zeros((16, 64), dtype=dtype, device=place)
-        x[:, 0], x[:, 1] = 2048, 1
-        ones = torch.ones_like(x).t()
-        results = torch.mm(x, ones, out_dtype=torch.float32), torch.bmm(x[None], ones[None], out_dtype=torch.float32)
-        return all(bool((each == 2049).all()) for each in results)
+        x = torch.zeros((2, 16, 64) if is_batched else (16, 64), dtype=dtype, device=place)
+        x[..., 0], x[..., 1] = 2048, 1
+        multiply: Any = torch.bmm if is_batched else torch.mm
+        return bool((multiply(x, torch.ones_like(x).mT, out_dtype=torch.float32) == 2049).all())
     except RuntimeError:
         return False

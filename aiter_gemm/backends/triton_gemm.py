@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..core.backend import Backend, bad_parameters
-from ..core.call import Call, Plan
+from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.elements import FP8
 from ..core.errors import Declined
 from ..core.problem import Solution
 from ..core.scratch import Pool
 from . import triton_space
 from .plans import launching_plan
+from .transposing import TRANSPOSED, after_copies, k_major
 from .triton_modules import bound, cannot_run, kernels, unavailable
 
 if TYPE_CHECKING:
@@ -31,7 +32,12 @@ def describe(call: Call, solution: Solution) -> "Launch":
         raise Declined(f"the kernel {kernel} is not for {call.problem.op}")
     if kernel in _IN_GLUON and not kernels("triton_internals").is_tested(call.device):
         raise Declined(f"the kernel {kernel} needs an NVIDIA GPU, and a release of Triton on which it has run")
-    return kernels(kernel).describe(call, **dict(solution.params))  # type: ignore[no-any-return]
+    params = dict(solution.params)
+    if params.pop(TRANSPOSED, 0):
+        if (copied := k_major(call)) is None:
+            raise Declined(f"transposed needs an MN-major 8-bit operand, and M above {NO_COPY_UP_TO_M}")
+        call = copied
+    return kernels(kernel).describe(call, **params)  # type: ignore[no-any-return]
 
 
 def _launches(call: Call, solutions: Iterable[Solution]) -> Iterator[tuple[Solution, "Launch"]]:
@@ -50,7 +56,9 @@ class TritonGemm(Backend):
         if solution.kernel not in _OPERATIONS:
             return f"triton has no kernel {solution.kernel!r}"
         try:
-            return unavailable() or bad_parameters(solution, kernels(solution.kernel).PARAMETERS)
+            return unavailable() or bad_parameters(
+                solution, {**kernels(solution.kernel).PARAMETERS, TRANSPOSED: (0, 1)}
+            )
         except (ImportError, AttributeError) as error:
             return f"this Triton cannot load the kernel {solution.kernel} ({error})"
 
@@ -81,7 +89,8 @@ class TritonGemm(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         launch = describe(call, solution)
         run = bound(launch, call.device, call.place)
-        return launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
+        plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
+        return after_copies(plan, call) if dict(solution.params).get(TRANSPOSED) else plan
 
     def builds(self, call: Call) -> dict[Solution, Hashable]:
         binary_of = kernels("triton_internals").binary_of

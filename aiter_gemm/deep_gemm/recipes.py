@@ -1,5 +1,6 @@
 """DeepGEMM's ways of saying which elements share a scale."""
 
+import operator
 from typing import Any
 
 Block = tuple[int, int]  # rows, and elements of K
@@ -9,7 +10,7 @@ def sizes_of(name: str, recipe: Any, lengths: tuple[int, ...]) -> tuple[int, ...
     is_sequence = isinstance(recipe, (tuple, list)) and len(recipe) in lengths
     if not (is_sequence and all([type(size) is int and size > 0 for size in recipe])):  # noqa: C419
         raise ValueError(f"{name} is {recipe!r}; expected {' or '.join(map(str, lengths))} positive integers")
-    return tuple(recipe)
+    return tuple([operator.index(size) for size in recipe])  # torch.compile then takes them as constants.
 
 
 def blocks_for(recipe: Any, recipe_a: Any, recipe_b: Any, is_b_packed: bool) -> tuple[Block, Block]:

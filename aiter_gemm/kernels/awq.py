@@ -131,7 +131,7 @@ def describe(
 
 def dequantize(
     w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, n: int, group: int,
-    tile: tuple[int, ...] = (16, 256, 4),
+    tile: tuple[int, ...] = (32, 256, 4),
 ) -> Launch:  # fmt: skip
     block_k, block_n, warps = tile
     return Launch(

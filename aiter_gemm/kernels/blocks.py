@@ -16,7 +16,7 @@ def load_block_scales(
     scales: tl.tensor, row: tl.tensor, rows: tl.tensor, stride_row: tl.tensor,
     k: tl.tensor, K: tl.tensor, stride_k: tl.tensor, SCALING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The fp32 scales of the operand's elements at `row` and `k`. Beyond the operand they are zero."""
+    """The fp32 scales of the operand's elements at `row` and `k`, and zero beyond it. Integers are packed UE8M0."""
     block = k // SCALING.depth
     scales += (row // SCALING.rows).to(tl.int64) * stride_row
     inside = (row < rows) & (k < K)
@@ -36,11 +36,11 @@ def fp4_as_fp16(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_as_fp16(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+def _fp8_as_fp16(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
     codes = codes.to(tl.uint16)
-    is_nan = codes == 128 if FORMAT == "e4m3fnuz" else codes & 127 == 127
+    is_nan = codes == 128 if IS_FNUZ else codes & 127 == 127
     bits = tl.where(is_nan, 0x7E00, (codes & 128) << 8 | (codes & 127) << 7)
-    return bits.to(tl.float16, bitcast=True) * (128.0 if FORMAT == "e4m3fnuz" else 256.0)
+    return bits.to(tl.float16, bitcast=True) * (128.0 if IS_FNUZ else 256.0)
 
 
 @triton.jit
@@ -69,7 +69,7 @@ def _load_values(
     elif SCALING.order == "mn_pairs":
         tile = tl.interleave(fp4_as_fp16(tile.T), fp4_as_fp16(tile.T >> 4)).T
     elif SCALING.decode is not None:
-        tile = _fp8_as_fp16(tile, SCALING.decode)
+        tile = _fp8_as_fp16(tile, SCALING.decode == "e4m3fnuz")
     return tile
 
 

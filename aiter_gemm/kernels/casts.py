@@ -29,14 +29,32 @@ def _e4m3_codes(values: tl.tensor, IS_NATIVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _fp4_codes(values: tl.tensor) -> tl.tensor:
-    """Rounds to nearest, ties toward zero."""
-    size = tl.where(values == values, tl.minimum(tl.abs(values), 6.0), 0.0)
-    # One place down and then odd: a tie falls below its threshold, and anything above one stays above.
-    size = ((size * (1 - 2.0**-24)).to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)
-    # The code rises along three straight lines, and adding 2**23 rounds each to an integer.
-    code = tl.minimum(tl.minimum(size * 2 + 8388608.0, size + 8388610.0), size * 0.5 + 8388612.0)
-    return tl.where(values < -0.25, code + 8, code).to(tl.int32, bitcast=True)
+def _ramp(values: tl.tensor, slope: tl.constexpr, offset: tl.constexpr) -> tl.tensor:
+    """A straight line, cut off at 0 and 1. NaN gives 0."""
+    terms = [values, tl.full((), slope, tl.float32), tl.full((), offset, tl.float32)]
+    return tl.inline_asm_elementwise("fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", terms, tl.float32, True, 1)
+
+
+@triton.jit
+def _fp4_codes(values: tl.tensor, IS_NATIVE: tl.constexpr) -> tl.tensor:
+    """Each code plus 2**23, in fp32. Rounds to nearest, ties toward zero.
+
+    The code rises along three straight lines, and adding 2**23 rounds each to an integer.
+    """
+    JUST_UNDER: tl.constexpr = 1 - 2.0**-24  # It takes a tie below its threshold, and nothing larger.
+    size = tl.abs(values)
+    if IS_NATIVE:
+        code = tl.fma(_ramp(size, 0.5, 0), 4 * JUST_UNDER, 8388608.0)
+        code = tl.fma(_ramp(size, 0.5, -1), 2 * JUST_UNDER, code)
+        code = tl.fma(_ramp(size, 0.5, -2), JUST_UNDER, code)
+        code += 8 * _ramp(values, -(2.0**26), -(2.0**24))
+    else:
+        size = tl.where(values == values, tl.minimum(size, 6.0), 0.0)
+        # Here the product is rounded, which could land on a tie. Being odd rules that out.
+        size = ((size * JUST_UNDER).to(tl.int32, bitcast=True) | 1).to(tl.float32, bitcast=True)
+        code = tl.minimum(tl.minimum(size * 2 + 8388608.0, size + 8388610.0), size * 0.5 + 8388612.0)
+        code = tl.where(values < -0.25, code + 8, code)
+    return code
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -51,24 +69,34 @@ def _cast(
     c_tiles = tl.cdiv(columns, BLOCK_C)
     r_tile, c_tile = tl.program_id(0) // c_tiles, tl.program_id(0) % c_tiles
     r = (r_tile * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]).to(tl.int64)
-    c = c_tile * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
+    c = c_tile * BLOCK_C + tl.arange(0, BLOCK_C)
+    if WIDTH == 1:
+        c = tl.max_contiguous(c, 8)  # A thread divides for each of its columns, so it should have few.
+    c = c[None, :]
     inside = (r < rows) & (c < columns)
     values = tl.load(x + r * strides[0] + c.to(tl.int64) * strides[1], inside, 0.0).to(tl.float32)
     values = values.reshape(DOWN, HEIGHT, ACROSS, WIDTH)
 
     # As integers, magnitudes keep their order, and NaN is the largest.
     peak = tl.max(tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 3), 1).to(tl.float32, bitcast=True)
-    scale = tl.div_rn(tl.where(peak < 1e-4, 1e-4, peak), 6.0 if FP4 else 448.0)
+    peak = tl.where(peak < 1e-4, 1e-4, peak)
     if UE8M0:
-        size = tl.minimum(scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 254 << 23)
-        exponent = size + 0x7FFFFF >> 23
+        # The largest values are 1.5 * 2**2 and 1.75 * 2**8. A peak's mantissa carries if it is above theirs.
+        bits = peak.to(tl.int32, bitcast=True)
+        exponent = (bits + 0x3FFFFF >> 23) - 2 if FP4 else (bits + 0x1FFFFF >> 23) - 8
+        exponent = tl.where(bits < 255 << 23, exponent, 254)
         scale = (exponent << 23).to(tl.float32, bitcast=True)
-    values = (values * tl.div_rn(1.0, scale)[:, None, :, None]).reshape(BLOCK_R, BLOCK_C)
+        factor = tl.maximum(254 - exponent << 23, 1 << 22).to(tl.float32, bitcast=True)
+    else:
+        scale = tl.div_rn(peak, 6.0 if FP4 else 448.0)
+        factor = tl.div_rn(1.0, scale)
+    values = (values * factor[:, None, :, None]).reshape(BLOCK_R, BLOCK_C)
 
     if FP4:
-        low, high = tl.split(_fp4_codes(values).reshape(BLOCK_R, BLOCK_C // 2, 2))
+        low, high = tl.split(_fp4_codes(values, IS_NATIVE).reshape(BLOCK_R, BLOCK_C // 2, 2))
         pair = c_tile * (BLOCK_C // 2) + tl.arange(0, BLOCK_C // 2)[None, :]
-        tl.store(y + r * strides[2] + pair, (low | high << 4).to(tl.uint8), (r < rows) & (pair < strides[2]))
+        both = ((high - 8388608.0) * 16 + low).to(tl.int32, bitcast=True)
+        tl.store(y + r * strides[2] + pair, both.to(tl.uint8), (r < rows) & (pair < strides[2]))
     else:
         if UE8M0:
             values += values * 0.0  # An infinity has kept a finite scale, and must not saturate.
@@ -101,6 +129,13 @@ def _from_fp4(
     tl.store(y + r * (2 * pairs) + c, values, (r < rows) & (c < 2 * pairs))
 
 
+def _tile(height: int, width: int, to_fp4: bool) -> tuple[int, int, int]:
+    """Rows, columns and warps."""
+    if height == 1:
+        return 8, max(width, 1024 if to_fp4 else 512), 4
+    return (max(height, 32), 64, 2) if width == 1 else (max(height, 32), 128, 8)
+
+
 def cast(
     x: Operand, y: Operand, scales: Operand, rows: int, columns: int, height: int, width: int,
     to_fp4: bool, ue8m0: bool, device: Device, tile: tuple[int, ...] = (),
@@ -108,7 +143,7 @@ def cast(
     """`y` and `scales` are dense, and `y` is in bytes."""
     if height & (height - 1) or width & (width - 1) or height > 128 or height * width > 128 * 128:
         raise Declined("blocks must be powers of two that fit in a tile")
-    block_r, block_c, warps = (8, max(width, 512), 4) if height == 1 else (max(height, 32), max(width, 128), 8)
+    block_r, block_c, warps = _tile(height, width, to_fp4)
     block_r, block_c, warps = tile or (block_r, block_c, warps)
     return Launch(
         _cast,

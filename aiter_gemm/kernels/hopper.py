@@ -91,7 +91,8 @@ def _fetch_scales(
 ) -> None:  # fmt: skip
     buffer, filled, free = factors
     chunks = buffer._reinterpret(gl.float32, [2 * C.slabs, C.chunk, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    layout: gl.constexpr = gl.BlockedLayout([1, 1], [C.chunk, 32 // C.chunk], [1, 2], [0, 1])
+    DEEP: gl.constexpr = C.chunk if C.along_k else 1  # A warp's threads follow the scales' memory.
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [DEEP, 32 // DEEP], [1, 2], [0, 1])
     depths = 128 * gl.arange(0, C.chunk, gl.SliceLayout(1, layout))[:, None]
     rows = gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]
     M, N, K = sizes[0], sizes[1], sizes[2]
@@ -113,26 +114,28 @@ def _fetch_scales(
 
 @gluon.jit
 def _multiply_step(
-    sums: gl.tuple, stages: gl.tuple, stage: gl.tensor, done: gl.tensor, buffer: gl.tensor, factor_row: gl.tensor,
+    sums: gl.tuple, stages: gl.tuple, stage: gl.tensor, buffer: gl.tensor, factor_row: gl.tensor,
     FIRST_SLAB: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """Adds one stage to the sums of this group's slabs. It frees the stage `done` while the matrix units work."""
+    """Adds one stage to the sums of this group's slabs, and frees it."""
+    HALVES: gl.constexpr = C.halves
     x_tiles, w_tiles, _, free = stages
-    updated = ()
+    updated, part = (), gl.zeros_like(sums[0])
     for own in gl.static_range(len(sums)):
         total, slab = sums[own], FIRST_SLAB + own
         pending = ()
-        for half in gl.static_range(gl.constexpr(C.halves)):
-            at = stage * C.halves + half
+        for half in gl.static_range(HALVES):
+            at = stage * HALVES + half
             a, b = x_tiles.index(at * C.slabs + slab), w_tiles.index(at).permute((1, 0))
-            pending += (hopper.warpgroup_mma(a, b, gl.zeros_like(total), use_acc=False, is_async=True),)  # type: ignore[assignment]
-        if own == 0:
-            gl.thread_barrier()
-            mbarrier.arrive(free.index(done), pred=done >= 0)
-        for half in gl.static_range(gl.constexpr(C.halves)):
+            # A second slab pretends that it may add to the first's product. That keeps both in the same registers.
+            pending += (hopper.warpgroup_mma(a, b, part, use_acc=own > 0 and factor_row < 0, is_async=True),)  # type: ignore[assignment]
+        for half in gl.static_range(HALVES):
             if buffer is not None:
                 factor = buffer.index(factor_row + slab * C.chunk + half).load(gl.SliceLayout(1, total.type.layout))
-            part = hopper.warpgroup_mma_wait(C.halves - 1 - half, deps=(pending[half],))  # type: ignore[misc]
+            part = hopper.warpgroup_mma_wait(HALVES - 1 - half, deps=(pending[half],))  # type: ignore[misc]
+            if own == len(sums) - 1 and half == HALVES - 1:
+                gl.thread_barrier()
+                mbarrier.arrive(free.index(stage))
             total += part if buffer is None else part * factor[:, None]
         if len(sums) > 1:
             # Left free, the compiler starts the next slab first, and then has too few registers.
@@ -185,24 +188,18 @@ def _multiply(
         sums = ()
         for _ in gl.static_range(OWN):
             sums += (gl.full([64, C.block_n], 0, gl.float32, layout),)  # type: ignore[assignment]
-        done = -1
         for start in range(first_step, end_step, STEPS):
             if A is not None:
                 mbarrier.wait(factors_filled.index(slot), slot_phase)
             for step in range(min(STEPS, end_step - start)):
                 mbarrier.wait(stages[2].index(stage), phase)
                 factor_row = slot * C.slabs * C.chunk + step * C.halves
-                sums = _multiply_step(
-                    sums, stages, stage, done, None if A is None else buffer, factor_row, GROUP * OWN, C
-                )
-                done = stage
+                sums = _multiply_step(sums, stages, stage, None if A is None else buffer, factor_row, GROUP * OWN, C)
                 stage, phase = _advanced(stage, phase, C.stages)
             if A is not None:
                 gl.thread_barrier()
                 mbarrier.arrive(factors_free.index(slot))
                 slot, slot_phase = _advanced(slot, slot_phase, 2)
-        gl.thread_barrier()
-        mbarrier.arrive(stages[3].index(done))
         for own in gl.static_range(OWN):
             _finish_slab(sums[own], job, m_start, n_start, staging, outputs, strides, sizes, GROUP * OWN + own, A, B, C)  # type: ignore[misc]
     tma.store_wait(0)
@@ -255,6 +252,7 @@ class _Config(NamedTuple):
     stages: int
     chunk: int
     gather: int
+    along_k: bool
 
 
 def describe(
@@ -299,7 +297,7 @@ def describe(
         ),
         constants={
             "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"],
-            "C": _Config(block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather),
+            "C": _Config(block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather, call.problem.s_major == "k"),
         },
         options={"num_warps": 4, "maxnreg": 168 if groups == 2 else 128},
     )  # fmt: skip

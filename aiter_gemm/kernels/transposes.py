@@ -8,7 +8,7 @@ import triton.language as tl
 from ..core.call import ALIGNMENT, Operand
 from .launch import Launch
 
-_TILES = {1: (128, 128, 8), 2: (64, 64, 4), 4: (64, 64, 8)}  # rows, columns and warps, by element size
+_TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
 
 
 @triton.jit
@@ -30,11 +30,12 @@ def _transpose(
 
 @triton.jit
 def _transpose_pairs(
-    x: tl.tensor, y: tl.tensor, row_pairs: tl.tensor, columns: tl.tensor, strides: tl.tuple, BLOCK: tl.constexpr
-) -> None:
-    down = tl.cdiv(row_pairs, BLOCK)
-    r = (tl.program_id(0) % down * BLOCK + tl.arange(0, BLOCK)[:, None]).to(tl.int64)
-    c = (tl.program_id(0) // down * BLOCK + tl.arange(0, BLOCK)[None, :]).to(tl.int64)
+    x: tl.tensor, y: tl.tensor, row_pairs: tl.tensor, columns: tl.tensor, strides: tl.tuple,
+    BLOCK_R: tl.constexpr, BLOCK_C: tl.constexpr,
+) -> None:  # fmt: skip
+    down = tl.cdiv(row_pairs, BLOCK_R)
+    r = (tl.program_id(0) % down * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]).to(tl.int64)
+    c = (tl.program_id(0) // down * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]).to(tl.int64)
     inside = (r < row_pairs) & (c < columns)
     x += 2 * r * strides[0] + c * strides[1]
     even, odd = tl.load(x, inside), tl.load(x + strides[0], inside)
@@ -63,14 +64,14 @@ def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int, tile:
     )
 
 
-def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int) -> Launch:
+def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int, tile: tuple[int, ...] = (64, 128, 8)) -> Launch:
     """`x` is `[rows, columns]` in bytes, and `y` is dense."""
-    block = 64
+    block_r, block_c, warps = tile
     return Launch(
         _transpose_pairs,
-        (triton.cdiv(rows // 2, block) * triton.cdiv(columns, block), 1),
+        (triton.cdiv(rows // 2, block_r) * triton.cdiv(columns, block_c), 1),
         buffers=(x, y),
         sizes={"row_pairs": rows // 2, "columns": columns, "strides": x.strides},
-        constants={"BLOCK": block},
-        options={"num_warps": 4},
+        constants={"BLOCK_R": block_r, "BLOCK_C": block_c},
+        options={"num_warps": warps},
     )

@@ -158,7 +158,7 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
         None,
     )
     tail = (*launch.sizes.values(), *launch.constants.values())
-    described = [buffer for buffer in launch.buffers if isinstance(buffer, Tiles)]  # These come first.
+    described = {position: buffer for position, buffer in enumerate(launch.buffers) if isinstance(buffer, Tiles)}
     if not described:
 
         def run(stream: int, *buffers: Any) -> None:
@@ -169,15 +169,14 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
 
     # Triton wraps the launcher in a function that encodes every descriptor anew on every call.
     start = dict(zip(start.__code__.co_freevars, start.__closure__, strict=True))["launcher"].cell_contents
-    layouts, count = compiled.metadata.tensordesc_meta, len(described)
-    describers = [_describer(tiles, layout, place) for tiles, layout in zip(described, layouts, strict=True)]
+    layouts = dict(zip(described, compiled.metadata.tensordesc_meta, strict=True))
+    describers = [(at, _describer(described[at], layouts[at], place)) for at in reversed(described)]
 
     def run_with_descriptors(stream: int, *buffers: Any) -> None:
         values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
-        descriptors: tuple[Any, ...] = ()
-        for position in range(count):
-            descriptors += describers[position](values[position])
-        start(grid_x, grid_y, 1, stream, *head, *descriptors, *values[count:], *tail)
+        for at, describe in describers:
+            values[at : at + 1] = describe(values[at])
+        start(grid_x, grid_y, 1, stream, *head, *values, *tail)
 
     return run_with_descriptors
 

@@ -94,8 +94,9 @@ def require_block_scales(
     if is_packed and height != 1:
         raise ValueError(f"{name} is packed UE8M0, but its blocks are {height}x{depth}; expected blocks of one row")
     span = 4 * depth if is_packed else depth
-    why = f", for {'packed ' if is_packed else ''}blocks of {height}x{depth}"
-    require_shape(name, scales, (*groups, (rows + height - 1) // height, (k + span - 1) // span), why)
+    expected = *groups, (rows + height - 1) // height, (k + span - 1) // span
+    if tuple(scales.shape) != expected:
+        require_shape(name, scales, expected, f", for {'packed ' * is_packed}blocks of {height}x{depth}")
 
 
 def result_type(name: str, given: Any, out_name: str, out: Tensor | None, default: torch.dtype) -> torch.dtype:

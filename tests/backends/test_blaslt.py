@@ -6,10 +6,22 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
+from aiter_gemm.ops.describe import call_of, describe
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
-from support import CPU, GPU, IS_HOPPER, ROOT, checked_mm, inputs_for, row_for, run_python, write_rows
+from support import (
+    CPU,
+    GPU,
+    IS_HOPPER,
+    ROOT,
+    checked,
+    checked_mm,
+    inputs_for,
+    operands_for,
+    row_for,
+    run_python,
+    write_rows,
+)
 
 LT = BACKENDS["cublaslt"]
 needs_hopper = pytest.mark.skipif(not IS_HOPPER, reason="needs an NVIDIA GPU with fp8")
@@ -70,3 +82,22 @@ def test_a_row_replays_in_a_new_process(tmp_path):
     table = write_rows(tmp_path / "table.csv", row_for(Problem(16, 576, 7168), solution, GPU))
     done = run_python("-c", REPLAY, cwd=ROOT / "tests", AITER_GEMM_TABLES=str(table))
     assert done.stdout.strip() == str(solution), done.stderr
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dtype": "fp8", "scale": "row", "bias": True},
+        {"dtype": "fp8", "scale": "1x128/128x128", "s_major": "mn"},
+        {"dtype": "fp8", "scale": "1x128/1x128", "s_major": "mn", "outdtype": "fp32", "accumulate": True},
+        {"batch": 3, "a_major": "mn", "b_major": "mn", "accumulate": True},
+    ],
+    ids=str,
+)
+def test_every_algorithm_for_scales_batches_and_addends(fields):
+    operands = operands_for(GPU, 132, 576, 1008, **fields)
+    solutions = BACKENDS["cublaslt"].candidates(call_of(operands))
+    assert solutions
+    for solution in solutions:
+        with state.forcing(solution):
+            checked(operands, served_by=solution)

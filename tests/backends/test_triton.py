@@ -7,8 +7,18 @@ from aiter_gemm.core import scratch, torch_internals
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
-from support import GPU, TRITON_PLACE, TRITON_ROUTES, checked_mm, inputs_for, run_python
+from aiter_gemm.ops.describe import call_of, describe
+from support import (
+    GPU,
+    TRITON_PLACE,
+    TRITON_ROUTES,
+    awq_operands,
+    checked,
+    checked_mm,
+    inputs_for,
+    operands_for,
+    run_python,
+)
 
 pytestmark = pytest.mark.triton
 TRITON = BACKENDS["triton"]
@@ -52,6 +62,19 @@ def test_grouping_by_chiplet_reaches_every_tile(xcds, kernel):
             checked_mm(*inputs_for(TRITON_PLACE, m, n, 160, "fp16"))
 
 
+@pytest.mark.parametrize("majors", [("mn", "k"), ("k", "mn"), ("mn", "mn")], ids="".join)
+def test_8_bit_operands_are_transposed_first_only_above_128_rows(majors):
+    fields = {"scale": "1x128/128x128", "a_major": majors[0], "b_major": majors[1]}
+    with state.forcing(solution := Solution.of("triton", "tiled", transposed=1)):
+        checked(operands_for(TRITON_PLACE, 130, 40, 144, "fp8", **fields), served_by=solution)
+        assert (
+            "M above 128"
+            in state.select(call_of(operands_for(TRITON_PLACE, 128, 40, 144, "fp8", **fields)))
+            .explanation()
+            .declined[0]
+        )
+
+
 def test_partial_sums_that_outgrow_the_workspace_are_declined():
     inputs = inputs_for(TRITON_PLACE, 16, 16 * 513, 64, "fp16")
     solution = Solution.of("triton", "split_k", block_n=16, block_k=32, split=2)
@@ -81,6 +104,7 @@ def test_a_kernel_that_needs_too_much_shared_memory_is_declined():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("triton_route", TRITON_ROUTES, ids=str)
+@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
 def test_the_public_stand_ins_for_private_interfaces(triton_route, monkeypatch):
     from aiter_gemm.kernels import triton_internals
 
@@ -93,6 +117,18 @@ def test_the_public_stand_ins_for_private_interfaces(triton_route, monkeypatch):
     TRITON.build(describe(*inputs, None), triton_route.target)
     with state.forcing(triton_route.target):
         checked_mm(*inputs)
+        checked(operands_for(GPU, 19, 80, 400, batch=2, accumulate=True)._replace(alpha=2.0))
+        checked(operands_for(GPU, 19, 80, 416, "fp8", wdtype="fp4", scale="1x128/1x32"))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
+def test_the_portable_kernels_serve_where_gluon_has_not_run(monkeypatch):
+    from aiter_gemm.kernels import triton_internals
+
+    monkeypatch.setattr(triton_internals, "_TESTED", ())
+    checked(awq_operands(GPU, 16, 4096, 4096), served_by="triton")
+    checked(operands_for(GPU, 4096, 576, 7168, "fp8", scale="1x128/128x128"), served_by="triton")
 
 
 @pytest.mark.gpu

@@ -10,11 +10,13 @@ import sys
 import torch
 
 from aiter_gemm.backends import triton_gemm, triton_space
+from aiter_gemm.core.call import Operand
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.kernels import launch
+from aiter_gemm.kernels import awq, casts, launch, packed_scales, transposes
+from aiter_gemm.kernels.product import must_decode
 from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
@@ -29,14 +31,21 @@ def compile_as_served(described, device):
 
 
 def report(call, solution):
-    compiled = compile_as_served(triton_gemm.describe(call, solution), call.device)
-    code = compiled.asm["ptx" if call.device.is_nvidia else "amdgcn"]
-    spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)
+    solution = solution or triton_gemm.TritonGemm().default(call)
     return {
         "name": f"{call.problem}: {solution}",
-        "dtype": call.problem.dtype,
+        "dtype": "fp16" if must_decode(call) else call.problem.dtype,
         "kernel": solution.kernel,
         "params": dict(solution.params),
+        **machine_code(triton_gemm.describe(call, solution), call.device),
+    }
+
+
+def machine_code(described, device):
+    compiled = compile_as_served(described, device)
+    code = compiled.asm["ptx" if device.is_nvidia else "amdgcn"]
+    spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)
+    return {
         "shared": compiled.metadata.shared,
         "spills": int(spills[1]) if spills else 0,
         "matrix": sorted(set(re.findall(r"wgmma|mma\.sync|v_mfma\w+|v_wmma\w+", code))),
@@ -59,12 +68,45 @@ def cases(device):
         fp8 = native_fp8(device.arch)
         yield Problem(16, 2112, 7168, fp8, fp8, fp8, scale="tensor", preshuffled=True), None
         yield Problem(4096, 2112, 7168, fp8, fp8, scale="tensor"), None
+    yield from quantized_cases(device)
     if device.is_nvidia:
         yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)
         yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
         yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, pdl=1, persistent=1)
     else:
         yield Problem(4096, 2112, 7168), [*triton_space.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]
+
+
+def quantized_cases(device):
+    fp8, blocks = native_fp8(device.arch), "1x128/128x128"
+    yield Problem(48, 512, 512, outdtype="fp32", b_major="mn", batch=4, accumulate=True), None
+    yield Problem(16, 2112, 7168, "int8", "int8", bias=True, scale="row"), None
+    yield Problem(16, 2112, 7168, fp8, fp8, scale=blocks, preshuffled=True, s_major="mn"), None
+    yield Problem(4096, 2112, 7168, fp8, fp8, scale=blocks), None
+    yield Problem(16, 2112, 7168, "e4m3fn", "fp4", scale="1x128/1x32/ue8m0"), None
+    for dtype in ("fp16", "bf16"):
+        yield Problem(16, 4096, 4096, dtype, "int4", dtype, scale="none/1x128", op="awq"), None
+    if device.has_fp8_units:
+        yield Problem(1, 2112, 7168, fp8, fp8, scale=blocks), Solution.of("triton", "gemv", block_k=4096)
+        yield Problem(128, 2112, 7168, fp8, fp8, scale="row"), None
+        yield Problem(2112, 4096, 7168, fp8, fp8, "fp32", scale="1x128/1x128", accumulate=True), None
+
+
+def passes(device):
+    def dense(dtype, *strides):
+        return Operand(dtype, strides)
+
+    rows, columns, byte, fp32, word = 4096, 7168, dense(torch.uint8), dense(torch.float32), dense(torch.int32, 896, 1)
+    for dtype in (torch.int8, torch.int16, torch.int32):
+        yield transposes.transpose(dense(dtype, 0, columns, 1), dense(dtype, 0, rows, 1), 1, rows, columns)
+    yield transposes.transpose_pairs(dense(torch.uint8, columns, 1), byte, rows, columns)
+    for scales, *how in ((fp32, 1, 128, False, False), (fp32, 128, 128, False, True), (fp32, 128, 1, False, False),
+                         (byte, 1, 32, True, True)):  # fmt: skip
+        yield casts.cast(dense(torch.bfloat16, columns, 1), byte, scales, rows, columns, *how, device)
+    yield casts.from_fp4(dense(torch.uint8, columns, 1), word, fp32, rows, columns, 32)
+    yield awq.dequantize(word, dense(torch.half, columns, 1), word, dense(torch.half), rows, columns, 128)
+    yield packed_scales.pack(dense(torch.float32, 0, 56, 1), dense(torch.int32, 0, 1, rows), 1, rows, 56)
+    yield packed_scales.pack_groups(dense(torch.float32, rows, 1), dense(torch.int32, 1), word, 56, rows, 4, 16, 128)
 
 
 def whole_spaces(device):
@@ -95,11 +137,13 @@ def main(arch, *flags):
     device = Device(arch, UNITS[arch], "any")
     for problem, solution in (whole_spaces if "--all" in flags else cases)(device):
         call = call_on(device, problem)
-        print(json.dumps(report(call, solution or triton_space.default(call))), flush=True)
+        print(json.dumps(report(call, solution)), flush=True)
+    for described in passes(device):
+        print(json.dumps({"pass": described.kernel.__name__, **machine_code(described, device)}))
     # AMD's compiler uses other instructions for tensors in over 2 GiB of storage.
     launch._Placeholder.ptr_range = lambda self: 2**32
     for problem in (Problem(m, 2112, 7168, bias=True) for m in (16, 4096) if device.is_amd):
-        print(json.dumps(report(call := call_on(device, problem), triton_space.default(call))))
+        print(json.dumps(report(call_on(device, problem), None)))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
 from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
 from aiter_gemm.core.device import Device
+from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables.rows import Shape
@@ -23,13 +25,19 @@ def test_every_kernel_compiles(arch):
     done = run_python(Path(__file__).with_name("cross_compile.py"), arch)
     assert done.returncode == 0, done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled"}
+    for report in reports:
+        assert report["shared"] <= SHARED_KIB[arch] * 1024 and report["spills"] == 0, report
+    assert len({report["pass"] for report in reports if "pass" in report}) == 7
+    reports = [report for report in reports if "pass" not in report]
+    in_gluon = {"hopper", "awq_pairs"} if arch == "sm90" and version("triton").startswith("3.6.") else set()
+    assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled", "awq"} | in_gluon
     for report in reports:
         params, instructions = report["params"], report["matrix"]
-        assert report["shared"] <= SHARED_KIB[arch] * 1024, report
-        assert report["spills"] == 0 and report["wide_loads"], report
+        assert report["wide_loads"], report
         assert bool(instructions) == (report["kernel"] != "gemv"), report
-        assert (report["tma"], report["pdl"]) == ("tma" in params, "pdl" in params), report
+        assert (report["tma"], report["pdl"]) == ("tma" in params or report["kernel"] in in_gluon, "pdl" in params), (
+            report
+        )
         if "mfma" in params:
             assert all(f"_{params['mfma']}x{params['mfma']}x" in each for each in instructions), report
         if arch != "sm90" and report["dtype"].startswith("e4m3"):  # An emulated format would use fp16's.
@@ -40,7 +48,7 @@ def test_every_kernel_compiles(arch):
 
 def spaces(device):
     for shape in for_device(from_suite("shipped"), device.arch):
-        if device.has_fp8_units or shape.problem.scale == "none":
+        if device.has_fp8_units or shape.problem.dtype not in FP8:
             yield list(triton_space.search_space(call_for(shape, CPU)._replace(device=device)))
 
 
@@ -76,8 +84,8 @@ def test_another_cards_option_is_declined(device, params):
 def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
     program = """
 import sys
-from aiter_gemm.kernels import gemv, split_k, tiled
-kernels = [gemv._gemv, split_k._split_k, tiled._tiled]
+from aiter_gemm.kernels import awq, gemv, split_k, tiled
+kernels = [awq._awq, gemv._gemv, split_k._split_k, tiled._tiled]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     forwards, backwards = (run_python("-c", program, step).stdout for step in (1, -1))

@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from aiter_gemm.core.device import identify
+from aiter_gemm.testing.products import make_operands
 from aiter_gemm.tuner.shapes import for_device, from_suite
 from support import FP8 as DEVICE_FP8
-from support import GPU, checked_mm, make_inputs, scalar
+from support import GPU, checked, checked_mm, scalar
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 SIZES = sorted({shape.problem[:3] for shape in from_suite("aiter") if shape.problem.dtype != "fp8"})
@@ -44,7 +45,6 @@ def test_shipped_rows_at_their_own_m_and_at_the_m_they_lend_to(weight):
     for shape in for_device(
         [each for each in from_suite("shipped") if each.problem[1:4] == weight], identify(GPU).arch
     ):
-        inputs = make_inputs(shape, GPU, seed=3)
         rows = shape.problem.m
         for m in {rows, rows // 2 + 1, max(1, rows - 1)}:
-            checked_mm(inputs.inp[:m], *inputs[1:])
+            checked(make_operands(shape._replace(problem=shape.problem._replace(m=m)), GPU, seed=3))

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from aiter_gemm import awq_dequantize, awq_gemm
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.testing.reference import awq_weights, reference
 from support import (
     GPU,
-    IS_NVIDIA,
     TRITON_PLACE,
     Route,
     assert_close,
@@ -28,7 +28,7 @@ CASES = [
     (8192, 2048, 128),
     (8192, 4096, 256),
 ]
-NEEDS_NVIDIA = pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
+NEEDS_HOPPER = pytest.mark.skipif(identify(TRITON_PLACE).arch != "sm90", reason="needs a Hopper GPU")
 PAIRS = [
     Solution.of("triton", "awq_pairs", block_m=8, block_n=64, block_k=128, warps=4, stages=2),
     Solution.of("triton", "awq_pairs", block_m=16, block_n=128, block_k=128, warps=8, split=3, stages=1),
@@ -41,7 +41,7 @@ PAIRS = [
         Solution("torch"),
         pytest.param(Solution.of("triton", "awq", block_n=32, block_k=32), marks=pytest.mark.triton),
         pytest.param(Solution.of("triton", "awq", block_k=128, split=2), marks=pytest.mark.triton),
-        *(pytest.param(each, marks=NEEDS_NVIDIA) for each in PAIRS),
+        *(pytest.param(each, marks=NEEDS_HOPPER) for each in PAIRS),
     ],
     ids=str,
 )
@@ -89,7 +89,7 @@ def test_dequantizing_any_sizes_strides_and_scales(pass_place, layout):
         assert torch.equal(awq_dequantize(*map(layout, (qweight, scales, zeros))), awq_weights(qweight, scales, zeros))
 
 
-@pytest.mark.parametrize(("m", "n", "k", "group"), [(1, 64, 384, 128), (19, 320, 480, 32), (40, 192, 208, 208)])
+@pytest.mark.parametrize(("m", "n", "k", "group"), [(1, 64, 384, 128), (19, 352, 1504, 32), (40, 192, 208, 208)])
 def test_products(solution, m, n, k, group):
     operands = awq_operands(TRITON_PLACE, m, n, k, group, bias=m > 1)
     checked(operands, served_by=solution)

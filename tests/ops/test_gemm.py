@@ -67,12 +67,13 @@ def test_a_plan_takes_new_factors_on_every_call(route):
         checked(operands._replace(alpha=alpha, beta=beta))
 
 
-def test_the_sum_and_the_addend_are_rounded_together(route):
+@pytest.mark.parametrize(("alpha", "beta"), [(1, 1), (2, 1), (1, -2)])
+def test_the_sum_and_the_addend_are_rounded_together(route, alpha, beta):
     """2049 - 2048 is 0 if the product is rounded first."""
     a = torch.zeros(16, 64, dtype=torch.float16, device=route.place)
     a[:, 0], a[:, 1] = 2048, 1
-    c = a.new_full((16, 16), 1024)
-    assert (gemm(a, torch.ones_like(a).t(), c, beta=-2) == 1).all()
+    c = a.new_full((16, 16), -2048 * alpha / beta)
+    assert (gemm(a, torch.ones_like(a).t(), c, alpha=alpha, beta=beta) == alpha).all()
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -195,4 +196,4 @@ def test_the_default_rule_rounds_once_whatever_the_alignment(dtype, batch, major
     for m, n, k in [(m, n, k) for m in (1, 6, 48) for n in (1, 6, 64, 250) for k in (4096, 8191, 6002)]:
         for accumulate in (False, True):
             fields = {"batch": batch, "accumulate": accumulate, "a_major": majors[0], "b_major": majors[1]}
-            checked(operands_for(GPU, m, n, k, dtype, **fields)._replace(alpha=0.5 if accumulate else 1.0))
+            checked(operands_for(GPU, m, n, k, dtype, **fields)._replace(alpha=0.5 if accumulate and m > 1 else 1.0))

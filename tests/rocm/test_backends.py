@@ -9,13 +9,13 @@ from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
+from aiter_gemm.ops.describe import call_of, describe
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.tuner import checkup, search
 from aiter_gemm.tuner.table_tools import check
 from pretend import REAL_CARD
-from support import CPU, checked_mm, inputs_for, row_for, write_rows
+from support import CPU, awq_operands, checked, checked_mm, inputs_for, operands_for, row_for, write_rows
 
 PROBLEM = Problem(16, 256, 1024)
 LT, ROCBLAS = BACKENDS["hipblaslt"], BACKENDS["rocblas"]
@@ -94,7 +94,7 @@ def test_rows_that_overlap_and_matrices_of_4_gib_are_declined(gpu, name):
     x, w, *rest = plain()
     assert "row-major" in BACKENDS[name].declines(describe(x[:1].expand(16, -1), w, *rest, None))
     call = describe(x, w, *rest, None)
-    assert "4 GiB" in BACKENDS[name].declines(call._replace(problem=call.problem._replace(n=2**21)))
+    assert "4 GiB" in BACKENDS[name].declines(call._replace(problem=call.problem._replace(m=2**21)))
 
 
 @both
@@ -252,3 +252,26 @@ def test_the_doctors_products(gpu, name):
     problems = [problem.on(gpu.arch) for problem in checkup.PROBLEMS]
     verdicts = [each.verdict for problem in problems for each in checkup.check_backend(BACKENDS[name], problem, CPU)]
     assert set(verdicts) <= {"right", "declined"} and verdicts.count("right") >= 3
+
+
+@both
+@pytest.mark.parametrize("majors", [("k", "k"), ("k", "mn"), ("mn", "mn"), ("mn", "k")], ids="".join)
+@pytest.mark.parametrize("outdtype", ["fp16", "fp32"])
+def test_any_majors_factors_and_addend(gpu, monkeypatch, name, majors, outdtype):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", name)
+    operands = operands_for(CPU, 24, 64, 256, "fp16", outdtype, a_major=majors[0], b_major=majors[1], accumulate=True)
+    for each in (operands, operands._replace(alpha=0.3, beta=-2.0), operands._replace(addend=None, alpha=4.0)):
+        checked(each, served_by=name)
+
+
+def test_batches_go_to_hipblaslt_and_not_rocblas(gpu, monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
+    operands = operands_for(CPU, 24, 64, 256, batch=3, b_major="mn", accumulate=True)
+    for each in (operands, operands._replace(x=operands.x[:1].expand(3, -1, -1))):
+        checked(each, served_by="hipblaslt")
+    assert ROCBLAS.declines(call_of(operands)) == "rocblas does not take batches"
+
+
+def test_neither_library_takes_block_scales_or_awq(gpu):
+    for operands in (operands_for(CPU, 16, 128, 256, "fp8", scale="1x128/128x128"), awq_operands(CPU, 16, 128, 256)):
+        assert all(BACKENDS[name].declines(call_of(operands)) for name in ("hipblaslt", "rocblas"))

@@ -11,8 +11,8 @@ from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
-from support import CPU, checked_mm, inputs_for, row_for, write_rows
+from aiter_gemm.ops.describe import call_of, describe
+from support import CPU, checked, checked_mm, inputs_for, operands_for, row_for, write_rows
 
 LT = BACKENDS["hipblaslt"]
 
@@ -89,7 +89,7 @@ def fill_memory(gpu, monkeypatch):
 
 def compute_nonsense(gpu, monkeypatch):
     monkeypatch.setattr(
-        "library_models.operand", lambda matrix, op: (matrix if op == 111 else matrix.t()).double().abs()
+        "library_models.operand", lambda matrix, op: (matrix if op == 111 else matrix.mT).double().abs()
     )
 
 
@@ -186,3 +186,22 @@ def test_rocblas_kernel_files_are_looked_for_beside_the_library(monkeypatch, tmp
     (path := tmp_path / "torch/lib" / file).parent.mkdir(parents=True)
     path.touch()
     assert (rocblas._lacks_kernels.__wrapped__("gfx942") is None) == is_found
+
+
+def test_row_scales_reach_hipblaslt_by_default(gpu):
+    for fields in ({"bias": True}, {"preshuffled": True}):
+        checked(operands_for(CPU, 24, 64, 256, "fp8", "bf16", scale="row", **fields), served_by="hipblaslt")
+
+
+def test_a_hipblaslt_that_ignores_the_scale_mode_fails_its_self_test(gpu):
+    gpu.lt.ignored = (31, 32)
+    with pytest.warns(TableWarning) as warned:
+        checked(operands_for(CPU, 24, 64, 256, "fp8", "bf16", scale="row"), served_by="torch")
+    assert any("failed its self-test" in str(each.message) for each in warned)
+
+
+def test_row_scales_need_hipblaslt_1(gpu):
+    gpu.lt.version = 1200
+    call = call_of(operands_for(CPU, 24, 64, 256, "fp8", "bf16", scale="row"))
+    with pytest.raises(Declined, match="row scales from version 1"):
+        BACKENDS["hipblaslt"].default(call)

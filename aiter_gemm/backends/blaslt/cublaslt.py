@@ -1,6 +1,7 @@
 """cuBLASLt. An algorithm has no index, so a solution holds the settings from which it is rebuilt."""
 
 import ctypes
+import functools
 import math
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -24,7 +25,7 @@ DIALECT = Dialect(
     attributes={
         "transa": 3, "transb": 4, "epilogue": 7, "bias_pointer": 8, "bias_type": 26,
         "a_scale_pointer": 17, "b_scale_pointer": 18, "a_scale_mode": 31, "b_scale_mode": 32,
-        "batch_count": 5, "batch_stride": 6,
+        "pointer_mode": 2, "batch_count": 5, "batch_stride": 6,
     },
     algorithm_bytes=64, result_bytes=96,
     signatures={
@@ -53,6 +54,35 @@ _REDUCTION_MASK, _ALIGNMENT_LIMITS = 3, (5, 6, 7, 8)  # the heuristic's preferen
 _ALIGNMENT_CAPABILITIES = (16, 17, 18, 19)
 _SUGGESTIONS = 32
 _FEATURES = BATCHES, ADDEND, FACTORS, ROW_SCALES, BLOCK_SCALES
+
+
+class _NarrowAddendProduct(Product):
+    """Told on the host that C is D and beta is 1, cuBLASLt rounds the product and then adds it to C in memory.
+
+    For 16-bit types that is a second rounding, so those factors go to it in device memory.
+    """
+
+    def __init__(self, library: Library, call: Call, tf32: bool) -> None:
+        super().__init__(library, call, tf32)
+        self._one = _one_on(call.place)
+        self.set("pointer_mode", c_int(1))  # so that only algorithms which can read them there are accepted
+
+    def factors(self, given: tuple[float, float] | None, is_in_place: bool) -> tuple[Any, Any]:
+        alpha, beta = given or (1, 1)
+        on_device = is_in_place and ctypes.c_float(beta).value == 1
+        self.set("pointer_mode", c_int(on_device))
+        if not on_device:
+            return super().factors(given, is_in_place)
+        self._alpha = self._one if alpha == 1 else self._one * alpha  # Held, so that it outlives the launch.
+        return self._alpha.data_ptr(), self._one.data_ptr()
+
+
+@functools.cache
+def _one_on(place: torch.device) -> torch.Tensor:
+    """First asked for by the self-test, and so outside any graph or memory pool."""
+    one = torch.ones(1, dtype=torch.float32, device=place)
+    torch.cuda.current_stream(place).synchronize()
+    return one
 
 
 class CublasLt(VendorBackend[Library]):
@@ -91,7 +121,7 @@ class CublasLt(VendorBackend[Library]):
         return None
 
     def listed(self, call: Call, wanted: int = _SUGGESTIONS) -> list[Solution]:
-        product = Product(self.library, call, call.problem.tf32)
+        product = self._product(call)
         limits = {_REDUCTION_MASK: _FP32_REDUCTION} | dict(zip(_ALIGNMENT_LIMITS, _alignments(call), strict=True))
         offered = product.suggestions(wanted, self.pool.capacity, {key: c_uint32(each) for key, each in limits.items()})
         return [self._named(each) for each in offered]
@@ -105,7 +135,7 @@ class CublasLt(VendorBackend[Library]):
         library, params = self.library, dict(solution.params)
         if "solidx" not in params:
             raise Declined("the row has no solidx")
-        product = Product(library, call, call.problem.tf32)
+        product = self._product(call)
         handle = product.handles.first
         algorithm = (c_uint64 * (DIALECT.algorithm_bytes // 8))()
         scale_type = DIALECT.types[torch.float32]
@@ -123,6 +153,10 @@ class CublasLt(VendorBackend[Library]):
                 raise Declined(f"the algorithm needs rows aligned to more than {alignment} bytes")
         workspace_bytes = result[DIALECT.algorithm_bytes // 8]
         return product.launcher(algorithm, workspace_bytes), workspace_bytes
+
+    def _product(self, call: Call) -> Product:
+        kind = _NarrowAddendProduct if call.addend and call.y.dtype.itemsize == 2 else Product
+        return kind(self.library, call, call.problem.tf32)
 
     def _named(self, algorithm: Algorithm) -> Solution:
         params = {}

@@ -86,24 +86,24 @@ class Product:
         w, x, y, *addend = (self._layout(*each, call.problem.batch) for each in call.stored_matrices)
         self.layouts = w, x, *(addend or [y]), y
         self.descriptor = library.create(self, "MatmulDesc", self.compute, dialect.types[torch.float32])
-        self._call = call
+        self.call = call
         for name, transposed in zip(("transa", "transb"), is_transposed(call), strict=True):
-            self._set(name, c_int(dialect.op_t if transposed else dialect.op_n))
+            self.set(name, c_int(dialect.op_t if transposed else dialect.op_n))
         if blocks := call.problem.blocks:
-            self._set("b_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[:2]]))
-            self._set("a_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[2:]]))
+            self.set("b_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[:2]]))
+            self.set("a_scale_mode", c_int(SCALE_BY_BLOCKS[blocks[2:]]))
         elif call.problem.scale == "row":
-            self._set("b_scale_mode", c_int(SCALE_BY_ROWS))
-            self._set("a_scale_mode", c_int(SCALE_BY_ROWS))
+            self.set("b_scale_mode", c_int(SCALE_BY_ROWS))
+            self.set("a_scale_mode", c_int(SCALE_BY_ROWS))
         if call.bias:
-            self._set("epilogue", c_int(EPILOGUE_BIAS))
-            self._set("bias_type", c_int(dialect.types[call.bias.dtype]))
+            self.set("epilogue", c_int(EPILOGUE_BIAS))
+            self.set("bias_type", c_int(dialect.types[call.bias.dtype]))
         # In the order of a launch's arguments: bias, scale_a, scale_b.
         given = {"bias_pointer": call.bias, "b_scale_pointer": call.scale_a, "a_scale_pointer": call.scale_b}
         self._pointers = [(slot, dialect.attributes[name]) for slot, name in enumerate(given) if given[name]]
         # While a scale's pointer is null, hipBLASLt chooses kernels that apply none.
         for name in filter(given.get, given):
-            self._set(name, c_void_p(UNFOLLOWED))
+            self.set(name, c_void_p(UNFOLLOWED))
 
     def _layout(self, matrix: Operand, rows: int, columns: int, batch: int) -> c_void_p:
         library, dialect = self.library, self.library.dialect
@@ -113,7 +113,7 @@ class Product:
             library.set("MatrixLayout", layout, dialect.attributes["batch_stride"], c_int64(matrix.batch_stride))
         return layout
 
-    def _set(self, attribute: str, value: Any) -> None:
+    def set(self, attribute: str, value: Any) -> None:
         self.library.set("MatmulDesc", self.descriptor, self.library.dialect.attributes[attribute], value)
 
     def suggestions(self, wanted: int, workspace_bytes: int, limits: dict[int, Any]) -> list[Algorithm]:
@@ -130,28 +130,32 @@ class Product:
         )  # fmt: skip
         return library.algorithms(results, found.value)
 
+    def factors(self, given: tuple[float, float] | None, is_in_place: bool) -> tuple[Any, Any]:
+        """For the launch that follows, while the caller holds the lock."""
+        return factors_of(self.call, given)
+
     def launcher(self, algorithm: Algorithm, workspace_bytes: int) -> Callable[..., None]:
         library, descriptor, pointers = self.library, self.descriptor, self._pointers
         matmul, set_attribute = library.functions["Matmul"], library.functions["MatmulDescSetAttribute"]
         w_layout, x_layout, c_layout, y_layout = self.layouts
-        call, has_addend, usual = self._call, bool(self._call.addend), factors_of(self._call, None)
+        has_addend, usual = bool(self.call.addend), factors_of(self.call, None)
         shared, address = self.handles.shared, c_void_p()
         address_reference = byref(address)
 
         def launch(stream: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *others: Any) -> None:
             result = y.data_ptr()
             workspace = others[4].data_ptr() if workspace_bytes else None
-            alpha, beta = usual if others[6] is None else factors_of(call, others[6])
+            addend = others[0].data_ptr() if has_addend else result
             status = 0
             with LOCK:
                 handle = shared or self.handles.on(stream)  # Through `self`, which keeps the descriptors alive.
+                alpha, beta = self.factors(others[6], addend == result) if has_addend or others[6] else usual
                 for slot, attribute in pointers:
                     address.value = others[slot].data_ptr()
                     status = status or set_attribute(descriptor, attribute, address_reference, 8)
                 status = status or matmul(
                     handle, descriptor, alpha, w.data_ptr(), w_layout, x.data_ptr(), x_layout, beta,
-                    others[0].data_ptr() if has_addend else result, c_layout, result, y_layout,
-                    algorithm, workspace, workspace_bytes, stream,
+                    addend, c_layout, result, y_layout, algorithm, workspace, workspace_bytes, stream,
                 )  # fmt: skip
             if status:
                 raise RuntimeError(f"{library.prefix}Matmul failed with status {status}")

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from ...core.call import Call
 from ...core.problem import Solution
 from ...core.scratch import MAX_COUNTERS
+from ..transposing import TRANSPOSED, k_major
 from . import amd, gluon, nvidia
 from .common import Params, power_of_two, tiles_of
 
 
 def defaults(call: Call) -> Iterator[Solution]:
     """For a call with no table row, best first. The last suits any call."""
+    if call.device.is_nvidia and (copied := k_major(call)):
+        yield from map(_after_transposing, defaults(copied))
     if call.problem.op == "awq":
         yield _solution("awq_pairs", gluon.awq_pairs_default(call))
     elif call.problem.m > 32 and call.problem.dtype == "e4m3fn":
@@ -30,7 +33,9 @@ def default(call: Call) -> Solution:
             return _solution("awq", tile)
     else:
         kernel, tile = "tiled", {"block_m": 128, "block_n": 64, "block_k": 128 // size}
-        if tiles_of(call, 128, 128) >= units:
+        if call.problem.blocks and call.device.is_amd:
+            tile["warps"] = 8  # for the second set of sums
+        elif tiles_of(call, 128, 128) >= units and not call.problem.blocks:
             tile |= {"block_n": 128, "warps": 8}
     return _solution(kernel, tile | (amd if call.device.is_amd else nvidia).default_for(call, tile))
 
@@ -39,6 +44,12 @@ def search_space(call: Call) -> Iterator[Solution]:
     yield default(call)
     for kernel, params in (amd if call.device.is_amd else nvidia).space(call):
         yield _solution(kernel, params)
+    if copied := k_major(call):
+        yield from map(_after_transposing, search_space(copied))
+
+
+def _after_transposing(solution: Solution) -> Solution:
+    return _solution(solution.kernel, {**dict(solution.params), TRANSPOSED: 1})
 
 
 def _solution(kernel: str, params: Params) -> Solution:

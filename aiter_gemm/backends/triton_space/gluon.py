@@ -1,6 +1,7 @@
 """Configurations of the Gluon kernels. Each kernel declines the calls and cards that it does not suit."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
 from ...core.call import Call
@@ -42,18 +43,15 @@ def hopper_default(call: Call) -> Params:
 def awq_pairs(call: Call) -> Iterator[Params]:
     if call.problem.m > 128:
         return
-    for block_n, warps, depth in itertools.product((64, 128, 256), (4, 8, 16), (32, 64, 128)):
+    for block_n, (warps, depth) in itertools.product((64, 128, 256), ((4, 64), (4, 128), (8, 64), (8, 128), (16, 64))):
         tile = _awq_tile(call, block_n, warps, depth)
         tiles, steps = tiles_of(call, tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
-        if warps * depth > 1024 or warps * depth < 256:
-            continue
-        for load in (1,) if warps == 16 else (1, 2) if warps == 8 else (2, 4):
-            (split,) = splits_for(call, tiles, steps, (load,), 16)
+        for split in splits_for(call, tiles, steps, (1, 2) if warps < 16 else (1,), 16):
             yield _awq_schedule(call, tile, split)
 
 
 def awq_pairs_default(call: Call) -> Params:
-    depth = 64 if call.problem.group_size % 64 == 0 else 32
+    depth = math.gcd(call.problem.group_size, 64)
     tile = _awq_tile(call, 128, 8, depth)
     steps = cdiv(call.problem.k, tile["block_k"])
     return _awq_schedule(call, tile, *splits_for(call, tiles_of(call, tile["block_m"], 128), steps, (1,), 16))
@@ -67,7 +65,7 @@ def _awq_tile(call: Call, block_n: int, warps: int, depth: int) -> Params:
 def _awq_schedule(call: Call, tile: Params, split: int) -> Params:
     """As many stages as there are steps, if the blocks that share a compute unit then fit."""
     sharing = min(4, cdiv(tiles_of(call, tile["block_m"], tile["block_n"]) * split, call.device.cu_num))
-    stage_bytes = tile["block_k"] * (tile["block_n"] // 2 + 2 * tile["block_m"])
-    room = (2 * _HALF_SHARED_BYTES if call.device.has_hopper_features else 96 << 10) // sharing
+    stage_bytes = tile["block_k"] * (tile["block_n"] // 2 + 2 * tile["block_m"]) + 320 * tile["warps"]
+    room = 2 * _HALF_SHARED_BYTES // sharing - 1024
     stages = min(cdiv(call.problem.k, tile["block_k"] * split), room // stage_bytes, 8)
     return {**tile, "split": split, "stages": max(stages, 1)}

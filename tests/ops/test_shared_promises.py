@@ -1,0 +1,179 @@
+"""What `tgemm.mm` promises, for every other operation: tables, `explain`, recording, compilation and graphs."""
+
+import pytest
+import torch
+
+import aiter_gemm
+from aiter_gemm import deep_gemm
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.ops import product
+from aiter_gemm.ops.describe import call_of
+from aiter_gemm.tables.read import read_shapes
+from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.products import call_for
+from aiter_gemm.testing.reference import reference
+from aiter_gemm.testing.timer import captured
+from aiter_gemm.tuner.public import public_call
+from support import CPU, GPU, assert_close, checked, operands_for, row_for, write_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
+BLOCKS = "1x128/128x128"
+KINDS = {
+    "general": {"batch": 2, "b_major": "mn", "accumulate": True},
+    "fp32 addend": {"outdtype": "fp32", "a_major": "mn", "b_major": "mn", "accumulate": True},
+    "fp8 rows": {"dtype": "fp8", "scale": "row", "bias": True},
+    "int8 rows": {"dtype": "int8", "scale": "row"},
+    "shuffled rows": {"dtype": "fp8", "scale": "row", "preshuffled": True},
+    "blocks": {"dtype": "fp8", "scale": BLOCKS, "s_major": "mn"},
+    "shuffled blocks": {"dtype": "fp8", "scale": BLOCKS, "preshuffled": True},
+    "transposed blocks": {"dtype": "fp8", "scale": BLOCKS, "b_major": "mn"},
+    "fp4": {"dtype": "fp8", "wdtype": "fp4", "scale": "1x128/1x32/ue8m0"},
+    "awq": {"dtype": "fp16", "wdtype": "int4", "scale": "none/1x128", "op": "awq", "bias": True},
+}
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def prepared(kind, place, m=8, n=64, k=256, seed=0):
+    """Operands, their reference, and the public call, which writes a poisoned tensor or the addend if it must."""
+    operands = operands_for(place, m, n, k, seed=seed, **KINDS[kind])
+    expected = reference(operands)
+    if operands.addend is not None:
+        operands = operands._replace(out=operands.addend)
+    elif "/" in operands.recipe:
+        operands = operands._replace(out=poisoned(operands.shape, operands.otype, place))
+    return operands, expected, public_call(operands)
+
+
+def result_of(operands, returned):
+    return operands.out if returned is None else returned
+
+
+@every_kind
+def test_a_call_is_recorded_and_its_row_serves_it(kind, tmp_path):
+    operands, _, call = prepared(kind, CPU)
+    with aiter_gemm.record(tmp_path / "shapes"):
+        call()
+    (shape,) = read_shapes(*(tmp_path / "shapes").glob("*.csv"))
+    assert call_for(shape, CPU).problem == shape.problem == call_of(operands).problem
+    assert call.func.explain(*call.args, **call.keywords).source == "default"
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(shape.problem, Solution("torch", "swap_fp32"))))
+    explanation = call.func.explain(*call.args, **call.keywords)
+    assert (explanation.source, explanation.solution.kernel, explanation.row.line) == ("exact", "swap_fp32", 2)
+    checked(operands_for(CPU, 8, 64, 256, **KINDS[kind]), served_by=explanation.solution)
+
+
+@every_kind
+def test_compiled_once_for_any_m(place, kind):
+    torch.compiler.reset()
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    function = prepared(kind, place)[2].func
+    compiled = torch.compile(lambda *a, **k: function(*a, **k), backend=backend, fullgraph=True, dynamic=True)
+    counts = []
+    for m in (12, 20, 36):
+        operands, expected, call = prepared(kind, place, m)
+        assert_close(result_of(operands, compiled(*call.args, **call.keywords)), expected)
+        counts.append(len(graphs))
+    assert counts[0] == counts[-1] > 0
+
+
+def test_inductor_with_casts_and_transposes(place):
+    def layer(x, w):
+        d = x.new_empty(len(x), w.shape[1])
+        values, scales = deep_gemm.per_token_cast_to_fp8(x, False)
+        a = values, deep_gemm.get_mn_major_tma_aligned_tensor(scales)
+        deep_gemm.fp8_gemm_nt(a, deep_gemm.per_block_cast_to_fp8(aiter_gemm.transpose(w), True), d)
+        return aiter_gemm.gemm(d, w.t(), alpha=0.5)
+
+    x, w = torch.randn(10, 256, device=place).bfloat16(), torch.randn(256, 128, device=place).bfloat16()
+    assert same_bits(torch.compile(layer, fullgraph=True, dynamic=True)(x, w), layer(x, w))
+
+
+@every_kind
+def test_the_operator_is_as_torch_expects(kind):
+    operands = prepared(kind, CPU)[0]
+    # Its schema check compares inputs, which torch cannot do in fp8.
+    utilities = ("test_faketensor", "test_aot_dispatch_dynamic", *["test_schema"] * (operands.x.element_size() > 1))
+    torch.library.opcheck(product.product_op, (*operands[:6], *operands[8:]), test_utils=utilities)
+
+
+def test_the_passes_are_as_torch_expects(place):
+    x, codes = torch.randn(6, 512, device=place), torch.randint(9, (6, 16), device=place, dtype=torch.int8)
+    words, ks = torch.ones(4, 2, dtype=torch.int32, device=place), torch.tensor([128, 640], device=place).int()
+    for name, arguments in {
+        "transpose": (x,), "cast": (x, 1, 32, True, True, True), "cast_back_from_fp4": (codes, x[:, :1], 32),
+        "transpose_packed_fp4": (codes,), "mn_major": (x,), "mn_major_packed": (x,),
+        "k_grouped_packed": (x, ks, [128, 640], 128), "awq_dequantize": (words, x[:4, :16].half(), words),
+    }.items():  # fmt: skip
+        results = torch.library.opcheck(getattr(torch.ops.aiter_gemm, name), arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@every_kind
+def test_meta_tensors(kind):
+    operands = operands_for(torch.device("meta"), 8, 64, 256, **KINDS[kind])
+    assert product.run(operands).shape == operands.shape
+
+
+def test_a_quantized_product_has_an_error_for_a_gradient(place):
+    x, w, _, _, a, b = operands_for(place, 8, 64, 256, "fp8", scale="row")[:6]
+    y = aiter_gemm.gemm_a8w8(x, w, a, torch.nn.Parameter(b))
+    with pytest.raises(RuntimeError, match="no gradient for quantized operands"):
+        y.sum().backward()
+
+
+@every_kind
+def test_the_torch_route_in_pieces_and_under_reduced_precision(place, kind, monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
+    monkeypatch.setattr("aiter_gemm.backends.torch_sums._CHUNK_ELEMENTS", 1500)
+    operands = operands_for(place, 10, 144, 256, **KINDS[kind])
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(place.type):
+            assert_close(product.run(operands), reference(operands))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.gpu
+@every_kind
+@pytest.mark.parametrize("m", [4, 128])
+def test_a_graph_replays_with_new_values(kind, m):
+    operands, _, call = prepared(kind, GPU, m, 384, 7168)
+    graph, returned = captured(call, call)
+    for seed in (1, 2):
+        fresh, expected, _ = prepared(kind, GPU, m, 384, 7168, seed)
+        for mine, new in zip(operands, fresh, strict=True):
+            if isinstance(mine, torch.Tensor):
+                mine.copy_(new)
+        graph.replay()
+        assert_close(result_of(operands, returned), expected)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_casts_and_transposes():
+    x = torch.zeros(256, 512, device=GPU)
+
+    def passes():
+        return *deep_gemm.per_token_cast_to_fp4(aiter_gemm.transpose(x), True, 32), aiter_gemm.transpose(x)
+
+    graph, results = captured(passes, passes)
+    x.normal_()
+    graph.replay()
+    assert all(map(same_bits, results, passes()))
+
+
+@pytest.mark.gpu
+@every_kind
+@pytest.mark.parametrize("m", [1, 128])
+def test_no_copy_of_the_weights_up_to_128_rows(kind, m):
+    operands, _, call = prepared(kind, GPU, m, 4096, 7168)
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    assert torch.cuda.max_memory_allocated() - before <= 2 * m * 4096 + 1024 < operands.w.nbytes / 8
