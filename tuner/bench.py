@@ -99,8 +99,8 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     out = poisoned(inputs.shape, TORCH_TYPES[problem.outdtype], place)
     correct = expected.error(product.run(inputs._replace(out=out))) <= 1
     timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks else None))
-    result = public_call(timed)()
-    correct = correct and expected.error(timed.out if result is None else result) <= 1
+    result: Any = public_call(timed)()
+    correct = correct and expected.error(result if timed.out is None else timed.out) <= 1
     timer = timer_for(products.weights_of(inputs), products.flops(problem))
     peer = deep_gemm_side(timed, problem)
     sides = torch_side(timed), (lambda *weights: public_call(products.with_weights(timed, *weights))(),), peer

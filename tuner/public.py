@@ -10,7 +10,8 @@ from aiter_gemm.core.problem import blocks_of
 
 def public_call(operands: Operands) -> functools.partial[Any]:
     """Calling it computes the product. Where the function needs an output tensor, `operands` has one."""
-    x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = operands[:10]
+    arguments: tuple[Any, ...] = operands[:10]
+    x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = arguments
     if operands.recipe == AWQ:
         return functools.partial(awq_gemm, x, w, scale_b, zeros, bias)
     if blocks := blocks_of(operands.recipe):

@@ -177,9 +177,7 @@ class _Search:
         written += [for_timing(inputs)] if call.addend else []
         product = self._product(solution, inputs)
         result = product(*weights)
-        for each in written:
-            self._product(solution, each)(*weights)
-        err = max(self.expected.error(each) for each in (result, *(each.out for each in written)))
+        err = max(map(self.expected.error, (result, *(self._product(solution, each)(*weights) for each in written))))
         if err > 1:
             return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
         if not same_bits(result, product(*weights)):

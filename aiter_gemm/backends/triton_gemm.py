@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ..kernels.launch import Launch
 
 _OPERATIONS = {"gemv": "gemm", "split_k": "gemm", "tiled": "gemm", "hopper": "gemm", "awq": "awq", "awq_pairs": "awq"}
-_IN_GLUON = ("hopper", "awq_pairs")  # Its interface changes with each release of Triton.
+_IN_GLUON = triton_space.gluon.PARAMETERS  # Its interface changes with each release of Triton.
 _MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
 _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
@@ -55,12 +55,10 @@ class TritonGemm(Backend):
     def invalid(self, solution: Solution) -> str | None:
         if solution.kernel not in _OPERATIONS:
             return f"triton has no kernel {solution.kernel!r}"
-        try:
-            return unavailable() or bad_parameters(
-                solution, {**kernels(solution.kernel).PARAMETERS, TRANSPOSED: (0, 1)}
-            )
-        except (ImportError, AttributeError) as error:
-            return f"this Triton cannot load the kernel {solution.kernel} ({error})"
+        if reason := unavailable():
+            return reason
+        allowed = _IN_GLUON.get(solution.kernel) or kernels(solution.kernel).PARAMETERS
+        return bad_parameters(solution, {**allowed, TRANSPOSED: (0, 1)})
 
     def declines(self, call: Call) -> str | None:
         problem, device = call.problem, call.device

@@ -21,15 +21,6 @@ from .launch import Launch, Tiles
 from .parts import add_parts, hand_in
 from .result import store_result
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
-    "block_m": (8, 16, 32),
-    "block_n": (64, 128, 256),
-    "block_k": (32, 64, 128, 256, 512, 1024, 2048),
-    "split": range(1, 129),
-    "warps": (4, 8, 16),
-    "stages": range(1, 17),
-}
-
 
 class _Config(NamedTuple):
     block_m: int

@@ -27,14 +27,6 @@ from .parts import add_parts, hand_in, part_constants
 from .product import product_launch, tile_count
 from .result import load_factor, unrounded_result
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
-    "block_m": (64, 128, 256),
-    "block_n": (16, 32, 64, 128),
-    "block_k": (128, 256),  # With 256, the first half is scaled while the second is multiplied.
-    "group_m": range(1, 65),  # see `grouped_tile`
-    "split": range(1, 17),
-    "stages": range(2, 17),
-}
 _SHARED_BYTES = 227 << 10
 _CHUNK = 8  # blocks of K whose scales are fetched together: a whole memory sector, if they lie along K
 
@@ -288,6 +280,7 @@ def describe(
         sizes={"jobs": tiles * split, "split": split, "group_m": min(group_m, triton.cdiv(m, block_m))},
     )  # fmt: skip
     gather = part_constants(call.device, 64 * block_n, 4, split)["GATHER"]
+    along_k = call.problem.s_major == "k"
     heights = 64, block_n, 64
     return shared._replace(
         grid=(min(tiles * split, residents * call.device.cu_num), 1),
@@ -297,7 +290,7 @@ def describe(
         ),
         constants={
             "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"],
-            "C": _Config(block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather, call.problem.s_major == "k"),
+            "C": _Config(block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather, along_k),
         },
         options={"num_warps": 4, "maxnreg": 168 if groups == 2 else 128},
     )  # fmt: skip

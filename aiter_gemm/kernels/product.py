@@ -69,7 +69,7 @@ def must_decode(call: Call) -> bool:
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
     warps: int, stages: int, pdl: int, tma: int, amd: dict[str, int],
-    *, partial_sums: int = 0, sizes: dict[str, int] | None = None, constants: dict[str, Any] | None = None,
+    *, partial_sums: int = 0, sizes: dict[str, Any] | None = None, constants: dict[str, Any] | None = None,
 ) -> Launch:  # fmt: skip
     """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
     m, n, k = call.problem[:3]

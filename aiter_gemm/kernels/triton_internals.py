@@ -6,7 +6,7 @@ Where they have not run, `compile_ahead` and `bind` use the public forms in `lau
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -44,12 +44,13 @@ class Binary(NamedTuple):
     constants: tuple[tuple[Path, Any], ...]
     divisible: tuple[Path, ...]  # the arguments that are multiples of 16
     options: tuple[tuple[str, Any], ...]
+    buffers: int  # how many of the arguments are
 
 
 def binary_of(launch: Launch) -> Binary:
     """Specialises the arguments as `triton.jit` would."""
     names = launch.kernel.arg_names
-    constants = {(names.index(name),): value for name, value in launch.constants.items()}
+    constants: dict[Path, Any] = {(names.index(name),): value for name, value in launch.constants.items()}
     divisible = []
 
     def type_of(value: Any, path: Path) -> Any:
@@ -73,7 +74,8 @@ def binary_of(launch: Launch) -> Binary:
 
     types = [type_of(value, (position,)) for position, value in enumerate((*launch.buffers, *launch.sizes.values()))]
     signature = tuple(itertools.zip_longest(names, types, fillvalue="constexpr"))
-    return Binary(launch.kernel, signature, tuple(constants.items()), tuple(divisible), tuple(launch.options.items()))
+    options = tuple(launch.options.items())
+    return Binary(launch.kernel, signature, tuple(constants.items()), tuple(divisible), options, len(launch.buffers))
 
 
 def _target(device: Device) -> Any:
@@ -116,6 +118,19 @@ def is_tested(device: Device) -> bool:
     return VERSION in _TESTED and device.is_nvidia and not INTERPRETED
 
 
+def _with_lean_launcher(binary: Binary, device: Device) -> Any:
+    """A compiled kernel whose launcher will take its buffers and then only the integers that are not constants."""
+    compiled = cross_compile(binary, device)
+    types = [kind for _, kind in binary.signature]
+    integers = [kind for kind in _flat(types[binary.buffers :]) if kind != "constexpr"]
+    compiled.src = SimpleNamespace(signature=dict(enumerate(types[: binary.buffers] + integers)))
+    return compiled
+
+
+def _flat(values: Iterable[Any]) -> list[Any]:
+    return [each for value in values for each in (value if isinstance(value, tuple) else [value])]
+
+
 def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     """Leaves the launch's binary in Triton's cache on disk."""
     if device.is_amd and VERSION in _TESTED_FOR_AMD:
@@ -123,7 +138,7 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
     elif is_tested(device):
         from triton.backends.nvidia.driver import CudaLauncher
 
-        compiled = cross_compile(binary_of(launch), device)
+        compiled = _with_lean_launcher(binary_of(launch), device)
         CudaLauncher(compiled.src, compiled.metadata)  # Builds the launcher's C code, and needs no context.
     else:
         with torch.cuda.device(place):
@@ -133,7 +148,7 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
 @functools.cache
 def _load(binary: Binary, device: Device, index: int) -> Any:
     """Never evicted: captured graphs go on using the code, and a process needs few binaries."""
-    compiled = cross_compile(binary, device)
+    compiled = _with_lean_launcher(binary, device)
     compiled._init_handles()
     return compiled
 
@@ -142,7 +157,8 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     """Compiles and loads. `place` must be the current device."""
     if not is_tested(device):
         return bind_publicly(launch)
-    compiled = _load(binary_of(launch), device, place.index)
+    binary = binary_of(launch)
+    compiled = _load(binary, device, place.index)
     start = compiled.run.launch
     grid_x, grid_y = launch.grid
     # After the stream: the function, two launch flags, two scratch buffers, metadata, and three for hooks.
@@ -157,7 +173,8 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
         None,
         None,
     )
-    tail = (*launch.sizes.values(), *launch.constants.values())
+    types = _flat(kind for _, kind in binary.signature[binary.buffers :])
+    tail = [size for size, kind in zip(_flat(launch.sizes.values()), types, strict=False) if kind != "constexpr"]
     described = {position: buffer for position, buffer in enumerate(launch.buffers) if isinstance(buffer, Tiles)}
     if not described:
 

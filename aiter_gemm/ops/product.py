@@ -113,7 +113,7 @@ def product_op(
 
 
 def _operands_of(arguments: Any) -> Operands:
-    return Operands(*arguments[:6], None, None, *arguments[6:])  # type: ignore[misc]
+    return Operands._make((*arguments[:6], None, None, *arguments[6:]))
 
 
 @product_op.register_fake
@@ -150,8 +150,8 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if needed[0]:
         grads[0] = matmul(grad, plain, x.dtype, alpha)
     if needed[1]:
-        grads[1] = matmul(grad.mT, x, w.dtype, alpha)
-        grads[1] = shuffled(grads[1]) if is_shuffled else grads[1]
+        in_order = matmul(grad.mT, x, w.dtype, alpha)
+        grads[1] = shuffled(in_order) if is_shuffled else in_order
     if needed[2]:
         grads[2] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.added_types[0])
     if needed[6]:

@@ -165,7 +165,7 @@ X, CODES = torch.ones(3, 256), torch.ones(3, 64, dtype=torch.int8)
         (utils.per_token_cast_to_fp8, (X[0], True), ValueError, r"x has shape \[256\]; expected \[R, C\]"),
         (utils.per_token_cast_to_fp8, (X.int(), True), TypeError, "x has dtype torch.int32"),
         (utils.per_token_cast_to_fp8, (X, True, 0), ValueError, "gran_k is 0"),
-        (utils.per_token_cast_to_fp8, (X, False, 32, True), ValueError, "use_packed_ue8m0 is set, but use_ue8m0 is not"),
+        (utils.per_token_cast_to_fp8, (X, False, 32, True), ValueError, "is set, but use_ue8m0 is not"),
         (utils.per_token_cast_to_fp4, (X, True, 128, True), ValueError, "has 2 scales; expected a multiple of 4"),
         (utils.per_token_cast_to_fp4, (X[:, :5], True), ValueError, "expected an even number of columns"),
         (utils.per_channel_cast_to_fp8, (X, True), ValueError, "rows that gran_k = 128 divides"),

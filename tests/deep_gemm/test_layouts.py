@@ -8,6 +8,7 @@ from aiter_gemm import deep_gemm
 from aiter_gemm.deep_gemm.utils import align, ceil_div
 from support import column_major, padded
 
+transform = deep_gemm.transform_sf_into_required_layout
 packed_groups = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
 
 
@@ -66,7 +67,6 @@ def test_a_layout_that_is_already_right_is_not_copied():
 
 
 def test_the_required_layout():
-    transform = deep_gemm.transform_sf_into_required_layout
     assert transform(torch.ones(5, 2), 5, 200, (1, 128, 128), is_sfa=True).stride() == (1, 8)
     assert transform(torch.ones(3, 5, 7), 5, 200, (1, 32), num_groups=3).stride() == (56, 1, 8)
     blocks, words = torch.ones(2, 2), torch.ones(5, 1, dtype=torch.int32)
@@ -80,9 +80,9 @@ KS = torch.tensor([128, 128], dtype=torch.int32)
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
-        (deep_gemm.transform_sf_into_required_layout, (torch.ones(5, 2), 5, 200, (1, 128, 128)), "is_sfa is None"),
-        (deep_gemm.transform_sf_into_required_layout, (torch.ones(5, 2), 5, 200, (1, 128), None, True), "is_sfa is True"),
-        (deep_gemm.transform_sf_into_required_layout, (torch.ones(5, 2), 5, 200, (1, 128), 3), r"expected \[3, 5, 2\]"),
+        (transform, (torch.ones(5, 2), 5, 200, (1, 128, 128)), "is_sfa is None"),
+        (transform, (torch.ones(5, 2), 5, 200, (1, 128), None, True), "is_sfa is True"),
+        (transform, (torch.ones(5, 2), 5, 200, (1, 128), 3), r"expected \[3, 5, 2\]"),
         (deep_gemm.get_mn_major_tma_aligned_tensor, (torch.ones(5),), r"sf has shape \[5\]"),
         (deep_gemm.get_tma_aligned_size, (5, 3), "element_size is 3"),
         (packed_groups, (torch.ones(2, 4), KS, [128, 100], 128), "ks is .* multiples of gran_k"),

@@ -64,7 +64,7 @@ def _tiled(call: Call) -> Iterator[Params]:
     units = call.device.cu_num
     for block_m, block_n in ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):
         tiles = tiles_of(call, block_m, block_n)
-        is_large = block_m * block_n >= 128 * 128
+        is_large = block_m * block_n >= 128 * (64 if call.problem.blocks else 128)
         if block_m > power_of_two(m) or tiles < units // 2 or (tiles > 8 * units and not is_large):
             continue
         warps = 8 if is_large else 4

@@ -8,6 +8,25 @@ from ...core.call import Call
 from ...core.elements import cdiv
 from .common import Params, power_of_two, splits_for, tiles_of
 
+# Not in the kernels' files, which only some releases of Triton can import.
+PARAMETERS: dict[str, dict[str, range | tuple[int, ...]]] = {
+    "hopper": {
+        "block_m": (64, 128, 256),
+        "block_n": (16, 32, 64, 128),
+        "block_k": (128, 256),  # With 256, the first half is scaled while the second is multiplied.
+        "group_m": range(1, 65),  # see `grouped_tile`
+        "split": range(1, 17),
+        "stages": range(2, 17),
+    },
+    "awq_pairs": {
+        "block_m": (8, 16, 32),
+        "block_n": (64, 128, 256),
+        "block_k": (32, 64, 128, 256, 512, 1024, 2048),
+        "split": range(1, 129),
+        "warps": (4, 8, 16),
+        "stages": range(1, 17),
+    },
+}
 _HOPPER_TILES = ((256, 128), (128, 128), (128, 64), (64, 128), (128, 32), (64, 64), (64, 32), (64, 16))
 _HALF_SHARED_BYTES = 112 << 10
 
@@ -24,9 +43,10 @@ def hopper(call: Call) -> Iterator[Params]:
         for split in {1, *splits_for(call, tiles, cdiv(k, 512), (1, 2) if block_m == 64 else (1,), 8)}:
             if 3 * tiles * split < units:
                 continue
-            params = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split}
-            if block_m == 64 and tiles * split > units:  # Two blocks share a compute unit.
-                params["stages"] = min(16, (_HALF_SHARED_BYTES - 64 * (2 * block_n + 96)) // ((64 + block_n) * block_k))
+            params = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split * (split > 1)}
+            stages = (_HALF_SHARED_BYTES - 64 * (2 * block_n + 96)) // ((64 + block_n) * block_k)
+            if block_m == 64 and tiles * split > units and stages > 2:  # Two blocks then share a compute unit.
+                params["stages"] = stages
             yield from ({**params, "group_m": group_m} for group_m in ((2, 8, 32) if tiles > 4 * units else (0,)))
 
 
@@ -43,18 +63,20 @@ def hopper_default(call: Call) -> Params:
 def awq_pairs(call: Call) -> Iterator[Params]:
     if call.problem.m > 128:
         return
-    for block_n, (warps, depth) in itertools.product((64, 128, 256), ((4, 64), (4, 128), (8, 64), (8, 128), (16, 64))):
+    for block_n, (warps, depth) in itertools.product((64, 128, 256), ((4, 64), (4, 128), (8, 64), (8, 128))):
         tile = _awq_tile(call, block_n, warps, depth)
         tiles, steps = tiles_of(call, tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
-        for split in splits_for(call, tiles, steps, (1, 2) if warps < 16 else (1,), 16):
+        for split in splits_for(call, tiles, steps, (1, 2), 16):
             yield _awq_schedule(call, tile, split)
 
 
 def awq_pairs_default(call: Call) -> Params:
-    depth = math.gcd(call.problem.group_size, 64)
-    tile = _awq_tile(call, 128, 8, depth)
-    steps = cdiv(call.problem.k, tile["block_k"])
-    return _awq_schedule(call, tile, *splits_for(call, tiles_of(call, tile["block_m"], 128), steps, (1,), 16))
+    """Narrow tiles while the weights are small, so that few parts of K fill the device."""
+    _, n, k = call.problem[:3]
+    block_n = 64 if n * k <= 2**25 and call.problem.m <= 16 else 128
+    tile = _awq_tile(call, block_n, 4, max(16, math.gcd(call.problem.group_size, block_n)))
+    tiles = tiles_of(call, tile["block_m"], block_n)
+    return _awq_schedule(call, tile, *splits_for(call, tiles, cdiv(k, tile["block_k"]), (2,), 8))
 
 
 def _awq_tile(call: Call, block_n: int, warps: int, depth: int) -> Params:

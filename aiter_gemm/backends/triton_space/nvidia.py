@@ -81,7 +81,7 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
     steps = cdiv(call.problem.k * call.x.dtype.itemsize, row_bytes)
     # Many parts make the last sum slow, so then half as many are tried too.
     for split in splits_for(call, tiles, steps, (0.5, 1, 2) if units >= 8 * tiles else (1, 2)):
-        if split * block_m * block_n > 48 * 1024 or tiles * split < min(units // 4, tiles * 8):
+        if split * block_m * block_n > 48 * 1024 or tiles * split < min(units // 4, tiles * min(steps, 8)):
             continue
         residents = cdiv(tiles * split, units)
         for sharing in {min(residents, 3), 2 if residents < 3 else 4}:
