@@ -17,6 +17,8 @@ def public_call(operands: Operands) -> functools.partial[Any]:
     if blocks := blocks_of(operands.recipe):
         pairs = (x, scale_a), (w, scale_b)
         return functools.partial(deep_gemm.fp8_fp4_gemm_nt, *pairs, out, addend, None, blocks[:2], blocks[2:])
+    if addend is not None and (x.element_size() == 1 or operands.shuffled):
+        return functools.partial(deep_gemm.cublaslt_gemm_nt, x, w, out, addend)
     if addend is not None or w.dim() == 3:
         return functools.partial(gemm, x, w.mT, addend, beta=float(addend is not None), out=out, out_dtype=otype)
     if x.element_size() == 1 and otype and otype.itemsize > 1 and scale_b is not None and scale_b.numel() > 1:

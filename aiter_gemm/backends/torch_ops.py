@@ -110,7 +110,7 @@ def linear_plan(x: torch.Tensor, w: torch.Tensor, bias: Any, *unused: None) -> t
 
 def _native_plan(call: Call) -> Plan:
     m, n, k = call.problem[:3]
-    rank = len(call.shape)
+    rank, has_dense_bias = len(call.shape), call.bias is None or call.bias.strides == (1,)
 
     def into_out(x: Any, w: Any, bias: Any, a: Any, b: Any, c: Any, out: Any, extra: None = None) -> torch.Tensor:
         if bias is None:
@@ -122,7 +122,7 @@ def _native_plan(call: Call) -> Plan:
     if call.has_out and (call.y.has_aligned_rows(n) or (call.y.aligned and call.y.strides == (n, 1))):
         return into_out
     # On any other input, `F.linear` may round the product first and then add the bias.
-    if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1))):
+    if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1) and has_dense_bias)):
         return linear_plan
     return matrix_plan(call, lambda x, w, bias, *scales: linear(x, w, bias))
 

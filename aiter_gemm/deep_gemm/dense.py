@@ -1,7 +1,6 @@
 """DeepGEMM's dense products. A suffix says which of `a` and `b` come transposed: `nt` is `[M, K]` and `[N, K]`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +12,7 @@ from ..ops.product import Operation, procedure
 from .recipes import Block, blocks_for
 
 Quantized = tuple[Tensor, Tensor]  # values and scales
+Held = tuple[Tensor, int | None]  # values, and for fp4 the dimension along which they are paired
 FP4_TYPES = (torch.int8, *([torch.float4_e2m1fn_x2] if hasattr(torch, "float4_e2m1fn_x2") else []))
 
 
@@ -23,8 +23,7 @@ def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation
         m, n = _check_outputs(d, c)
         checks.require_dtype("a", a, dtypes)
         checks.require_dtype("b", b, (a.dtype,), ", as a has")
-        x, _, k = _as_rows("a", a, suffix[0] == "t", m, "M", None)
-        w, _, _ = _as_rows("b", b, suffix[1] == "n", n, "N", k)
+        (x, _), (w, _), _ = _as_nt(("a", "b"), a, b, suffix, m, n)
         return Operands(x, w, None, d.dtype, out=d, addend=c, shuffled=checks.reads_as_shuffled("b", w))
 
     return _named(gemm, name, suffix)
@@ -54,8 +53,7 @@ def _quantized(suffix: str) -> Operation[..., None]:
         checks.require_dtype("a[0]", a[0], (*checks.FP8_TYPES, *FP4_TYPES))
         formats = checks.FP8_TYPES if a[0].dtype in FP4_TYPES else (a[0].dtype,)
         checks.require_dtype("b[0]", b[0], (*formats, *FP4_TYPES), f", because a[0] has dtype {a[0].dtype}")
-        x, x_pairs, k = _as_rows("a[0]", a[0], suffix[0] == "t", m, "M", None)
-        w, w_pairs, _ = _as_rows("b[0]", b[0], suffix[1] == "n", n, "N", k)
+        (x, x_pairs), (w, w_pairs), k = _as_nt(("a[0]", "b[0]"), a[0], b[0], suffix, m, n)
         of_a, of_b = blocks_for(recipe, recipe_a, recipe_b, b[1].dtype == torch.int32)
         return Operands(
             x, w, None, d.dtype,
@@ -81,23 +79,35 @@ def _check_outputs(d: Tensor, c: Tensor | None) -> tuple[int, int]:
     return d.shape[0], d.shape[1]
 
 
-def _as_rows(name: str, values: Tensor, is_transposed: bool, rows: int, label: str, k: Any) -> tuple[Tensor, Any, int]:
-    """An operand as `[rows, K]`, the dimension along which it holds pairs of fp4 values, and K."""
+def _as_nt(names: tuple[str, str], a: Tensor, b: Tensor, suffix: str, m: int, n: int) -> tuple[Held, Held, int]:
+    """The operands as `[M, K]` and `[N, K]`, and K."""
+    of_a = _readings(names[0], a, suffix[0] == "t", m, False)
+    of_b = _readings(names[1], b, suffix[1] == "n", n, True)
+    for x, k in of_a:
+        for w, depth in of_b:
+            if depth == k:
+                return x, w, k
+    if of_a:
+        name, values, sizes = names[1], b, [f"N = {n}", f"K = {of_a[0][1]}"][:: -1 if suffix[1] == "n" else 1]
+    else:
+        name, values, sizes = names[0], a, [f"M = {m}", "K"][:: -1 if suffix[0] == "t" else 1]
+    halved = ", with one of them halved for fp4" if values.dtype in FP4_TYPES else ""
+    raise ValueError(f"{name} has shape {list(values.shape)}; expected [{', '.join(sizes)}]{halved}")
+
+
+def _readings(name: str, values: Tensor, is_transposed: bool, rows: int, is_b: bool) -> list[tuple[Held, int]]:
+    """The ways in which an operand has that many rows, each with its K. Only empty fp4 can have two."""
     is_fp4 = values.dtype in FP4_TYPES
-    if checks.is_marked_shuffled(values) and (is_fp4 or is_transposed or label == "M"):
+    if checks.is_marked_shuffled(values) and (is_fp4 or is_transposed or not is_b):
         raise ValueError(f"{name} is marked is_shuffled; expected that only of an fp8 or 16-bit b of shape [N, K]")
-    if values.dim() == 2:
-        held = values.t() if is_transposed else values
-        # The result's shape shows which dimension is halved.
-        is_halved = 2 * held.shape[0] == rows and (rows != 0 or held.stride(1) != 1)
-        pairs = (0 if is_halved else 1) if is_fp4 else None
-        depth = held.shape[1] * (2 if pairs == 1 else 1)
-        if (pairs == 0 or held.shape[0] == rows) and (k is None or depth == k):
-            return held.view(torch.int8) if is_fp4 else held, pairs, depth
-    sizes = [f"{label} = {rows}", "K" if k is None else f"K = {k}"]
-    expected = ", ".join(sizes[::-1] if is_transposed else sizes)
-    halved = ", with one of them halved for fp4" if is_fp4 else ""
-    raise ValueError(f"{name} has shape {list(values.shape)}; expected [{expected}]{halved}")
+    if values.dim() != 2:
+        return []
+    held = checks.swapped(values, values) if is_transposed else values
+    height, width = held.shape
+    if not is_fp4:
+        return [((held, None), width)] if height == rows else []
+    forms = (1, height, 2 * width), (0, 2 * height, width)
+    return [((held.view(torch.int8), pairs), k) for pairs, count, k in forms if count == rows]
 
 
 def _scales(name: str, scales: Tensor, is_transposed: bool, rows: int, k: int, block: Block) -> Tensor:

@@ -100,7 +100,7 @@ def _default_order(call: Call) -> tuple[str, ...]:
     is_general = bool(call.features) or (may_round_twice(call) and not call.bias)
     if device.is_nvidia and is_general and problem.scale == "none" and not is_native(call):
         return "cublaslt", "triton"
-    return ("scaled_mm",)
+    return ("scaled_mm", "triton") if device.multiplies_fp8(problem.dtype) else ()
 
 
 def by_default(call: Call) -> Choice:

@@ -1,4 +1,4 @@
-"""`awq`'s product for fp16 on NVIDIA Hopper, in Gluon, with two weights unpacked by each instruction.
+"""`awq`'s product on NVIDIA Hopper, in Gluon, with two weights unpacked by each instruction.
 
 Half a word, a quad, holds every other one of its eight columns. Taken as 16-bit elements, the quads of two
 neighbours in K share a register just as the matrix units want them. So the kernel makes four products, one for each
@@ -50,23 +50,29 @@ def _copy_layout(rows: int, width: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _unpacking(shift: int, keep: int, exponent: int) -> str:
+def _unpacking(shift: int, keep: int, exponent: int, is_fp16: bool) -> str:
+    pair = "f16x2" if is_fp16 else "bf16x2"
     return (
         f"{{ .reg .b32 t; shr.b32 t, $1, {shift}; lop3.b32 t, t, {keep * 0x10001}, {exponent * 0x10001}, 0xea;"
-        " sub.rn.f16x2 t, t, $2; mul.rn.f16x2 $0, t, $3; }"
+        f" sub.rn.{pair} t, t, $2; mul.rn.{pair} $0, t, $3; }}"
     )
 
 
 @gluon.jit
-def _dequantized(quads: gl.tensor, zeros: gl.tensor, scale: gl.tensor, POSITION: gl.constexpr) -> gl.tensor:
-    """Under the right exponent, four bits of an fp16 read as their value plus 1024, or one place up, plus 64."""
-    IS_HIGH: gl.constexpr = POSITION % 2
+def _dequantized(
+    quads: gl.tensor, zeros: gl.tensor, scale: gl.tensor, POSITION: gl.constexpr, IS_FP16: gl.constexpr
+) -> gl.tensor:
+    """Under the right exponent, four bits read as their value plus 128 in bf16, or plus 1024 in fp16.
+
+    An fp16 also has room for the next four, as their value plus 64, which saves a shift.
+    """
+    IS_HIGH: gl.constexpr = POSITION % 2 if IS_FP16 else 0
     KEEP: gl.constexpr = 0x00F0 if IS_HIGH else 0x000F
-    EXPONENT: gl.constexpr = 0x5400 if IS_HIGH else 0x6400
-    SHIFT: gl.constexpr = POSITION // 2 * 8
+    EXPONENT: gl.constexpr = 0x5400 if IS_HIGH else 0x6400 if IS_FP16 else 0x4300
+    SHIFT: gl.constexpr = 4 * (POSITION - IS_HIGH)
     zero = (zeros >> SHIFT & KEEP | EXPONENT).to(gl.int16)
     return gl.inline_asm_elementwise(
-        _unpacking(SHIFT, KEEP, EXPONENT), "=r,r,r,r", [quads, zero, scale], gl.float16, is_pure=True, pack=2
+        _unpacking(SHIFT, KEEP, EXPONENT, IS_FP16), "=r,r,r,r", [quads, zero, scale], gl.int16, is_pure=True, pack=2
     )
 
 
@@ -117,7 +123,8 @@ def _multiply_step(sums: gl.tuple, buffers: gl.tuple, stage: gl.tensor, C: gl.co
     updated = ()
     for position in gl.static_range(4):
         scale = (words[position].index(stage).load(gl.SliceLayout(2, TALL)) >> half).to(gl.int16)[:, :, None]
-        updated += (mma_v2(_dequantized(quads, zeros, scale, position), x_tile, sums[position]),)  # type: ignore[assignment]
+        values = _dequantized(quads, zeros, scale, position, x_tile.dtype.is_fp16()).to(x_tile.dtype, bitcast=True)
+        updated += (mma_v2(values, x_tile, sums[position]),)  # type: ignore[assignment]
     return updated
 
 
@@ -156,7 +163,7 @@ def _awq_pairs(
     buffers = (
         gl.allocate_shared_memory(gl.int16, [STAGES, C.block_k, C.quads], w.layout),
         arrived,
-        gl.allocate_shared_memory(gl.float16, [STAGES, C.slices, C.block_m, C.depth], _shared_layout(C.depth)),
+        gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, C.slices, C.block_m, C.depth], _shared_layout(C.depth)),
         words,
     )
     for ahead in gl.static_range(STAGES):
@@ -220,8 +227,8 @@ def describe(
     assert call.scale_b and call.zeros
     quads, slices = block_n // 4, warps * 64 // block_n
     depth = block_k // slices
-    if call.device.generation != 90 or call.x.dtype != torch.float16:
-        raise Declined("awq_pairs needs fp16, and an NVIDIA GPU of sm90")
+    if call.device.generation != 90:
+        raise Declined("awq_pairs needs an NVIDIA GPU of sm90")
     if not 16 <= depth <= 256 or (group % depth and group != k):
         raise Declined("a warp's slice must be 16 to 256 elements of K, within one group")
     is_aligned = call.w.has_aligned_rows(n // 8) and call.scale_b.has_aligned_rows(n) and call.x.is_row_major(k)

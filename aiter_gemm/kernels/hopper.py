@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..core.call import Call, Operand
+from ..core.call import ALIGNMENT, Call, Operand
 from ..core.errors import Declined
 from ..core.scratch import MAX_COUNTERS
 from .blocks import load_block_scales
@@ -81,8 +81,9 @@ def _fetch_scales(
     scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: gl.tuple,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    buffer, filled, free = factors
-    chunks = buffer._reinterpret(gl.float32, [2 * C.slabs, C.chunk, 64], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+    buffer, by_column, filled, free = factors
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    chunks = buffer._reinterpret(gl.float32, [2 * C.slabs, C.chunk, 64], PLAIN)
     DEEP: gl.constexpr = C.chunk if C.along_k else 1  # A warp's threads follow the scales' memory.
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [DEEP, 32 // DEEP], [1, 2], [0, 1])
     depths = 128 * gl.arange(0, C.chunk, gl.SliceLayout(1, layout))[:, None]
@@ -94,8 +95,12 @@ def _fetch_scales(
             m_start, n_start, first_step, end_step = _locate(job, sizes, C)
             for start in range(first_step * C.block_k, end_step * C.block_k, 128 * C.chunk):
                 k = start + depths
-                of_b = load_block_scales(scale_b, n_start, N, strides.b_n, k, K, strides.b_k, B)
+                of_b = 1.0 if C.by_column else load_block_scales(scale_b, n_start, N, strides.b_n, k, K, strides.b_k, B)
                 mbarrier.wait(free.index(slot), phase ^ 1)
+                if C.by_column:
+                    n = n_start + gl.arange(0, C.block_n, gl.SliceLayout(0, layout))[None, :]
+                    columns = by_column._reinterpret(gl.float32, [2, C.chunk, C.block_n], PLAIN)
+                    columns.index(slot).store(load_block_scales(scale_b, n, N, strides.b_n, k, K, strides.b_k, B))
                 for slab in range(min(C.slabs, gl.cdiv(M - m_start, 64))):
                     of_a = load_block_scales(scale_a, m_start + 64 * slab + rows, M, strides.a_m, k, K, strides.a_k, A)
                     chunks.index(slot * C.slabs + slab).store(of_a * of_b)
@@ -106,8 +111,8 @@ def _fetch_scales(
 
 @gluon.jit
 def _multiply_step(
-    sums: gl.tuple, stages: gl.tuple, stage: gl.tensor, buffer: gl.tensor, factor_row: gl.tensor,
-    FIRST_SLAB: gl.constexpr, C: gl.constexpr,
+    sums: gl.tuple, stages: gl.tuple, stage: gl.tensor, factors: gl.tuple, slot: gl.tensor, step: gl.tensor,
+    FIRST_SLAB: gl.constexpr, IS_SCALED: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Adds one stage to the sums of this group's slabs, and frees it."""
     HALVES: gl.constexpr = C.halves
@@ -120,15 +125,21 @@ def _multiply_step(
             at = stage * HALVES + half
             a, b = x_tiles.index(at * C.slabs + slab), w_tiles.index(at).permute((1, 0))
             # A second slab pretends that it may add to the first's product. That keeps both in the same registers.
-            pending += (hopper.warpgroup_mma(a, b, part, use_acc=own > 0 and factor_row < 0, is_async=True),)  # type: ignore[assignment]
+            pending += (hopper.warpgroup_mma(a, b, part, use_acc=own > 0 and slot < 0, is_async=True),)  # type: ignore[assignment]
         for half in gl.static_range(HALVES):
-            if buffer is not None:
-                factor = buffer.index(factor_row + slab * C.chunk + half).load(gl.SliceLayout(1, total.type.layout))
+            if IS_SCALED:
+                block = step * HALVES + half
+                of_rows = factors[0].index((slot * C.slabs + slab) * C.chunk + block)
+                factor = of_rows.load(gl.SliceLayout(1, total.type.layout))[:, None]
+                if C.by_column:
+                    factor *= (
+                        factors[1].index(slot * C.chunk + block).load(gl.SliceLayout(0, total.type.layout))[None, :]
+                    )
             part = hopper.warpgroup_mma_wait(HALVES - 1 - half, deps=(pending[half],))  # type: ignore[misc]
             if own == len(sums) - 1 and half == HALVES - 1:
                 gl.thread_barrier()
                 mbarrier.arrive(free.index(stage))
-            total += part if buffer is None else part * factor[:, None]
+            total += part * factor if IS_SCALED else part
         if len(sums) > 1:
             # Left free, the compiler starts the next slab first, and then has too few registers.
             total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], gl.float32, is_pure=False, pack=1)
@@ -173,7 +184,7 @@ def _multiply(
     OWN: gl.constexpr = C.slabs // C.groups
     STEPS: gl.constexpr = C.chunk // C.halves
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.block_n, 32])
-    buffer, factors_filled, factors_free = factors
+    factors_filled, factors_free = factors[2], factors[3]
     stage, phase, slot, slot_phase = 0, 0, 0, 0
     for job in range(gl.program_id(0), sizes[5], gl.num_programs(0)):
         m_start, n_start, first_step, end_step = _locate(job, sizes, C)
@@ -185,8 +196,7 @@ def _multiply(
                 mbarrier.wait(factors_filled.index(slot), slot_phase)
             for step in range(min(STEPS, end_step - start)):
                 mbarrier.wait(stages[2].index(stage), phase)
-                factor_row = slot * C.slabs * C.chunk + step * C.halves
-                sums = _multiply_step(sums, stages, stage, None if A is None else buffer, factor_row, GROUP * OWN, C)
+                sums = _multiply_step(sums, stages, stage, factors, slot, step, GROUP * OWN, A is not None, C)
                 stage, phase = _advanced(stage, phase, C.stages)
             if A is not None:
                 gl.thread_barrier()
@@ -207,9 +217,13 @@ def _hopper(
     x_tiles = gl.allocate_shared_memory(x.dtype, [C.stages * C.halves * C.slabs, 64, 128], x.layout)
     w_tiles = gl.allocate_shared_memory(w.dtype, [C.stages * C.halves, C.block_n, 128], w.layout)
     staging = gl.allocate_shared_memory(y.dtype, [C.slabs, 64, C.block_n], y.layout)
-    buffer = gl.allocate_shared_memory(gl.float32, [2 * C.slabs * C.chunk, 64], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    by_row = gl.allocate_shared_memory(gl.float32, [2 * C.slabs * C.chunk, 64], ROW)
+    by_column = by_row
+    if C.by_column:
+        by_column = gl.allocate_shared_memory(gl.float32, [2 * C.chunk, C.block_n], ROW)
     stages = (x_tiles, w_tiles) + _ring(C.stages, C.groups)  # noqa: RUF005
-    factors = (buffer,) + _ring(2, C.groups)  # noqa: RUF005
+    factors = (by_row, by_column) + _ring(2, C.groups)  # noqa: RUF005
     hopper.fence_async_shared()
     sizes = (M, N, K, split, group_m, jobs)
     outputs = (y, added, scale_a, scale_b, scale_c, partials, counters, extra)
@@ -244,7 +258,8 @@ class _Config(NamedTuple):
     stages: int
     chunk: int
     gather: int
-    along_k: bool
+    along_k: bool  # how the scales of A lie
+    by_column: bool  # whether those of B differ within a tile
 
 
 def describe(
@@ -258,17 +273,19 @@ def describe(
         raise Declined("hopper needs an NVIDIA GPU of sm90")
     if call.x.dtype != torch.float8_e4m3fn or call.y.dtype.itemsize == 1 or not call.y.has_aligned_rows(n):
         raise Declined("hopper needs fp8 operands, and a wider row-major result whose rows start on 16 bytes")
-    if blocks and (blocks.a_depth % 128 or blocks.b_depth % 128 or blocks.b_rows % block_n):
-        raise Declined("hopper needs scale blocks of a multiple of 128 along K, and of its tile along N")
+    if n * call.y.dtype.itemsize % ALIGNMENT:  # TMA would write on to the end of a row's last 16 bytes.
+        raise Declined("hopper needs the result's rows to be a multiple of 16 bytes long")
+    if blocks and (blocks.a_depth % 128 or blocks.b_depth % 128):
+        raise Declined("hopper needs scale blocks of a multiple of 128 along K")
     slabs, halves = block_m // 64, block_k // 128
-    groups = min(slabs, 2)
-    if (slabs // groups + halves) * block_n > 3 * 128:
+    groups, by_column = min(slabs, 2), bool(blocks and blocks.b_rows % block_n)
+    if (slabs // groups + halves + by_column) * block_n > 3 * 128:
         raise Declined("the tile's sums do not fit in registers")
     tiles = tile_count(call, block_m, block_n)
     split = min(split, triton.cdiv(k, block_k))
     if split > 1 and tiles * slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
-    fixed_bytes = block_m * (block_n * call.y.dtype.itemsize + 2 * 4 * _CHUNK) + 1024
+    fixed_bytes = block_m * block_n * call.y.dtype.itemsize + 8 * _CHUNK * (block_m + block_n * by_column) + 1024
     stage_bytes = (block_m + block_n) * block_k
     stages = min(stages, (_SHARED_BYTES - fixed_bytes) // stage_bytes)
     if stages < 2:
@@ -280,7 +297,9 @@ def describe(
         sizes={"jobs": tiles * split, "split": split, "group_m": min(group_m, triton.cdiv(m, block_m))},
     )  # fmt: skip
     gather = part_constants(call.device, 64 * block_n, 4, split)["GATHER"]
-    along_k = call.problem.s_major == "k"
+    config = _Config(
+        block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather, call.problem.s_major == "k", by_column
+    )
     heights = 64, block_n, 64
     return shared._replace(
         grid=(min(tiles * split, residents * call.device.cu_num), 1),
@@ -288,10 +307,7 @@ def describe(
             *map(_described, (call.x, call.w, call.y), ((m, k), (n, k), (m, n)), heights, (128, 128, block_n)),
             *shared.buffers[3:],
         ),
-        constants={
-            "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"],
-            "C": _Config(block_m, block_n, block_k, slabs, halves, groups, stages, _CHUNK, gather, along_k),
-        },
+        constants={"A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "C": config},
         options={"num_warps": 4, "maxnreg": 168 if groups == 2 else 128},
     )  # fmt: skip
 

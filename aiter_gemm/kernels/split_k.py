@@ -79,7 +79,9 @@ def _split_k(
     batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
     own_start = within % m_tiles * BLOCK_M
     # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
-    m_start = max(min(own_start, M - BLOCK_M), 0) if TMA else own_start
+    # That is not for a tile whose rows share a scale.
+    MOVES_BACK: tl.constexpr = TMA and (A_SCALING is None or A_SCALING.rows == 1)
+    m_start = max(min(own_start, M - BLOCK_M), 0) if MOVES_BACK else own_start
     n_start = within // m_tiles * BLOCK_N
     n = n_start + tl.arange(0, BLOCK_N)[:, None]
     m = m_start + tl.arange(0, BLOCK_M)[None, :]
@@ -113,7 +115,7 @@ def _split_k(
             K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION,
         )  # fmt: skip
 
-    if TMA and strides.added_m is not None:
+    if MOVES_BACK and strides.added_m is not None:
         m = tl.where(m < own_start, M, m)  # The addend may be the result itself, so no row may be written twice.
     is_last = True
     if partials is not None:

@@ -113,6 +113,14 @@ def is_marked_shuffled(weights: Tensor) -> bool:
     return bool(getattr(weights, "is_shuffled", False))
 
 
+def swapped(weights: Tensor, source: Tensor) -> Tensor:
+    """The transpose of plain weights, which keeps any word on `source` that they are not shuffled."""
+    view = weights.mT
+    if hasattr(source, "is_shuffled"):
+        view.is_shuffled = False  # type: ignore[attr-defined]
+    return view
+
+
 def require_shuffled(name: str, weights: Any) -> None:
     """Of weights that are to be read in `shuffle_weight`'s order."""
     if isinstance(order := getattr(weights, "is_shuffled", True), str):

@@ -1,7 +1,7 @@
 """Tells the calls that can go straight to a kernel from those that torch needs to see."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ParamSpec, TypeVar
 
@@ -54,12 +54,32 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
-def as_operator(name: str, function: Callable[P, T], backward: Callable[..., Any] | None = None) -> Callable[P, T]:
-    """One of `backends.passes`, as an opaque operator where torch needs one. With no `backward`, that step raises."""
+@torch.library.custom_op("aiter_gemm::no_gradient", mutates_args=())
+def no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Stands for a gradient that does not exist. A compiler traces the backward pass even if it is never run."""
+    raise RuntimeError("there is no gradient for quantized values, their scales or a cast to them; detach those")
+
+
+@no_gradient.register_fake
+def _gradient_like(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return grad.new_empty(shape, dtype=dtype)
+
+
+def note_inputs(ctx: Any, inputs: Any, output: Any = None) -> None:
+    ctx.input_forms = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in inputs]
+
+
+def refuse_gradients(ctx: Any, grad: Tensor, *more: Any) -> tuple[Any, ...]:
+    """A backward pass, after `note_inputs`."""
+    wanted = zip(ctx.input_forms, ctx.needs_input_grad, strict=True)
+    return tuple(no_gradient(grad, *form) if form and is_needed else None for form, is_needed in wanted)
+
+
+def as_operator(name: str, function: Callable[P, T], backward: Callable[..., Any] = refuse_gradients) -> Callable[P, T]:
+    """One of `backends.passes`, as an opaque operator where torch needs one."""
     operator = torch.library.custom_op(f"aiter_gemm::{name}", function, mutates_args=())
     operator.register_fake(function)
-    if backward is not None:
-        operator.register_autograd(backward)
+    operator.register_autograd(backward, setup_context=note_inputs)
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:

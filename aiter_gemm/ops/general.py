@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..core.elements import FLOATS
 from ..core.operands import Operands
-from .checks import is_marked_shuffled, require_dtype, require_shape, require_tensors, result_type
+from .checks import is_marked_shuffled, require_dtype, require_shape, require_tensors, result_type, swapped
 from .direct import autocast_type
 from .product import operation
 
@@ -57,7 +57,7 @@ def gemm(
         a, b, alpha = a[..., :0], b[..., :0, :], 1.0
     x, w, addend = (
         _broadcast(a, batch),
-        _broadcast(b, batch).mT,
+        swapped(_broadcast(b, batch), b),
         None if c is None or beta == 0 else _broadcast(c, batch),
     )
     return Operands(x, w, None, otype, out=target, addend=addend, alpha=float(alpha), beta=float(beta) if beta else 1.0)

@@ -1,6 +1,7 @@
 """Runs any product from its `Operands`: straight through a plan, or as `torch.ops.aiter_gemm.product`."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Optional, ParamSpec, Protocol, TypeVar
 
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from ..backends.passes.awq import dequantize
 from ..core.elements import FLOATS
-from ..core.operands import AWQ, Operands
+from ..core.operands import Operands
 from ..core.shuffle import shuffled, unshuffled
 from ..dispatch import state
 from ..dispatch.select import Explanation
 from .describe import call_of, may_overlap
-from .direct import as_operator, is_direct, refuse_tangents, without_autocast
+from .direct import as_operator, is_direct, no_gradient, note_inputs, refuse_tangents, without_autocast
 from .eager import fitted, fp32_key, key_of
+from .shuffle import refuse_lost_mark
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -51,7 +53,9 @@ def _explained(call: Any, arrange: Callable[..., Operands]) -> Any:
     def explain(*arguments: Any, **keywords: Any) -> Explanation:
         return state.select(call_of(_by_rows(arrange(*arguments, **keywords)))).explanation()
 
+    returns = call.__annotations__["return"]
     functools.update_wrapper(call, arrange)
+    call.__signature__ = inspect.signature(arrange).replace(return_annotation=returns)
     call.explain = explain
     return call
 
@@ -78,6 +82,7 @@ def _by_rows(operands: Operands) -> Operands:
 def _through_plan(operands: Operands) -> Tensor:
     x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = operands[:10]
     if out is not None and (by_rows := _by_rows(operands)) is not operands:
+        refuse_lost_mark(w)
         _through_plan(by_rows)
         return out
     key = (
@@ -131,32 +136,32 @@ def matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: float = 1.0) -> Tens
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
     operands = _operands_of(inputs)
-    is_awq = operands.recipe == AWQ
-    ctx.has_gradient = operands.x.dtype in FLOATS and not (is_awq and ctx.needs_input_grad[5])
+    note_inputs(ctx, inputs)
     ctx.settings = operands.alpha, operands.beta, operands.shuffled
-    ctx.added_types = [each is not None and each.dtype for each in (operands.bias, operands.addend)]
-    if ctx.has_gradient:
+    ctx.is_narrow = operands.x.dtype not in FLOATS
+    if not ctx.is_narrow:
         ctx.save_for_backward(operands.x, operands.w, operands.scale_b, operands.zeros)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    if not ctx.has_gradient:
-        raise RuntimeError("there is no gradient for quantized operands or their scales; detach them")
-    x, w, scales, zeros = ctx.saved_tensors
     alpha, beta, is_shuffled = ctx.settings
-    needed = ctx.needs_input_grad
-    grads: list[Tensor | None] = [None] * len(needed)
-    plain = unshuffled(w) if is_shuffled else w if zeros is None else dequantize_awq(w, scales, zeros).t()
-    if needed[0]:
-        grads[0] = matmul(grad, plain, x.dtype, alpha)
-    if needed[1]:
-        in_order = matmul(grad.mT, x, w.dtype, alpha)
-        grads[1] = shuffled(in_order) if is_shuffled else in_order
-    if needed[2]:
-        grads[2] = grad.reshape(-1, grad.shape[-1]).sum(0, dtype=torch.float32).to(ctx.added_types[0])
-    if needed[6]:
-        grads[6] = (grad.float() * beta).to(ctx.added_types[1])
-    return tuple(grads)
+
+    def gradient(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if name == "bias":
+            return grad.reshape(-1, shape[0]).sum(0, dtype=torch.float32).to(dtype)
+        if name == "addend":
+            return (grad.float() * beta).to(dtype)
+        if ctx.is_narrow or name not in ("x", "w"):
+            return no_gradient(grad, shape, dtype)  # type: ignore[no-any-return]
+        x, w, scales, zeros = ctx.saved_tensors
+        if name == "w":
+            in_order = matmul(grad.mT, x, dtype, alpha)
+            return shuffled(in_order) if is_shuffled else in_order
+        plain = unshuffled(w) if is_shuffled else w if zeros is None else dequantize_awq(w, scales, zeros).t()
+        return matmul(grad, plain, dtype, alpha)
+
+    inputs = zip(Operands._fields[:6] + Operands._fields[8:], ctx.input_forms, ctx.needs_input_grad, strict=True)
+    return tuple(gradient(name, *form) if is_needed else None for name, form, is_needed in inputs)
 
 
 product_op.register_autograd(_backward, setup_context=_save)

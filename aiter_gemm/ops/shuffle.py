@@ -76,22 +76,26 @@ def _mark_storage(weights: torch.Tensor) -> None:
         state.drop_plans()
 
 
-def refusing_lost_marks(plan: Plan) -> Plan:
-    """`plan`, for plain weights, made to refuse a view of shuffled ones.
+def refuse_lost_mark(w: torch.Tensor) -> None:
+    """Raises if weights that pass for plain are a view of shuffled ones.
 
     It cannot assume that they are still shuffled, because plain weights may since have been loaded into that memory.
     """
+    if _has_shuffled and getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
+        if not hasattr(w, "is_shuffled"):
+            raise ValueError(
+                "weights shares its memory with a result of shuffle_weight, but has lost the attribute is_shuffled; "
+                "on the tensor that you pass, set that to True, or to False if plain weights have been loaded into it"
+            )
+        storage.holds_shuffled_weights = False  # type: ignore[attr-defined]
+
+
+def refusing_lost_marks(plan: Plan) -> Plan:
     if not _has_shuffled:
         return plan
 
     def checked(x: torch.Tensor, w: torch.Tensor, *others: Any) -> torch.Tensor:
-        if getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
-            if not hasattr(w, "is_shuffled"):
-                raise ValueError(
-                    "weights shares its memory with a result of shuffle_weight, but has lost the attribute "
-                    "is_shuffled; set that to True, or to False if plain weights have been loaded into it"
-                )
-            storage.holds_shuffled_weights = False  # type: ignore[attr-defined]
+        refuse_lost_mark(w)
         return plan(x, w, *others)
 
     return checked

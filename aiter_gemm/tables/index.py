@@ -1,5 +1,6 @@
 """Finds the rows that may serve a problem, in order of preference."""
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -56,18 +57,27 @@ class Index:
             m, rank, row = entry
             sibling = not is_same_card(row.device, device)
             other_size = row.device.cu_num != device.cu_num
+            other_major = row.problem.s_major != problem.s_major
             distance = m < problem.m, abs(m - problem.m)
-            return sibling, m != problem.m, rank, other_size, *distance, not row.device.name, row.line
+            return sibling, m != problem.m, rank, other_size, *distance, other_major, not row.device.name, row.line
 
         nearby = []
-        for arch in (device.arch, ANY_AMD):
-            family = self._families.get((arch, problem[1:]), [])
+        for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
+            family = self._families.get((arch, kind[1:]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
             if is_same_card(row.device, device):
                 yield "exact" if m == problem.m else "neighbour", row
             elif may_serve(row.device, device):
                 yield "sibling", row
+
+
+def _equivalents(problem: Problem) -> list[Problem]:
+    """Block scales of a single row or column have both majors."""
+    blocks = problem.blocks
+    if blocks and (problem.m <= blocks.a_rows or problem.k <= blocks.a_depth):
+        return [problem._replace(s_major=major) for major in ("k", "mn")]
+    return [problem]
 
 
 def _m_of(entry: tuple[int, int, Row]) -> int:

@@ -49,9 +49,11 @@ def _not_dense(problem: Problem) -> str | None:
         or problem.outdtype not in TORCH_TYPES
     ):
         return f"without block scales, both operands are int8 or one of {', '.join(TORCH_TYPES)}, and so is the result"
-    is_plain = {problem.dtype, problem.outdtype} <= {*_FLOATS} and problem.scale == "none" and not problem.bias
-    if (problem.batch > 1 or problem.accumulate) and not is_plain:
-        return f"batches and accumulation are only for {', '.join(_FLOATS)}, with no bias or scales"
+    is_plain = problem.outdtype in _FLOATS and not problem.bias and problem.dtype != "int8"
+    if problem.batch > 1 and not (is_plain and problem.scale == "none"):
+        return f"batches are only for {', '.join(_FLOATS)}, with no bias or scales"
+    if problem.accumulate and not (is_plain and problem.scale == ("tensor" if problem.dtype in FP8 else "none")):
+        return f"accumulation is into {', '.join(_FLOATS)}, with no bias, int8 or scales other than block scales"
     return None
 
 
@@ -112,14 +114,12 @@ class _Maker:
         """Spread widely enough that one in the wrong place cannot hide."""
         return torch.rand(shape, generator=self.generator, device=self.place).mul_(4).sub_(2).exp2_().mul_(about)
 
-    def block_scales(self, rows: int, height: int, depth: int) -> Tensor:
+    def block_scales(self, rows: int, height: int, depth: int, major: str) -> Tensor:
         scales = self.scales(cdiv(rows, height), cdiv(self.problem.k, depth))
-        if height > 1:
+        scales = packed_ue8m0(scales) if height == 1 and self.problem.scale.endswith("ue8m0") else scales
+        if major == "k":
             return scales
-        scales = packed_ue8m0(scales) if self.problem.scale.endswith("ue8m0") else scales
-        if self.problem.s_major == "k":
-            return scales
-        return scales.new_empty_strided(scales.shape, (1, 4 * cdiv(rows, 4))).copy_(scales)
+        return scales.new_empty_strided(scales.shape, (1, 4 * cdiv(len(scales), 4))).copy_(scales)
 
 
 def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
@@ -144,10 +144,11 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     unit = 1 / 64 if problem.dtype == "int8" else 1
     scale_a = scale_b = None
     if blocks := problem.blocks:
-        scale_a, scale_b = make.block_scales(m, *blocks[:2]), make.block_scales(n, *blocks[2:])
+        scale_a = make.block_scales(m, *blocks[:2], problem.s_major)
+        scale_b = make.block_scales(n, *blocks[2:], problem.s_major if blocks.b_rows == 1 else "k")
     elif problem.scale == "row":
         scale_a, scale_b = make.scales(m, 1, about=unit / 2), make.scales(n, about=unit / 2)
-    elif problem.scale == "tensor":
+    elif problem.scale == "tensor" and not problem.accumulate:
         scale_a, scale_b = (torch.tensor([value * unit], device=place) for value in (0.37, 0.81))
     x_pairs, w_pairs = (
         int(major == "k") if dtype == "fp4" else None

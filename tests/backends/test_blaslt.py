@@ -16,6 +16,7 @@ from support import (
     ROOT,
     checked,
     checked_mm,
+    column_major,
     inputs_for,
     operands_for,
     row_for,
@@ -84,6 +85,7 @@ def test_a_row_replays_in_a_new_process(tmp_path):
     assert done.stdout.strip() == str(solution), done.stderr
 
 
+@needs_hopper
 @pytest.mark.parametrize(
     "fields",
     [
@@ -101,3 +103,11 @@ def test_every_algorithm_for_scales_batches_and_addends(fields):
     for solution in solutions:
         with state.forcing(solution):
             checked(operands, served_by=solution)
+
+
+@needs_hopper
+def test_square_blocks_for_the_input():
+    operands = operands_for(GPU, 132, 576, 1024, "fp8", scale="128x128/1x128")
+    operands = operands._replace(scale_b=column_major(operands.scale_b))
+    with state.forcing(solution := BACKENDS["cublaslt"].default(call_of(operands))):
+        checked(operands, served_by=solution)

@@ -7,7 +7,8 @@ from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import product
 from aiter_gemm.testing.accuracy import same_bits
-from support import GPU, HAS_GPU, checked, column_major, operands_for, padded
+from aiter_gemm.testing.reference import reference
+from support import GPU, HAS_GPU, assert_close, checked, column_major, operands_for, padded
 
 pytestmark = pytest.mark.skipif(
     not HAS_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -21,6 +22,7 @@ BLOCKS = "1x128/128x128"
         {"block_m": 128, "block_n": 128, "block_k": 256, "stages": 2, "group_m": 3},
         {"block_m": 128, "block_n": 32, "split": 3},
         {"block_m": 64, "block_n": 64, "block_k": 256, "split": 2, "stages": 3},
+        {"block_m": 128, "block_n": 128},
         {"block_m": 64, "block_n": 16},
     ],
     ids=str,
@@ -45,6 +47,19 @@ def test_ragged_sizes(solution, fields):
         checked(operands_for(GPU, m, n, k, "fp8", **fields), served_by=solution)
 
 
+@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
+@pytest.mark.parametrize(
+    "fields", [{"scale": "1x128/1x128", "s_major": "mn"}, {"scale": "1x128/24x128/ue8m0"}], ids=str
+)
+def test_scales_that_differ_within_a_tile(solution, fields):
+    params = dict(solution.params)
+    fits = params["block_m"] < 256 and (params["block_n"], params.get("block_k")) != (128, 256)
+    for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
+        checked(
+            operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
+        )
+
+
 def test_blocks_that_take_many_tiles_give_the_same_bits_every_time(solution):
     rows = 700 if "split" in dict(solution.params) else 4100
     operands = operands_for(GPU, rows, 1168 if rows == 700 else 4112, 1424, "fp8", scale=BLOCKS)
@@ -59,3 +74,11 @@ def test_scales_in_any_layout_and_nothing_written_outside_the_result(solution):
     scales = {"scale_a": padded(operands.scale_a), "scale_b": column_major(operands.scale_b)}
     assert same_bits(product.run(operands._replace(out=buffer[:70, :272], **scales)), first)
     assert (buffer[70:] == 7).all() and (buffer[:, 272:] == 7).all()
+
+
+@pytest.mark.parametrize("n", [100, 104])
+def test_the_default_writes_nothing_beyond_the_end_of_a_row(n):
+    operands = operands_for(GPU, 64, n, 256, "fp8", scale=BLOCKS)
+    buffer = torch.full((64, 128), 7, dtype=torch.bfloat16, device=GPU)
+    assert_close(product.run(operands._replace(out=buffer[:, :n])), reference(operands))
+    assert (buffer[:, n:] == 7).all()

@@ -1,6 +1,7 @@
 import itertools
 
 import pytest
+import torch
 
 from aiter_gemm import tgemm
 from aiter_gemm.backends import torch_sums
@@ -37,3 +38,9 @@ def test_rows_with_an_odd_stride(m):
 def test_large_operands_are_widened_in_blocks(place, monkeypatch):
     monkeypatch.setattr(torch_sums, "_CHUNK_ELEMENTS", 500)
     checked_mm(*inputs_for(place, 23, 37, 64, "bf16", "fp32", bias=True, scale="tensor"))
+
+
+def test_a_strided_bias_beside_a_batch_of_rows_is_rounded_once(place):
+    x = torch.zeros(2, 3, 64, dtype=torch.float16, device=place)
+    x[..., 0], x[..., 1] = 2048, 1
+    assert (tgemm.mm(x, x.new_ones(8, 64), x.new_ones(16)[::2]) == 2050).all()

@@ -77,7 +77,7 @@ def test_deepgemms_cases(place, kind, n, k):
     [
         (1, {"scale": "1x128/128x128"}),
         (18, {"scale": "1x128/128x128", "s_major": "mn"}),
-        (18, {"scale": "1x128/1x128/ue8m0", "accumulate": True, "outdtype": "fp32"}),
+        (7, {"scale": "1x128/1x128/ue8m0", "accumulate": True, "outdtype": "fp32"}),
         (4, {"scale": "1x32/1x32", "a_major": "mn", "b_major": "mn", "accumulate": True}),
         (4, {"scale": "1x128/128x128", "preshuffled": True}),
         (4, {"scale": "3x256/48x64", "dtype": "e4m3fnuz"}),
@@ -97,6 +97,10 @@ def test_neither_a_split_nor_a_tile_cuts_a_scale_block(route):
     d = poisoned((16, 16), FP32, route.place)
     deep_gemm.fp8_gemm_nt((ones, scales.expand(16, 3)), (ones, torch.ones_like(scales)), d)
     assert (d == 896).all()
+
+
+def test_a_ragged_last_tile_of_rows_that_share_a_scale(route):
+    checked(operands_for(route.place, 50, 16, 128, "e4m3fn", scale="32x128/128x128"))
 
 
 def test_scales_are_read_by_their_strides(route):
@@ -152,6 +156,11 @@ def test_empty_products(place, dtype):
 
     for m, n in ((0, 4), (4, 0)):
         deep_gemm.fp8_gemm_nt(operand(m, 128), operand(n, 128), torch.ones(m, n, device=place), recipe=(1, 1, 128))
+    if dtype == torch.int8:
+        values, scales = operand(0, 128)
+        b = deep_gemm.transpose_packed_fp4(values), scales.t()
+        deep_gemm.fp8_gemm_nn(operand(4, 128), b, torch.ones(4, 0, device=place), recipe=(1, 1, 128))
+        deep_gemm.fp8_gemm_tt(b, operand(4, 128), torch.ones(0, 4, device=place), recipe=(1, 1, 128))
     c = torch.randn(4, 6, device=place)
     for addend, wanted in ((None, c * 0), (c, c)):
         d = poisoned((4, 6), FP32, place)

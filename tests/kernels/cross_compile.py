@@ -84,8 +84,8 @@ def quantized_cases(device):
     yield Problem(16, 2112, 7168, fp8, fp8, scale=blocks, preshuffled=True, s_major="mn"), None
     yield Problem(4096, 2112, 7168, fp8, fp8, scale=blocks), None
     yield Problem(16, 2112, 7168, "e4m3fn", "fp4", scale="1x128/1x32/ue8m0"), None
-    for dtype in ("fp16", "bf16"):
-        yield Problem(16, 4096, 4096, dtype, "int4", dtype, scale="none/1x128", op="awq"), None
+    for dtype, solution in (("fp16", None), ("bf16", None), ("fp16", Solution.of("triton", "awq", split=4))):
+        yield Problem(16, 4096, 4096, dtype, "int4", dtype, scale="none/1x128", op="awq"), solution
     if device.has_fp8_units:
         yield Problem(1, 2112, 7168, fp8, fp8, scale=blocks), Solution.of("triton", "gemv", block_k=4096)
         yield Problem(128, 2112, 7168, fp8, fp8, scale="row"), None

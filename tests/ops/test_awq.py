@@ -8,6 +8,7 @@ from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.testing.reference import awq_weights, reference
 from support import (
     GPU,
+    HAS_GPU,
     TRITON_PLACE,
     Route,
     assert_close,
@@ -89,10 +90,10 @@ def test_dequantizing_any_sizes_strides_and_scales(pass_place, layout):
         assert torch.equal(awq_dequantize(*map(layout, (qweight, scales, zeros))), awq_weights(qweight, scales, zeros))
 
 
-@pytest.mark.parametrize(("m", "n", "k", "group"), [(1, 64, 384, 128), (19, 352, 1504, 32), (40, 192, 208, 208)])
+@pytest.mark.parametrize(("m", "n", "k", "group"), [(1, 64, 384, 128), (19, 96, 1120, 32), (40, 192, 208, 208)])
 def test_products(solution, m, n, k, group):
-    operands = awq_operands(TRITON_PLACE, m, n, k, group, bias=m > 1)
-    checked(operands, served_by=solution)
+    for dtype in ("fp16", "bf16") if HAS_GPU else ("fp16",):  # The interpreter cannot round to bf16.
+        checked(awq_operands(TRITON_PLACE, m, n, k, group, dtype, bias=m > 1), served_by=solution)
 
 
 @pytest.mark.parametrize("group", [32, 64])
@@ -130,7 +131,7 @@ def test_gradients_reach_the_input_and_the_bias(place):
     torch.testing.assert_close(x.grad, (grad.float() @ awq_weights(*packed(like)).float().t()).half())
     torch.testing.assert_close(bias.grad, grad.float().sum(0).half())
     y = awq_gemm(x, like.w, like.scale_b.requires_grad_(), like.zeros)
-    with pytest.raises(RuntimeError, match="no gradient for quantized operands or their scales"):
+    with pytest.raises(RuntimeError, match="no gradient for quantized values, their scales"):
         y.backward(grad)
 
 

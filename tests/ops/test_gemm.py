@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -180,11 +182,20 @@ def test_errors_name_the_argument(changes, error, message):
         gemm(**{"a": ONES(4, 8), "b": ONES(8, 2), **changes})
 
 
-def test_shuffled_weights_are_refused():
+@pytest.mark.parametrize("out", [None, ONES(32, 4).t()], ids=["new", "column-major"])
+def test_shuffled_weights_are_refused_until_they_are_said_to_be_plain(out):
     weights = shuffle_weight(ONES(32, 32))
     for b in (weights, weights.t()):
         with pytest.raises(ValueError, match="is_shuffled"):
-            gemm(ONES(4, 32), b)
+            gemm(ONES(4, 32), b, out=out)
+    b.is_shuffled = False
+    assert (gemm(ONES(4, 32), b, out=out) == 32).all()
+
+
+def test_the_signature_is_the_public_one():
+    signature = inspect.signature(gemm)
+    assert list(signature.parameters) == ["a", "b", "c", "alpha", "beta", "out", "out_dtype"]
+    assert signature.return_annotation is torch.Tensor
 
 
 @pytest.mark.gpu

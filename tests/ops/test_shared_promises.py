@@ -27,6 +27,7 @@ KINDS = {
     "blocks": {"dtype": "fp8", "scale": BLOCKS, "s_major": "mn"},
     "shuffled blocks": {"dtype": "fp8", "scale": BLOCKS, "preshuffled": True},
     "transposed blocks": {"dtype": "fp8", "scale": BLOCKS, "b_major": "mn"},
+    "fp8 addend": {"dtype": "fp8", "scale": "tensor", "outdtype": "fp32", "accumulate": True},
     "fp4": {"dtype": "fp8", "wdtype": "fp4", "scale": "1x128/1x32/ue8m0"},
     "awq": {"dtype": "fp16", "wdtype": "int4", "scale": "none/1x128", "op": "awq", "bias": True},
 }
@@ -119,11 +120,30 @@ def test_meta_tensors(kind):
     assert product.run(operands).shape == operands.shape
 
 
-def test_a_quantized_product_has_an_error_for_a_gradient(place):
-    x, w, _, _, a, b = operands_for(place, 8, 64, 256, "fp8", scale="row")[:6]
-    y = aiter_gemm.gemm_a8w8(x, w, a, torch.nn.Parameter(b))
-    with pytest.raises(RuntimeError, match="no gradient for quantized operands"):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_quantized_values_refuse_a_gradient_only_when_it_is_asked_for(place, compiled):
+    def layer(x, w, bias):
+        values, scales = deep_gemm.per_token_cast_to_fp8(w, False)
+        return aiter_gemm.gemm_a8w8(x.to(values.dtype), values, torch.ones(1, device=place), scales, bias)
+
+    torch.compiler.reset()
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    x, w, bias = torch.ones(8, 128, device=place), torch.ones(64, 128, device=place), torch.ones(64, device=place)
+    run(x, w, bias.requires_grad_()).sum().backward()
+    assert (bias.grad == 8).all()
+    y = run(x, w.requires_grad_(), bias)
+    assert (y == 129).all()
+    with pytest.raises(RuntimeError, match="no gradient for quantized values"):
         y.sum().backward()
+
+
+def test_a_row_for_either_major_serves_scales_of_one_row(tmp_path):
+    operands = prepared("blocks", CPU, m=1)[0]
+    problem = call_of(operands).problem
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(problem, solution := Solution("torch", "swap_fp32"))))
+    dense = operands._replace(scale_a=operands.scale_a.flatten().clone()[None])
+    assert (problem.s_major, call_of(dense).problem.s_major) == ("mn", "k")
+    checked(dense, served_by=solution)
 
 
 @every_kind

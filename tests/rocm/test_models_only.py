@@ -118,9 +118,10 @@ def test_an_argument_that_the_library_drops_in_silence_is_caught(gpu, monkeypatc
     monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
     gpu.lt.ignored = [attribute]
     checked_mm(*inputs_for(CPU, 16, 64, 256))
-    with pytest.warns(TableWarning, match="failed its self-test"):
+    with pytest.warns(TableWarning) as warned:
         monkeypatch.setattr(BACKENDS["scaled_mm"], "declines", lambda call: "not on a CPU")
         checked_mm(*fp8(gpu, bias=True))
+    assert "failed its self-test" in str(warned[0].message)
 
 
 def test_a_kind_of_call_that_has_no_kernel_leaves_the_others_alone(gpu):

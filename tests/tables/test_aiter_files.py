@@ -77,7 +77,7 @@ def test_whose_kernel_a_row_names(tmp_path, cells, solution):
         ("a8w8_bpreshuffle_untuned_gemm", "M,N,K", "", "fp8>bf16 scale=row preshuffled"),
         ("dsv3_a8w8_blockscale_untuned_gemm", "M,N,K", "", "fp8>bf16 scale=1x128/128x128"),
         ("a8w8_blockscale_bpreshuffle_tuned_gemm", f"M,N,K,{KERNEL_COLUMNS}", "",
-         "fp8>bf16 scale=1x128/128x128 preshuffled"),
+         "fp8>bf16 scale=1x128/128x128 smajor=mn preshuffled"),
         ("a4w4_blockscale_untuned_gemm", "M,N,K", "", "fp4>bf16 scale=1x32/1x32/ue8m0"),
         ("bf16_tuned_batched_gemm", f"gfx,cu_num,B,M,N,K,{KERNEL_COLUMNS}", "", "B=4 bf16"),
         ("a8w8_untuned_batched_gemm", "B,M,N,K", "", "B=4 int8>bf16 scale=row"),

@@ -23,7 +23,7 @@ MAJORS = st.sampled_from(["k", "mn"])
 PROBLEMS = st.builds(
     Problem, SIZES, SIZES, SIZES, DTYPES, DTYPES, DTYPES, st.booleans(),
     st.sampled_from(["tensor", "row", "1x128/128x128", "1x128/1x32/ue8m0", "none/1x128"]), MAJORS, MAJORS,
-    st.just(False), st.sampled_from(OPERATIONS), SIZES, st.booleans(), st.booleans(),
+    st.just(False), st.sampled_from(OPERATIONS), SIZES, st.booleans(), st.booleans(), st.sampled_from(["k", "mn"]),
 )  # fmt: skip
 TEXT = st.text("ab=+-@'\",;#é\n 1", min_size=1).map(str.strip).filter(bool)
 NUMBERS = st.none() | st.floats(0, 1e9)

@@ -5,12 +5,16 @@ from collections import Counter
 
 import pytest
 
+from aiter_gemm import load_tables
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tuner import bench, checkup
 from aiter_gemm.tuner.schedule import Finished, tune_shapes
 from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise
+from aiter_gemm.tuner.shapes import for_device
 from aiter_gemm.tuner.tune import tune
 from faulty import Faulty
 from support import CPU, GPU
@@ -83,12 +87,26 @@ def test_the_recorded_layout_is_the_one_timed():
 
 
 def test_shapes_that_cannot_run_are_skipped_with_a_reason(tmp_path, capsys):
-    shapes = [Shape(Problem(2**20, 2**20, 2**20)), Shape(Problem(4, 8, 16, batch=3)), Shape(Problem(4, 8, 16))]
+    shapes = [
+        Shape(Problem(2**20, 2**20, 2**20)),
+        Shape(Problem(4, 8, 16, bias=True, batch=3)),
+        Shape(Problem(4, 8, 16)),
+    ]
     assert not tune(shapes, [CPU], [BACKENDS["torch"]], tmp_path / "t.csv")
     messages = capsys.readouterr().err
     assert "Skipped 1048576x1048576x1048576 bf16: it cannot fit in memory" in messages
-    assert "Skipped 4x8x16 B=3 bf16: only plain products" in messages
+    assert "Skipped 4x8x16 B=3 bf16 bias: batches are only for" in messages
     assert len(read_whole_table(tmp_path / "t.csv").rows) == 1
+
+
+def test_every_kind_of_product_is_tuned_and_then_served_from_its_row(place, tmp_path):
+    problems = [problem._replace(m=4, n=128, k=256) for problem in checkup.PROBLEMS[-6:]]
+    shapes = for_device(map(Shape, problems), identify(place).arch)
+    backends = [BACKENDS["torch" if place.type == "cpu" else "triton"]]
+    assert tune(shapes, [place], backends, tmp_path / "t.csv")
+    load_tables(tmp_path / "t.csv")
+    results = bench.run_suite(shapes, place)["results"]
+    assert [(each["source"], each["correct"]) for each in results] == [("exact", True)] * 6
 
 
 def test_several_workers_share_the_shapes():

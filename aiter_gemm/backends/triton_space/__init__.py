@@ -17,8 +17,11 @@ def defaults(call: Call) -> Iterator[Solution]:
     if call.problem.op == "awq":
         yield _solution("awq_pairs", gluon.awq_pairs_default(call))
     elif call.problem.m > 32 and call.problem.dtype == "e4m3fn":
-        yield _solution("hopper", gluon.hopper_default(call))
-    yield default(call)
+        yield from (_solution("hopper", params) for params in gluon.hopper_defaults(call))
+    portable = default(call)
+    if portable.kernel == "tiled" and call.device.has_hopper_features:
+        yield _solution("tiled", {**dict(portable.params), "tma": 1})
+    yield portable
 
 
 def default(call: Call) -> Solution:

@@ -27,7 +27,11 @@ PARAMETERS: dict[str, dict[str, range | tuple[int, ...]]] = {
         "stages": range(1, 17),
     },
 }
-_HOPPER_TILES = ((256, 128), (128, 128), (128, 64), (64, 128), (128, 32), (64, 64), (64, 32), (64, 16))
+# Each tile, and about how many nanoseconds it takes an H200 for 128 elements of K.
+_HOPPER_TILES = {
+    (256, 128): 930, (128, 128): 490, (128, 64): 300, (64, 128): 270, (128, 32): 250, (64, 64): 175, (64, 32): 150,
+    (64, 16): 140,
+}  # fmt: skip
 _HALF_SHARED_BYTES = 112 << 10
 
 
@@ -50,14 +54,13 @@ def hopper(call: Call) -> Iterator[Params]:
             yield from ({**params, "group_m": group_m} for group_m in ((2, 8, 32) if tiles > 4 * units else (0,)))
 
 
-def hopper_default(call: Call) -> Params:
-    """The largest tile that gives most compute units one."""
-    m, units = call.problem.m, call.device.cu_num
-    for block_m, block_n in _HOPPER_TILES:
-        tiles = tiles_of(call, block_m, block_n)
-        if block_m <= max(64, power_of_two(m)) and tiles >= (2 if block_m == 256 else 0.7) * units:
-            break
-    return {"block_m": block_m, "block_n": block_n, "block_k": 128 if block_m == 256 else 256}
+def hopper_defaults(call: Call) -> Iterator[Params]:
+    """By the time that the busiest compute unit would take."""
+    for block_m, block_n in sorted(
+        _HOPPER_TILES, key=lambda tile: cdiv(tiles_of(call, *tile), call.device.cu_num) * _HOPPER_TILES[tile]
+    ):
+        has_room = block_m * block_n * call.y.dtype.itemsize <= 32 << 10  # for enough long steps
+        yield from ({"block_m": block_m, "block_n": block_n, "block_k": k} for k in (256, 128)[not has_room :])
 
 
 def awq_pairs(call: Call) -> Iterator[Params]:
