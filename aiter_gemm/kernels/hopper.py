@@ -132,9 +132,8 @@ def _multiply_step(
                 of_rows = factors[0].index((slot * C.slabs + slab) * C.chunk + block)
                 factor = of_rows.load(gl.SliceLayout(1, total.type.layout))[:, None]
                 if C.by_column:
-                    factor *= (
-                        factors[1].index(slot * C.chunk + block).load(gl.SliceLayout(0, total.type.layout))[None, :]
-                    )
+                    of_columns = factors[1].index(slot * C.chunk + block)
+                    factor *= of_columns.load(gl.SliceLayout(0, total.type.layout))[None, :]
             part = hopper.warpgroup_mma_wait(HALVES - 1 - half, deps=(pending[half],))  # type: ignore[misc]
             if own == len(sums) - 1 and half == HALVES - 1:
                 gl.thread_barrier()
