@@ -19,6 +19,8 @@ def defaults(call: Call) -> Iterator[Solution]:
     elif call.problem.m > 32 and call.problem.dtype == "e4m3fn":
         yield from (_solution("hopper", params) for params in gluon.hopper_defaults(call))
     portable = default(call)
+    if portable.kernel == "tiled" and "fp4" in call.features and call.device.has_hopper_features:
+        yield _solution("split_k", nvidia.LARGE_FP4)
     if portable.kernel == "tiled" and call.device.has_hopper_features:
         yield _solution("tiled", {**dict(portable.params), "tma": 1})
     yield portable

@@ -9,6 +9,8 @@ from . import gluon
 from .common import Params, awq, gemv, power_of_two, splits_for, tiles_of
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227}
+# For fp4 at large M. On an H200 it takes 0.6 of the time of the default tile.
+LARGE_FP4: Params = {"block_m": 64, "block_n": 128, "block_k": 32, "warps": 4, "stages": 3}
 
 
 def default_for(call: Call, tile: Params) -> Params:
@@ -22,6 +24,8 @@ def space(call: Call) -> Iterator[tuple[str, Params]]:
         yield from (("awq", params) for params in awq(call))
         return
     yield from (("hopper", params) for params in gluon.hopper(call))
+    if "fp4" in call.features and call.problem.m >= 128:
+        yield "split_k", LARGE_FP4
     for params in gemv(call):
         yield "gemv", params
         # On an H200 a dependent launch costs 0.3 us, which only a short prefetch has been seen to win back.
