@@ -133,7 +133,7 @@ def test_the_librarys_own_log_reads_back_as_the_shape(gpu, tmp_path):
     )
     program = f"""
 from aiter_gemm import tgemm
-from support import CPU, Problem, Shape, linear
+from support import CPU, Problem, Shape, make_inputs
 inputs = make_inputs({shape!r}, CPU)
 for _ in range(3):
     tgemm.mm(*inputs)
