@@ -1,9 +1,9 @@
 """Tells the calls that can go straight to a kernel from those that torch needs to see."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Sequence, TypeVar  # noqa: UP035  (torch 2.6's schemas need this Sequence)
 
 import torch
 from torch import Tensor, is_grad_enabled

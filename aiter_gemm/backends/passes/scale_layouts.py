@@ -1,6 +1,6 @@
 """The layouts of block scales in which neighbours along M or N are adjacent."""
 
-from collections.abc import Sequence
+from typing import Sequence  # noqa: UP035  (torch 2.6's schemas need this Sequence)
 
 import torch
 from torch import Tensor
