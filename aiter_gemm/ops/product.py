@@ -61,11 +61,12 @@ def _explained(call: Any, arrange: Callable[..., Operands]) -> Any:
 
 
 def run(operands: Operands) -> Tensor:
-    tensors = [each for each in operands[:10] if isinstance(each, Tensor)]
+    fields = (*operands,)  # torch 2.6 cannot compile a slice of a named tuple.
+    tensors = [each for each in fields[:10] if isinstance(each, Tensor)]
     if is_direct(tensors):
         return _through_plan(operands)
     refuse_tangents(tensors)
-    y = product_op(*operands[:6], *operands[8:])
+    y = product_op(*fields[:6], *fields[8:])
     return y if operands.out is None else operands.out.copy_(y)  # type: ignore[no-any-return]
 
 
