@@ -15,14 +15,13 @@ from ..core.scratch import Pool
 from . import triton_space
 from .plans import launching_plan
 from .transposing import TRANSPOSED, after_copies, k_major
-from .triton_modules import bound, cannot_run, kernels, unavailable
+from .triton_modules import MAX_SIZE, bound, cannot_run, kernels, unavailable
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launch
 
 _OPERATIONS = {"gemv": "gemm", "split_k": "gemm", "tiled": "gemm", "hopper": "gemm", "awq": "awq", "awq_pairs": "awq"}
 _IN_GLUON = triton_space.gluon.PARAMETERS  # Its interface changes with each release of Triton.
-_MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
 _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
 
@@ -64,7 +63,7 @@ class TritonGemm(Backend):
         problem, device = call.problem, call.device
         if reason := cannot_run(device, call.place, call.y.dtype):
             return reason
-        if max(problem[:3]) > _MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
+        if max(problem[:3]) > MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
             return "triton needs M, N and K of at most 2**30, and for int8 K below 2**17"
         if problem.blocks:  # Any format is decoded if need be.
             is_cut = problem.blocks.a_depth % 32 or problem.blocks.b_depth % 32

@@ -13,6 +13,8 @@ from ..core.errors import Declined
 if TYPE_CHECKING:
     from ..kernels.launch import Launch, Runner
 
+MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
+
 
 @functools.cache
 def kernels(name: str) -> ModuleType:

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from .elements import ANY_FP8, FP8, is_scaled_anyway, native_fp8
+from .elements import ANY_FP8, FP8, cdiv, is_scaled_anyway, native_fp8
 
 
 class Blocks(NamedTuple):
@@ -56,6 +56,9 @@ class Problem(NamedTuple):
         """Whether torch would in general need a decoded copy of the weights."""
         is_row_scaled_fp8 = self.scale == "row" and self.dtype in FP8
         return self.preshuffled or is_row_scaled_fp8 or self.dtype == "int8" or "/" in self.scale
+
+    def tiles(self, height: int, width: int) -> int:
+        return self.batch * cdiv(self.m, height) * cdiv(self.n, width)
 
     def on(self, arch: str) -> "Problem":
         """This problem with the portable name `fp8` replaced by the architecture's own format."""

@@ -12,8 +12,8 @@ import triton.language as tl
 from ..core.call import Call, Operand
 from .common import load_k, multiply_add
 from .launch import Launch
-from .parts import add_parts, hand_in, part_constants, part_offsets
-from .product import AMD_PARAMETERS, product_launch, tile_count
+from .parts import joined_parts, part_constants, part_offsets
+from .product import AMD_PARAMETERS, product_launch
 from .result import store_result
 
 PARAMETERS: dict[str, range | tuple[int, ...]] = {
@@ -91,10 +91,8 @@ def _awq(
     is_last = True
     if partials is not None:
         places = partials + part_offsets(BLOCK_N, BLOCK_M)
-        is_last = hand_in(sums, places, counters, tile, part, split, m < M, DRAIN_STORES)
+        is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
     if is_last:
-        if partials is not None:
-            sums = add_parts(tl.zeros_like(sums), places, counters, tile, split, m < M, GATHER)
         store_result(
             sums, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, added, None, strides, 1.0, 1.0, None
         )
@@ -106,7 +104,7 @@ def awq_launch(
     """The arguments of `_awq`."""
     assert call.scale_b and call.zeros
     block_m, block_n, block_k = block
-    tiles = tile_count(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(call.problem.k, block_k))
     shared = product_launch(
         kernel, call, (tiles, split), block, warps, stages, 0, 0, amd,
@@ -129,11 +127,8 @@ def describe(
     return awq_launch(_awq, call, (block_m, block_n, block_k), split, warps, stages, amd)
 
 
-def dequantize(
-    w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, n: int, group: int,
-    tile: tuple[int, ...] = (32, 256, 4),
-) -> Launch:  # fmt: skip
-    block_k, block_n, warps = tile
+def dequantize(w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, n: int, group: int) -> Launch:
+    block_k, block_n, warps = 32, 256, 4
     return Launch(
         _dequantize,
         (triton.cdiv(k, block_k) * triton.cdiv(n, block_n), 1),

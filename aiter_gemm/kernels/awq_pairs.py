@@ -18,7 +18,7 @@ from ..core.call import Call
 from ..core.errors import Declined
 from .awq import awq_launch
 from .launch import Launch, Tiles
-from .parts import add_parts, hand_in
+from .parts import joined_parts
 from .result import store_result
 
 
@@ -212,10 +212,8 @@ def _awq_pairs(
     is_last = True
     if partials is not None:
         places = partials + (rows * C.block_n + columns)
-        is_last = hand_in(total, places, counters, tile, part, split, m < M, None)
+        is_last, total = joined_parts(total, places, counters, tile, part, split, m < M, C.gather, None)
     if is_last:
-        if partials is not None:
-            total = add_parts(gl.zeros_like(total), places, counters, tile, split, m < M, C.gather)
         store_result(total, 0, m, 4 * first_quad + columns, M, N, y, added, None, strides, 1.0, 1.0, None)
 
 

@@ -138,13 +138,12 @@ def _tile(height: int, width: int, to_fp4: bool) -> tuple[int, int, int]:
 
 def cast(
     x: Operand, y: Operand, scales: Operand, rows: int, columns: int, height: int, width: int,
-    to_fp4: bool, ue8m0: bool, device: Device, tile: tuple[int, ...] = (),
+    to_fp4: bool, ue8m0: bool, device: Device,
 ) -> Launch:  # fmt: skip
     """`y` and `scales` are dense, and `y` is in bytes."""
     if height & (height - 1) or width & (width - 1) or height > 128 or height * width > 128 * 128:
         raise Declined("blocks must be powers of two that fit in a tile")
     block_r, block_c, warps = _tile(height, width, to_fp4)
-    block_r, block_c, warps = tile or (block_r, block_c, warps)
     return Launch(
         _cast,
         (triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c), 1),
@@ -158,10 +157,8 @@ def cast(
     )  # fmt: skip
 
 
-def from_fp4(
-    x: Operand, scales: Operand, y: Operand, rows: int, pairs: int, width: int, tile: tuple[int, ...] = (4, 512, 4)
-) -> Launch:
-    block_r, block_c, warps = tile
+def from_fp4(x: Operand, scales: Operand, y: Operand, rows: int, pairs: int, width: int) -> Launch:
+    block_r, block_c, warps = 4, 512, 4
     return Launch(
         _from_fp4,
         (triton.cdiv(rows, block_r) * triton.cdiv(2 * pairs, block_c), 1),

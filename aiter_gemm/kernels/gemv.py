@@ -12,7 +12,7 @@ from ..core.errors import Declined
 from .blocks import load_block_scales
 from .common import enter_batch, load_k, wait_for_inputs, zero_sums
 from .launch import Launch
-from .product import AMD_PARAMETERS, must_decode, product_launch, tile_count
+from .product import AMD_PARAMETERS, must_decode, product_launch
 from .result import load_factor, store_result
 from .shuffled import shuffled_offsets
 
@@ -100,7 +100,7 @@ def describe(
         raise Declined("gemv reads only values that the device can convert")
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
-    tiles = tile_count(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     return product_launch(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0, amd,
         constants={"RUN": 16 // call.x.dtype.itemsize},

@@ -23,8 +23,8 @@ from ..core.scratch import MAX_COUNTERS
 from .blocks import load_block_scales
 from .common import grouped_tile
 from .launch import Launch, Tiles
-from .parts import add_parts, hand_in, part_constants
-from .product import product_launch, tile_count
+from .parts import joined_parts, part_constants
+from .product import product_launch
 from .result import load_factor, unrounded_result
 
 _SHARED_BYTES = 227 << 10
@@ -159,10 +159,8 @@ def _finish_slab(
     is_last = True
     if partials is not None:
         places, unit = partials + (rows * C.block_n + columns), job // split * C.slabs + SLAB
-        is_last = hand_in(sums, places, counters, unit, job % split, split, m < M, None)
+        is_last, sums = joined_parts(sums, places, counters, unit, job % split, split, m < M, C.gather, None)
     if is_last:
-        if partials is not None:
-            sums = add_parts(gl.zeros_like(sums), places, counters, unit, split, m < M, C.gather)
         factor = load_factor(scale_a, m, M, strides.a_m, A) * load_factor(scale_b, n, N, strides.b_n, B)
         factor_c = load_factor(scale_c, 0, 1, None, None)
         result = unrounded_result(sums, 0, m, n, M, N, added, extra, strides, factor, factor_c).to(y.dtype)
@@ -280,7 +278,7 @@ def describe(
     groups, by_column = min(slabs, 2), bool(blocks and blocks.b_rows % block_n)
     if (slabs // groups + halves + by_column) * block_n > 3 * 128:
         raise Declined("the tile's sums do not fit in registers")
-    tiles = tile_count(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(k, block_k))
     if split > 1 and tiles * slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")

@@ -19,7 +19,7 @@ def part_offsets(TALL: tl.constexpr, NARROW: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def hand_in(
+def _hand_in(
     sums: tl.tensor, places: tl.tensor, counters: tl.tensor, tile: tl.tensor, part: tl.tensor, split: tl.tensor,
     inside: tl.tensor, DRAIN_STORES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -33,7 +33,7 @@ def hand_in(
 
 
 @triton.jit
-def add_parts(
+def _add_parts(
     sums: tl.tensor, places: tl.tensor, counters: tl.tensor, tile: tl.tensor, split: tl.tensor, inside: tl.tensor,
     GATHER: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -50,6 +50,20 @@ def add_parts(
             sums += parts[position].to(sums.dtype, bitcast=True)  # type: ignore[misc]
     tl.store(counters + tile, 0)
     return sums
+
+
+@triton.jit
+def joined_parts(
+    sums: tl.tensor, places: tl.tensor, counters: tl.tensor, tile: tl.tensor, part: tl.tensor, split: tl.tensor,
+    inside: tl.tensor, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Whether this part is its tile's last, and if so the whole tile's sums."""
+    is_last = _hand_in(sums, places, counters, tile, part, split, inside, DRAIN_STORES)
+    total = sums.to(tl.int32, bitcast=True) & 0  # `zeros_like` would not do for Gluon, whose tensors have layouts.
+    sums = total.to(sums.dtype, bitcast=True)
+    if is_last:
+        sums = _add_parts(sums, places, counters, tile, split, inside, GATHER)
+    return is_last, sums
 
 
 def _drain_stores(arch: str) -> str | None:

@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from ..core.call import Call, Operand
 from ..core.device import Device
@@ -55,10 +54,6 @@ class Scaling(NamedTuple):
     stages: int
 
 
-def tile_count(call: Call, block_m: int, block_n: int) -> int:
-    return call.problem.batch * triton.cdiv(call.problem.m, block_m) * triton.cdiv(call.problem.n, block_n)  # type: ignore[no-any-return]
-
-
 def must_decode(call: Call) -> bool:
     """Whether block-scaled values are read as bytes and widened, because the matrix units do not take them."""
     problem = call.problem
@@ -76,7 +71,7 @@ def product_launch(
     block_m, block_n, block_k = block
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
-    if max(grid[0] * call.device.lanes * warps, tile_count(call, block_m, block_n)) >= 2**31:
+    if max(grid[0] * call.device.lanes * warps, call.problem.tiles(block_m, block_n)) >= 2**31:
         raise Declined("the grid is too large")
     if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
         raise Declined(f"the partial sums of {grid[0]} tiles in {grid[1]} parts do not fit in the workspace")

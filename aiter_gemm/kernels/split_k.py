@@ -12,8 +12,8 @@ from ..core.errors import Declined
 from .blocks import sum_scaled_tile
 from .common import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, wait_for_inputs, zero_sums
 from .launch import Launch
-from .parts import add_parts, hand_in, part_constants, part_offsets
-from .product import AMD_PARAMETERS, product_launch, tile_count
+from .parts import joined_parts, part_constants, part_offsets
+from .product import AMD_PARAMETERS, product_launch
 from .result import load_factor, store_result
 from .shuffled import sum_shuffled_tile
 
@@ -120,10 +120,8 @@ def _split_k(
     is_last = True
     if partials is not None:
         places = partials + part_offsets(BLOCK_N, BLOCK_M)
-        is_last = hand_in(sums, places, counters, tile, part, split, m < M, DRAIN_STORES)
+        is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
     if is_last:
-        if partials is not None:
-            sums = add_parts(tl.zeros_like(sums), places, counters, tile, split, m < M, GATHER)
         store_result(sums, batch, m, n, M, N, y, added, extra, strides, factor_a * factor_b, factor_c, LIMIT)
 
 
@@ -137,7 +135,7 @@ def describe(
         raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, and no tma")
     if problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
-    tiles = tile_count(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(problem.k, block_k))
     return product_launch(
         _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,

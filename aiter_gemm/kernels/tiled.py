@@ -7,7 +7,7 @@ from ..core.call import Call
 from .blocks import sum_scaled_tile
 from .common import enter_batch, grouped_by_chiplet, grouped_tile, sum_tile, wait_for_inputs
 from .launch import Launch
-from .product import AMD_PARAMETERS, product_launch, tile_count
+from .product import AMD_PARAMETERS, product_launch
 from .result import load_factor, store_result
 from .shuffled import sum_shuffled_tile
 
@@ -75,7 +75,7 @@ def describe(
     call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64, group_m: int = 8,
     persistent: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
-    tiles = tile_count(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     blocks = min(tiles, call.device.cu_num) if persistent else tiles
     return product_launch(
         _tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,

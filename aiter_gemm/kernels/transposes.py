@@ -44,9 +44,9 @@ def _transpose_pairs(
     tl.store(y + row_pairs, even >> 4 | odd & 240, inside)
 
 
-def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int, tile: tuple[int, ...] = ()) -> Launch:
+def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> Launch:
     """`x` is `[batch, rows, columns]` with any strides, and `y` is `[batch, columns, rows]` with dense rows."""
-    block_r, block_c, warps = tile or _TILES[x.dtype.itemsize]
+    block_r, block_c, warps = _TILES[x.dtype.itemsize]
     widest = ALIGNMENT // x.dtype.itemsize
     x_run = math.gcd(widest, columns, *x.strides[:2]) if x.strides[2] == 1 else 1
     y_run = math.gcd(widest, rows, *y.strides[:2])
@@ -64,9 +64,9 @@ def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int, tile:
     )
 
 
-def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int, tile: tuple[int, ...] = (64, 128, 8)) -> Launch:
+def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int) -> Launch:
     """`x` is `[rows, columns]` in bytes, and `y` is dense."""
-    block_r, block_c, warps = tile
+    block_r, block_c, warps = 64, 128, 8
     return Launch(
         _transpose_pairs,
         (triton.cdiv(rows // 2, block_r) * triton.cdiv(columns, block_c), 1),

@@ -110,16 +110,16 @@ def product_op(
     scale_a: Optional[Tensor], scale_b: Optional[Tensor], addend: Optional[Tensor], zeros: Optional[Tensor],  # noqa: UP045
     alpha: float, beta: float, recipe: str, x_pairs: Optional[int], w_pairs: Optional[int], is_shuffled: bool,  # noqa: UP045
 ) -> Tensor:  # fmt: skip
-    operands = Operands(
-        x, w.contiguous() if is_shuffled else w, bias, otype, scale_a, scale_b, None, None, addend, zeros,
-        alpha, beta, recipe, x_pairs, w_pairs, is_shuffled,
-    )  # fmt: skip
+    w = w.contiguous() if is_shuffled else w
+    operands = _operands_of(
+        (x, w, bias, otype, scale_a, scale_b, addend, zeros, alpha, beta, recipe, x_pairs, w_pairs, is_shuffled)
+    )
     with without_autocast(x):
         return _through_plan(operands).detach()  # Autograd would not let the caller change a view in place.
 
 
 def _operands_of(arguments: Any) -> Operands:
-    return Operands._make((*arguments[:6], None, None, *arguments[6:]))
+    return Operands(*arguments[:6], None, None, *arguments[6:])  # type: ignore[call-arg]
 
 
 @product_op.register_fake

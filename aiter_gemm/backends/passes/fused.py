@@ -9,10 +9,9 @@ from ...core.call import ALIGNMENT, Operand
 from ...core.device import identify
 from ...core.errors import Declined
 from ...core.torch_internals import current_device, current_stream
-from ..triton_modules import bound, cannot_run, kernels
+from ..triton_modules import MAX_SIZE, bound, cannot_run, kernels
 
 _RUNNERS_KEPT = 4096
-_MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
 
 
 def is_done_without_data(*results: torch.Tensor) -> bool:
@@ -45,7 +44,7 @@ def _runner(
     arguments: tuple[Hashable, ...],
 ) -> Callable[..., None] | None:  # fmt: skip
     device = identify(place)
-    if cannot_run(device, place, layouts[-1][0]) or any(type(each) is int and each > _MAX_SIZE for each in arguments):
+    if cannot_run(device, place, layouts[-1][0]) or any(type(each) is int and each > MAX_SIZE for each in arguments):
         return None
     module, function = kernel.split(".")
     try:

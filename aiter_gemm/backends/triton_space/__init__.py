@@ -7,7 +7,7 @@ from ...core.problem import Solution
 from ...core.scratch import MAX_COUNTERS
 from ..transposing import TRANSPOSED, k_major
 from . import amd, gluon, nvidia
-from .common import Params, power_of_two, tiles_of
+from .common import Params, power_of_two
 
 
 def defaults(call: Call) -> Iterator[Solution]:
@@ -29,9 +29,9 @@ def defaults(call: Call) -> Iterator[Solution]:
 def default(call: Call) -> Solution:
     m, _, k = call.problem[:3]
     size, units = call.x.dtype.itemsize, call.device.cu_num
-    if m <= 64 or tiles_of(call, 128, 64) <= units or call.problem.op == "awq":
+    if m <= 64 or call.problem.tiles(128, 64) <= units or call.problem.op == "awq":
         block_m = min(max(16, power_of_two(m)), 64)
-        split = min(min(2 * units, MAX_COUNTERS) // tiles_of(call, block_m, 64), k // 512, 256 // block_m)
+        split = min(min(2 * units, MAX_COUNTERS) // call.problem.tiles(block_m, 64), k // 512, 256 // block_m)
         kernel = "split_k"
         tile = {"block_m": block_m, "block_n": 64, "block_k": min(256 // size, 128), "split": max(split, 1)}
         if call.problem.op == "awq":
@@ -40,7 +40,7 @@ def default(call: Call) -> Solution:
         kernel, tile = "tiled", {"block_m": 128, "block_n": 64, "block_k": 128 // size}
         if call.problem.blocks and call.device.is_amd:
             tile["warps"] = 8  # for the second set of sums
-        elif tiles_of(call, 128, 128) >= units and not call.problem.blocks:
+        elif call.problem.tiles(128, 128) >= units and not call.problem.blocks:
             tile |= {"block_n": 128, "warps": 8}
     return _solution(kernel, tile | (amd if call.device.is_amd else nvidia).default_for(call, tile))
 

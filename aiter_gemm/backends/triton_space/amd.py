@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...core.call import Call
 from ...core.device import Device
 from ...core.elements import cdiv
-from .common import Params, awq, gemv, power_of_two, splits_for, tiles_of
+from .common import Params, awq, gemv, power_of_two, splits_for
 
 _MAX_SUMS_PER_THREAD = 128  # With more, the kernels spill registers.
 
@@ -46,7 +46,7 @@ def _split_k(call: Call) -> Iterator[Params]:
     for block_m, block_n, row_bytes in itertools.product(heights, widths, (128, 256, 512)):
         if not 12 << 10 <= (block_m + block_n) * row_bytes <= 48 << 10:
             continue
-        tiles = tiles_of(call, block_m, block_n)
+        tiles = call.problem.tiles(block_m, block_n)
         steps = cdiv(k * call.x.dtype.itemsize, row_bytes)
         # A wave takes at least one 16 x 16 block of the tile.
         warps = 8 if block_m * block_n >= 128 * 128 else min(4, block_m * block_n // 256)
@@ -63,7 +63,7 @@ def _tiled(call: Call) -> Iterator[Params]:
         return
     units = call.device.cu_num
     for block_m, block_n in ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):
-        tiles = tiles_of(call, block_m, block_n)
+        tiles = call.problem.tiles(block_m, block_n)
         is_large = block_m * block_n >= 128 * (64 if call.problem.blocks else 128)
         if block_m > power_of_two(m) or tiles < units // 2 or (tiles > 8 * units and not is_large):
             continue

@@ -16,7 +16,7 @@ def gemv(call: Call) -> Iterator[Params]:
         return
     for block_m, block_n, warps, loads in itertools.product((1, 2, 4), (1, 2, 4, 8), (2, 4, 8), (1, 2, 4)):
         block_k = call.device.lanes * warps * loads * 16 // call.x.dtype.itemsize
-        blocks = tiles_of(call, block_m, block_n)
+        blocks = call.problem.tiles(block_m, block_n)
         if block_m > power_of_two(m) or (n > 64 and block_m < min(m, 4)) or (warps == 2 and (n < 4096 or loads > 1)):
             continue
         # A thread should have enough loads in flight to hide their latency, and too few to spill.
@@ -25,10 +25,6 @@ def gemv(call: Call) -> Iterator[Params]:
         if blocks < min(m * n, 64) or (blocks > 2048 and block_n < 4):
             continue
         yield {"block_m": block_m, "block_n": block_n, "block_k": block_k, "warps": warps}
-
-
-def tiles_of(call: Call, block_m: int, block_n: int) -> int:
-    return call.problem.batch * cdiv(call.problem.m, block_m) * cdiv(call.problem.n, block_n)
 
 
 def splits_for(call: Call, tiles: int, steps: int, loads: tuple[float, ...], most: int = 32) -> list[int]:
@@ -40,7 +36,7 @@ def awq(call: Call) -> Iterator[Params]:
     m, _, k = call.problem[:3]
     block_m = min(max(16, power_of_two(m)), 128)
     for block_n, block_k in itertools.product((64, 128), (64, 128)):
-        for split in splits_for(call, tiles_of(call, block_m, block_n), cdiv(k, block_k), (2, 4), 256 // block_m):
+        for split in splits_for(call, call.problem.tiles(block_m, block_n), cdiv(k, block_k), (2, 4), 256 // block_m):
             yield {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ...core.call import Call
 from ...core.elements import cdiv
-from .common import Params, power_of_two, splits_for, tiles_of
+from .common import Params, power_of_two, splits_for
 
 # Not in the kernels' files, which only some releases of Triton can import.
 PARAMETERS: dict[str, dict[str, range | tuple[int, ...]]] = {
@@ -41,7 +41,7 @@ def hopper(call: Call) -> Iterator[Params]:
         return
     units = call.device.cu_num
     for (block_m, block_n), block_k in itertools.product(_HOPPER_TILES, (128, 256)):
-        tiles = tiles_of(call, block_m, block_n)
+        tiles = call.problem.tiles(block_m, block_n)
         if block_m > max(64, power_of_two(m)) or (tiles > 4 * units and block_m * block_n < 128 * 128):
             continue
         for split in {1, *splits_for(call, tiles, cdiv(k, 512), (1, 2) if block_m == 64 else (1,), 8)}:
@@ -57,7 +57,7 @@ def hopper(call: Call) -> Iterator[Params]:
 def hopper_defaults(call: Call) -> Iterator[Params]:
     """By the time that the busiest compute unit would take."""
     for block_m, block_n in sorted(
-        _HOPPER_TILES, key=lambda tile: cdiv(tiles_of(call, *tile), call.device.cu_num) * _HOPPER_TILES[tile]
+        _HOPPER_TILES, key=lambda tile: cdiv(call.problem.tiles(*tile), call.device.cu_num) * _HOPPER_TILES[tile]
     ):
         has_room = block_m * block_n * call.y.dtype.itemsize <= 32 << 10  # for enough long steps
         yield from ({"block_m": block_m, "block_n": block_n, "block_k": k} for k in (256, 128)[not has_room :])
@@ -68,7 +68,7 @@ def awq_pairs(call: Call) -> Iterator[Params]:
         return
     for block_n, (warps, depth) in itertools.product((64, 128, 256), ((4, 64), (4, 128), (8, 64), (8, 128))):
         tile = _awq_tile(call, block_n, warps, depth)
-        tiles, steps = tiles_of(call, tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
+        tiles, steps = call.problem.tiles(tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
         for split in splits_for(call, tiles, steps, (1, 2), 16):
             yield _awq_schedule(call, tile, split)
 
@@ -78,7 +78,7 @@ def awq_pairs_default(call: Call) -> Params:
     _, n, k = call.problem[:3]
     block_n = 64 if n * k <= 2**25 and call.problem.m <= 16 else 128
     tile = _awq_tile(call, block_n, 4, max(16, math.gcd(call.problem.group_size, block_n)))
-    tiles = tiles_of(call, tile["block_m"], block_n)
+    tiles = call.problem.tiles(tile["block_m"], block_n)
     return _awq_schedule(call, tile, *splits_for(call, tiles, cdiv(k, tile["block_k"]), (2,), 8))
 
 
@@ -89,7 +89,7 @@ def _awq_tile(call: Call, block_n: int, warps: int, depth: int) -> Params:
 
 def _awq_schedule(call: Call, tile: Params, split: int) -> Params:
     """As many stages as there are steps, if the blocks that share a compute unit then fit."""
-    sharing = min(4, cdiv(tiles_of(call, tile["block_m"], tile["block_n"]) * split, call.device.cu_num))
+    sharing = min(4, cdiv(call.problem.tiles(tile["block_m"], tile["block_n"]) * split, call.device.cu_num))
     stage_bytes = tile["block_k"] * (tile["block_n"] // 2 + 2 * tile["block_m"]) + 320 * tile["warps"]
     room = 2 * _HALF_SHARED_BYTES // sharing - 1024
     stages = min(cdiv(call.problem.k, tile["block_k"] * split), room // stage_bytes, 8)

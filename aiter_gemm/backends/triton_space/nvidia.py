@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...core.call import Call
 from ...core.elements import cdiv
 from . import gluon
-from .common import Params, awq, gemv, power_of_two, splits_for, tiles_of
+from .common import Params, awq, gemv, power_of_two, splits_for
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227}
 # For fp4 at large M. On an H200 it takes 0.6 of the time of the default tile.
@@ -69,7 +69,7 @@ def _small_tiles(call: Call) -> Iterator[Params]:
     heights = [8] if m <= 8 else [8, 16] if n <= 64 else [16] if m <= 16 else [16, 32]
     block_n = 16
     for block_m, row_bytes in itertools.product(heights, (512, 1024)):
-        if tiles_of(call, block_m, block_n) > 4 * call.device.cu_num:
+        if call.problem.tiles(block_m, block_n) > 4 * call.device.cu_num:
             continue
         for split, stages in _schedules(call, block_m, block_n, row_bytes):
             yield {
@@ -81,7 +81,7 @@ def _small_tiles(call: Call) -> Iterator[Params]:
 def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """Splits that give each compute unit about one or two blocks, with stages that let them all fit."""
     units = call.device.cu_num
-    tiles = tiles_of(call, block_m, block_n)
+    tiles = call.problem.tiles(block_m, block_n)
     steps = cdiv(call.problem.k * call.x.dtype.itemsize, row_bytes)
     # Many parts make the last sum slow, so then half as many are tried too.
     for split in splits_for(call, tiles, steps, (0.5, 1, 2) if units >= 8 * tiles else (1, 2)):
@@ -98,7 +98,7 @@ def _tiled(call: Call) -> Iterator[Params]:
     if call.problem.m < 128:
         return
     for block_m, block_n in ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):
-        tiles = tiles_of(call, block_m, block_n)
+        tiles = call.problem.tiles(block_m, block_n)
         if tiles < call.device.cu_num // 2 or (tiles > 16 * call.device.cu_num and block_m * block_n < 128 * 128):
             continue
         if call.x.dtype.itemsize == 1 and block_n == 256:
