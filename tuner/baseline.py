@@ -8,17 +8,22 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import linear
 
-from aiter_gemm.backends import BACKENDS
-from aiter_gemm.core.call import Plan
+from aiter_gemm.backends import BACKENDS, grouped_mm
+from aiter_gemm.core import torch_internals
+from aiter_gemm.core.call import Call, Plan
 from aiter_gemm.core.elements import FP8, HALVES, native_fp8
 from aiter_gemm.core.operands import Operands
-from aiter_gemm.core.problem import Problem
+from aiter_gemm.core.problem import K_GROUPED, MASKED, Problem
 from aiter_gemm.core.torch_internals import scaled_mm
 from aiter_gemm.dispatch.select import prepare
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing.groups import group_sizes
 from aiter_gemm.testing.products import make_operands, weights_of, with_weights
+from aiter_gemm.testing.tensors import Maker
 from aiter_gemm.testing.timer import Product, Weights
+
+from .public import grouped_product
 
 
 class Side(NamedTuple):
@@ -47,6 +52,8 @@ def torch_side(operands: Operands) -> Side:
     format that torch lacks the product is its `stand_in`.
     """
     call = call_of(operands)
+    if call.grouping:
+        return _torch_grouped(call)
     problem = call.problem._replace(preshuffled=False)
     if (other := stand_in(problem, call.device.arch)) != problem:
         instead = make_operands(Shape(other), call.place)
@@ -64,6 +71,26 @@ def torch_side(operands: Operands) -> Side:
             return Side(lambda w: multiply_add(addend, x, w.mT, out=addend))
         return Side((lambda w: linear(x, w, bias)) if problem.batch == 1 else (lambda w: torch.bmm(x, w.mT)))
     return Side(plan_product(prepare(BACKENDS["scaled_mm" if is_fp8 else "torch"], call)[0], operands))
+
+
+def _torch_grouped(call: Call) -> Side:
+    """`torch._grouped_mm` in bf16, on as many rows packed without padding; or else `torch.mm` for each group.
+
+    It has no block scales, and for groups of K it gives bf16 and adds to nothing.
+    """
+    problem, make = call.problem, Maker(call.problem, call.place, 0)
+    (m, n, k), sizes, along_k = problem[:3], group_sizes(problem), problem.op == K_GROUPED
+    if along_k:
+        x, w = (make.matrix("bf16", (rows, sum(sizes)), "mn", 0) for rows in (m, n))
+    else:
+        x, w = make.values("bf16", sum(sizes), k), make.matrix("bf16", (len(sizes), n, k), problem.b_major, 0)
+    if grouped_mm.runs_on(call.device, len(sizes)) and not any(
+        size % 8 for size in ((m, n, *sizes) if along_k else (n, k))
+    ):
+        ends = torch.tensor(sizes, device=call.place).cumsum(0, dtype=torch.int32)
+        return Side(lambda w: torch_internals.grouped_mm(x, w.mT, ends), (w,))
+    parts = x.split(sizes, int(along_k))
+    return Side(lambda w: [a @ b.T for a, b in zip(parts, w.split(sizes, 1) if along_k else w, strict=True)], (w,))
 
 
 def stand_in(problem: Problem, arch: str) -> Problem:
@@ -87,16 +114,30 @@ def deep_gemm() -> ModuleType | None:
 
 
 def deep_gemm_side(operands: Operands, problem: Problem) -> Side | None:
-    """If DeepGEMM is installed, and this is one of the block-scaled products that it offers on Hopper."""
-    offered = [
-        Problem(*problem[:3], "e4m3fn", "e4m3fn", outdtype, scale=recipe, accumulate=adds, s_major=problem.s_major)
-        for outdtype, recipe, adds in (("bf16", "1x128/128x128", False), ("fp32", "1x128/1x128", True))
-    ]
-    x, blocks = operands.x, problem.blocks
-    if problem not in offered or problem.k % 16 or problem.n % 8 or not blocks or not x.is_cuda:
+    """If DeepGEMM is installed, and this is one of the block-scaled or grouped products that it offers on Hopper."""
+    x, blocks, groups = operands.x, problem.blocks, operands.groups
+    if not (_is_offered(problem) and x.is_cuda):
         return None
     if (module := deep_gemm()) is None or torch.version.hip or torch.cuda.get_device_capability(x.device)[0] != 9:
         return None
+    if groups is not None:
+        hint = int(1.2 * groups.expected_m) if blocks else groups.expected_m  # as in its own benchmark
+        return Side(grouped_product(module, operands, groups._replace(expected_m=hint)))
+    assert blocks is not None
     d = x.new_empty(operands.shape, dtype=operands.otype) if operands.addend is None else operands.addend
     a, recipe = (x, operands.scale_a), (1, blocks.b_rows, 128)
     return Side(lambda *b: module.fp8_gemm_nt(a, b, d, operands.addend, recipe))
+
+
+def _is_offered(problem: Problem) -> bool:
+    m, n, k = problem[:3]
+    plain = Problem(m, n, k, op=problem.op, batch=problem.batch)
+    forward = plain._replace(dtype="e4m3fn", wdtype="e4m3fn", scale="1x128/128x128", s_major=problem.s_major)
+    gradient = forward._replace(outdtype="fp32", scale="1x128/1x128", accumulate=True)
+    if problem.op == K_GROUPED:
+        in_bf16 = plain._replace(outdtype="fp32", a_major="mn", b_major="mn", accumulate=True)
+        return problem in (gradient, in_bf16) and not (m % 8 or n % 8 or k * problem.batch % 128)
+    if problem.is_grouped:
+        offered = forward, plain, plain._replace(b_major="k" if problem.op == MASKED else "mn")
+        return problem in offered and not (n % 8 or k % 64)
+    return problem in (forward, gradient) and not (n % 8 or k % 16)

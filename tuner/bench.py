@@ -14,7 +14,7 @@ from aiter_gemm.core.call import Call
 from aiter_gemm.core.device import as_current, identify
 from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.errors import Declined
-from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.core.problem import K_GROUPED, Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.dispatch.select import prepare
 from aiter_gemm.ops import product
@@ -28,7 +28,7 @@ from aiter_gemm.testing.timer import host_microseconds, ratios, timer_for
 from . import machine, output
 from .baseline import deep_gemm_side, for_timing, torch_side
 from .output import say, show
-from .public import public_call
+from .public import public_call, public_product
 from .shapes import for_device
 
 _ROUNDS = 20
@@ -98,17 +98,17 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     expected = reference(inputs, problem.tf32)
     out = poisoned(inputs.shape, TORCH_TYPES[problem.outdtype], place)
     correct = expected.error(product.run(inputs._replace(out=out))) <= 1
-    timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks else None))
+    timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks or inputs.groups else None))
     result: Any = public_call(timed)()
     correct = correct and expected.error(result if timed.out is None else timed.out) <= 1
     timer = timer_for(products.weights_of(inputs), products.flops(problem))
     peer = deep_gemm_side(timed, problem)
-    sides = torch_side(timed), (lambda *weights: public_call(products.with_weights(timed, *weights))(),), peer
+    sides = torch_side(timed), (public_product(timed),), peer
     theirs, ours, *peers = timer.race([timer.load(*side) for side in sides if side], _ROUNDS)
     route = state.select(call_of(timed)).explanation()
     return {
-        "shape": str(problem), "M": problem.m, "N": problem.n, "K": problem.k, "calls": shape.calls,
-        "torch_us": statistics.median(theirs), "us": statistics.median(ours),
+        "shape": str(problem), "kind": _kind(problem), "M": problem.m, "N": problem.n, "K": problem.k,
+        "calls": shape.calls, "torch_us": statistics.median(theirs), "us": statistics.median(ours),
         "ratio": statistics.median(ratios(theirs, ours)),
         "deep_gemm_us": statistics.median(peers[0]) if peers else None,
         "deep_gemm_ratio": statistics.median(ratios(peers[0], ours)) if peers else None,
@@ -116,6 +116,14 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
         "backend": route.backend, "kernel": route.solution.kernel, "solution": str(route.solution),
         "route": route.solution.brief, "source": route.source, "correct": correct,
     }  # fmt: skip
+
+
+def _kind(problem: Problem) -> str:
+    """Shapes of one kind share a mean against DeepGEMM."""
+    if not problem.is_grouped:
+        return f"at M = {problem.m}"
+    has_few = problem.op != K_GROUPED and problem.m <= 32
+    return f"for {problem.op} in {problem.dtype}{' with few rows' * has_few}"
 
 
 def _show_suite(title: str, suite: dict[str, Any]) -> None:
@@ -145,11 +153,11 @@ def _show_suite(title: str, suite: dict[str, Any]) -> None:
     worst = min(suite["results"], key=lambda each: each["ratio"])
     show(f"Geometric mean {suite['geomean']:.3f}x; worst {worst['ratio']:.3f}x, at {worst['shape']}.")
     if has_peer:
-        by_m: dict[int, list[float]] = {}
+        by_kind: dict[str, list[float]] = {}
         for each in suite["results"]:
             if each["deep_gemm_ratio"]:
-                by_m.setdefault(each["M"], []).append(each["deep_gemm_ratio"])
-        means = (f"{statistics.geometric_mean(gains):.3f}x at M = {m}" for m, gains in by_m.items())
+                by_kind.setdefault(each["kind"], []).append(each["deep_gemm_ratio"])
+        means = (f"{statistics.geometric_mean(gains):.3f}x {kind}" for kind, gains in by_kind.items())
         show(f"Against DeepGEMM: {'; '.join(means)}.")
     if suite["weighted"] and len({each["calls"] for each in suite["results"]}) > 1:
         show(f"{suite['weighted']:.3f}x in total time, weighted by calls.")

@@ -12,7 +12,7 @@ from aiter_gemm.core.call import Call, Plan
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import Declined, Unavailable
 from aiter_gemm.core.operands import Operands
-from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.dispatch.select import prepare, staleness
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.aiter import is_aiter_only
@@ -44,6 +44,10 @@ PROBLEMS = (
     Problem(200, 576, 1024, "fp8", "fp8", scale="1x128/128x128", s_major="mn"),
     Problem(16, 256, 1024, "fp8", "fp4", scale="1x128/1x32/ue8m0"),
     Problem(5, 512, 1024, "fp16", "int4", "fp16", scale="none/1x128", op="awq"),
+    Problem(200, 256, 512, op=BY_IDS, batch=3),
+    Problem(200, 256, 512, b_major="mn", op=BY_ENDS, batch=2),
+    Problem(20, 256, 512, "fp8", "fp8", scale="1x128/128x128", op=MASKED, batch=4),
+    Problem(256, 384, 512, "fp8", "fp8", "fp32", scale="1x128/1x128", op=K_GROUPED, batch=3, accumulate=True),
 )
 
 

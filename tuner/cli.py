@@ -14,10 +14,10 @@ import typer
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import HALVES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
-from aiter_gemm.core.problem import Problem
+from aiter_gemm.core.problem import GROUPED, K_GROUPED, Problem
 from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
-from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tables.rows import OPERATIONS, Shape
 from aiter_gemm.tables.write import shapes_text
 from aiter_gemm.testing import products
 
@@ -101,7 +101,10 @@ def explain_command(
     recipe: Annotated[
         str | None, typer.Option(help="Other scales: row, blocks as in 1x128/128x128, or for AWQ none/1x128.")
     ] = None,
-    batch: Annotated[int, typer.Option(min=1, help="The number of batches.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, help="The number of batches or groups.")] = 1,
+    op: Annotated[
+        str | None, typer.Option(help=f"A grouped product, with the sizes of one group: {', '.join(GROUPED)}.")
+    ] = None,
     accumulate: Annotated[bool, typer.Option("--accumulate", help="Adding to a matrix.")] = False,
     amajor: Annotated[Major, typer.Option(help="The dimension along which the input is dense.")] = Major.k,
     bmajor: Annotated[Major, typer.Option(help="The same for the weights.")] = Major.k,
@@ -113,6 +116,8 @@ def explain_command(
 ) -> None:
     """Show which kernel a product of x[M,K] and weights[N,K] would use, and why."""
     place = machine.places(device)[0]
+    if op is not None and op not in OPERATIONS:
+        raise InputError(f"--op is {op!r}; expected one of {', '.join(OPERATIONS)}")
     operands = dtype_named(dtype, "--dtype")
     weights = dtype_named(wdtype, "--wdtype") if wdtype else operands
     is_narrow = operands not in (*HALVES, "fp32")
@@ -120,8 +125,8 @@ def explain_command(
     scale = "none/1x128" if weights == "int4" else "tensor" if scaled or is_scaled_anyway(operands) else "none"
     problem = Problem(
         m, n, k, operands, weights, result, bias, recipe_named(recipe) if recipe else scale, amajor.value, bmajor.value,
-        tf32 and operands == "fp32", "awq" if weights == "int4" else "gemm", batch, accumulate, preshuffle,
-        smajor.value,
+        tf32 and operands == "fp32", op or ("awq" if weights == "int4" else "gemm"), batch, accumulate,
+        preshuffle, smajor.value,
     ).on(identify(place).arch)  # fmt: skip
     if reason := products.unsupported(Shape(problem), place):
         raise InputError(f"{problem}: {reason}")
@@ -130,7 +135,8 @@ def explain_command(
     show(f"{problem} on {identify(place)}\n{choice.explanation()}")
     if choice.row is not None and choice.row.evidence.us and choice.row.evidence.torch_us:
         us, torch_us = choice.row.evidence[:2]
-        show(f"measured at M = {choice.row.problem.m} on {choice.row.device.name}: {us} us, torch {torch_us} us")
+        size = f"K = {choice.row.problem.k}" if op == K_GROUPED else f"M = {choice.row.problem.m}"
+        show(f"measured at {size} on {choice.row.device.name}: {us} us, torch {torch_us} us")
 
 
 @app.command("doctor")

@@ -1,17 +1,22 @@
 """The public call that a user would write for some operands."""
 
 import functools
+from types import ModuleType
 from typing import Any
 
 from aiter_gemm import awq_gemm, deep_gemm, gemm, gemm_a8w8, tgemm
-from aiter_gemm.core.operands import AWQ, Operands
-from aiter_gemm.core.problem import blocks_of
+from aiter_gemm.core.operands import AWQ, Groups, Operands
+from aiter_gemm.core.problem import BY_ENDS, K_GROUPED, MASKED, blocks_of
+from aiter_gemm.testing.products import weights_of, with_weights
+from aiter_gemm.testing.timer import Product
 
 
 def public_call(operands: Operands) -> functools.partial[Any]:
     """Calling it computes the product. Where the function needs an output tensor, `operands` has one."""
     arguments: tuple[Any, ...] = operands[:10]
     x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = arguments
+    if operands.groups is not None:
+        return functools.partial(grouped_product(deep_gemm, operands, operands.groups), *weights_of(operands))
     if operands.recipe == AWQ:
         return functools.partial(awq_gemm, x, w, scale_b, zeros, bias)
     if blocks := blocks_of(operands.recipe):
@@ -24,3 +29,36 @@ def public_call(operands: Operands) -> functools.partial[Any]:
     if x.element_size() == 1 and otype and otype.itemsize > 1 and scale_b is not None and scale_b.numel() > 1:
         return functools.partial(gemm_a8w8, x, w, scale_a, scale_b, bias, otype)
     return functools.partial(tgemm.mm, *operands[:7])
+
+
+def public_product(operands: Operands) -> Product:
+    """That call, for any copy of the weights."""
+    if operands.groups is not None:
+        return grouped_product(deep_gemm, operands, operands.groups)
+    return lambda *weights: public_call(with_weights(operands, *weights))()
+
+
+def grouped_product(module: ModuleType, operands: Operands, groups: Groups) -> Product:
+    """Through our `deep_gemm`, or through DeepGEMM itself."""
+    blocks, out = blocks_of(operands.recipe), operands.out
+    is_transposed = groups.op == K_GROUPED and operands.x.dim() == 2
+    options: dict[str, Any] = {}
+    if groups.op == K_GROUPED:
+        name = f"k_grouped_{{}}_gemm_{'tn' if is_transposed else 'nt'}_contiguous"
+        rest: tuple[Any, ...] = groups.layout.tolist(), groups.layout, operands.addend
+        options = {"recipe": (1, 1, blocks.a_depth)} if blocks else {}
+    else:
+        name = f"m_grouped_{{}}_gemm_nt_{'masked' if groups.op == MASKED else 'contiguous'}"
+        rest = (groups.layout, groups.expected_m) if groups.op == MASKED else (groups.layout,)
+        options = {"recipe_a": blocks[:2], "recipe_b": blocks[2:]} if blocks else {}
+        if groups.op == BY_ENDS:
+            options |= {"use_psum_layout": True, "expected_m_for_psum_layout": groups.expected_m or None}
+    function = getattr(module, name.format("fp8" if blocks else "bf16"))
+
+    def argument(values: Any, scales: Any = None) -> Any:
+        if is_transposed:
+            values, scales = values.t(), scales.t() if blocks else None
+        return (values, scales) if blocks else values
+
+    a = argument(operands.x, operands.scale_a)
+    return lambda w, scales=operands.scale_b: function(a, argument(w, scales), out, *rest, **options)

@@ -29,6 +29,7 @@ SCREEN_ABOVE = 200
 SHORTLIST = 32
 _ROUNDS = 3
 _FINALISTS = 5
+_CONTENDS = 1.2  # times the best time; no noise hides a winner further back
 _FINAL_ROUNDS = 16
 
 
@@ -97,14 +98,15 @@ class _Search:
             return
         # The incumbent comes first, unless it has failed: the gains are reckoned against the first entrant.
         incumbent = [trial for trial in passed if trial.solution == self.baseline]
-        entrants = list(dict.fromkeys(trial.solution for trial in incumbent + passed[:_FINALISTS]))
+        finalists = [trial for trial in passed[:_FINALISTS] if trial.us <= _CONTENDS * passed[0].us]
+        entrants = list(dict.fromkeys(trial.solution for trial in incumbent + finalists))
         loaded = []
         for solution in entrants:
             yield Running(solution)
             loaded.append(self.timer.load(self._product(solution, self.timed)))
         yield Running(None)
         # Where the incumbent is not torch's plain product, the row still says what that product takes.
-        is_plain = not (may_round_twice(self.call) or self.shape.problem.is_encoded)
+        is_plain = not (may_round_twice(self.call) or self.shape.problem.is_encoded or self.call.grouping)
         incumbent_is_torch = bool(incumbent) and is_plain and self.baseline.backend in ("torch", "scaled_mm")
         if not incumbent_is_torch:
             loaded.append(self.timer.load(*torch_side(self.timed)))
@@ -173,14 +175,19 @@ class _Search:
     def _check_and_time(self, solution: Solution) -> Trial:
         call, inputs, weights = self.call, self.inputs, self.weights
         # Memory that torch hands out may still hold the last candidate's right answer.
-        written = [inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))]
+        written = [] if call.grouping else [inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))]
         written += [for_timing(inputs)] if call.addend else []
-        product = self._product(solution, inputs)
-        result = product(*weights)
+
+        def fresh_result() -> torch.Tensor:
+            """A grouped product has no result of its own."""
+            own = inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place)) if call.grouping else inputs
+            return self._product(solution, own)(*weights)  # type: ignore[no-any-return]
+
+        result = fresh_result()
         err = max(map(self.expected.error, (result, *(self._product(solution, each)(*weights) for each in written))))
         if err > 1:
             return Trial(solution, "wrong", f"an element is off by {err:.3g} times the error allowed", err=err)
-        if not same_bits(result, product(*weights)):
+        if not same_bits(result, fresh_result()):
             return Trial(solution, "wrong", "two runs gave different bits", err=err)
         us = statistics.median(self.timer.race([self.timer.load(self._product(solution, self.timed))], _ROUNDS)[0])
         return Trial(solution, "ok", us=us, err=err)

@@ -9,7 +9,7 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_shapes
 from aiter_gemm.tables.rows import Shape
 
-BENCHMARK_SUITES = ("aiter", "decode", "mid", "prefill", "fp8", "rowwise", "blockscale", "awq", "gemm")
+BENCHMARK_SUITES = ("aiter", "decode", "mid", "prefill", "fp8", "rowwise", "blockscale", "awq", "gemm", "grouped")
 
 
 def from_suite(name: str) -> list[Shape]:

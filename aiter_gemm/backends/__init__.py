@@ -4,13 +4,15 @@ from ..core.backend import Backend
 from ..core.errors import InputError
 from .blaslt.cublaslt import CublasLt
 from .blaslt.hipblaslt import HipblasLt
+from .grouped_mm import GroupedMm
 from .rocblas import RocBlas
 from .scaled_mm import ScaledMm
 from .torch_ops import TorchOps
 from .triton_gemm import TritonGemm
 
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (TorchOps(), ScaledMm(), CublasLt(), HipblasLt(), RocBlas(), TritonGemm())
+    backend.name: backend
+    for backend in (TorchOps(), ScaledMm(), GroupedMm(), CublasLt(), HipblasLt(), RocBlas(), TritonGemm())
 }
 
 

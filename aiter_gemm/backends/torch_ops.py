@@ -12,6 +12,7 @@ from ..core.problem import Problem, Solution
 from ..core.shuffle import unshuffled
 from .passes.awq import dequantize
 from .plans import as_described, matrix_plan
+from .torch_groups import grouped_plan
 from .torch_sums import summing_plan
 
 # default: torch's own product where that honours the call, and otherwise `fp32`.
@@ -32,6 +33,8 @@ class TorchOps(Backend):
         return None
 
     def candidates(self, call: Call) -> list[Solution]:
+        if call.grouping:  # On a GPU its loop over the groups is only a last resort.
+            return [] if call.place.type == "cuda" else [self.default(call)]
         if call.place.type == "cuda":
             # Such a row would copy the weights on every call. Only AWQ at large M can repay that.
             is_repaid = call.problem.op == "awq" and call.problem.m > NO_COPY_UP_TO_M
@@ -46,6 +49,10 @@ class TorchOps(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         if 0 in call.shape:
             return lambda x, *rest: x.new_empty(call.shape, dtype=call.y.dtype) if rest[5] is None else rest[5]
+        if call.grouping:
+            if solution.kernel != "default":
+                raise Declined(f"the {solution.kernel} kernel does not take groups")
+            return grouped_plan(call, call.grouping)
         if call.problem.preshuffled:
             plain = call._replace(problem=call.problem._replace(preshuffled=False), w=call.w._replace(aligned=True))
             plan = self.prepare(plain, solution)

@@ -12,7 +12,7 @@ from ..core.scratch import in_new_thread
 from ..core.settings import reduces_fp32_precision
 from .plans import as_described, finish
 
-_CHUNK_ELEMENTS = 2**26
+CHUNK_ELEMENTS = 2**26
 _HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
@@ -22,16 +22,16 @@ def summing_plan(call: Call, swap: bool) -> Plan:
     problem = call.problem
     m, n, k = problem[:3]
     widens = _mm_widens(call)
-    columns = min(n, max(2, _CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
-    rows = min(m, max(2, _CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
-    batches = min(problem.batch, max(1, _CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
-    pieces = list(itertools.product(*map(_cut, (problem.batch, n, m), (batches, columns, rows))))
+    columns = min(n, max(2, CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
+    rows = min(m, max(2, CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
+    batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
+    pieces = list(itertools.product(*map(cut, (problem.batch, n, m), (batches, columns, rows))))
 
     def piece(x: Tensor, w: Tensor, added: Any, scales: Any, factors: Any, g: slice, j: slice, i: slice) -> Tensor:
         a, b, c = scales
         if blocks := problem.blocks:
-            x = _dequantized(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
-            w = _dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+            x = dequantized(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
+            w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
             a = b = None
         else:
             x, w = (x[i], w[j]) if problem.batch == 1 else (x[g, i], w[g, j])
@@ -39,7 +39,7 @@ def summing_plan(call: Call, swap: bool) -> Plan:
             b = b.reshape(1, -1)[:, j] if call.scale_b and call.scale_b.strides else b
         if added is not None:
             added = added[j] if call.bias else added[i, j] if problem.batch == 1 else added[g, i, j]
-        sums = _sums(call, widens, w, x).mT.contiguous() if swap else _sums(call, widens, x, w)
+        sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
         return finish(sums, added, a, b, c, call.y.dtype, factors)
 
     def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, factors: Any = None) -> Tensor:
@@ -58,11 +58,11 @@ def summing_plan(call: Call, swap: bool) -> Plan:
     return plan
 
 
-def _cut(size: int, length: int) -> list[slice]:
+def cut(size: int, length: int) -> list[slice]:
     return [slice(start, min(start + length, size)) for start in range(0, size, length)]
 
 
-def _dequantized(
+def dequantized(
     values: Tensor, scales: Tensor, rows: slice, k: int, height: int, depth: int, pairs: str | None
 ) -> Tensor:
     """Some rows of a block-scaled operand, in fp32."""
@@ -73,7 +73,7 @@ def _dequantized(
     return values * scales_by_element(scales, range(rows.start, rows.stop), k, height, depth)
 
 
-def _sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
+def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
     if not call.fits_blas:
         a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
     multiply: Any = torch.mm if a.dim() == 2 else torch.bmm

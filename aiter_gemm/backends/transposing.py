@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..core.call import NO_COPY_UP_TO_M, Call, Operand, Plan
+from ..core.call import GROUPS, NO_COPY_UP_TO_M, Call, Operand, Plan
 from .passes.transposes import transpose
 from .plans import as_described
 
@@ -15,7 +15,12 @@ def k_major(call: Call) -> Call | None:
     """The call after those copies, if there are any to make."""
     problem = call.problem
     majors = problem.a_major, problem.b_major
-    if "mn" not in majors or call.x.dtype.itemsize > 1 or "fp4" in call.features or problem.m <= NO_COPY_UP_TO_M:
+    if (
+        "mn" not in majors
+        or call.x.dtype.itemsize > 1
+        or call.features & {"fp4", GROUPS}
+        or problem.m <= NO_COPY_UP_TO_M
+    ):
         return None
     x, w = (
         Operand(each.dtype, (problem.k, 1)) if major == "mn" else each

@@ -10,7 +10,7 @@ from ..core.backend import Backend, bad_parameters
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.elements import FP8
 from ..core.errors import Declined
-from ..core.problem import Solution
+from ..core.problem import BY_IDS, GROUPED, Solution
 from ..core.scratch import Pool
 from . import triton_space
 from .plans import launching_plan
@@ -20,21 +20,28 @@ from .triton_modules import MAX_SIZE, bound, cannot_run, kernels, unavailable
 if TYPE_CHECKING:
     from ..kernels.launch import Launch
 
-_OPERATIONS = {"gemv": "gemm", "split_k": "gemm", "tiled": "gemm", "hopper": "gemm", "awq": "awq", "awq_pairs": "awq"}
+_OPERATIONS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("gemv", "split_k", "tiled", "hopper"), ("gemm",)),
+    **dict.fromkeys(("awq", "awq_pairs"), ("awq",)),
+    **dict.fromkeys(("grouped", "hopper_grouped"), GROUPED),
+}
 _IN_GLUON = triton_space.gluon.PARAMETERS  # Its interface changes with each release of Triton.
+_MAX_GROUPS = 4096  # A block holds all their sizes in registers.
 _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
 
 def describe(call: Call, solution: Solution) -> "Launch":
     kernel = solution.kernel
-    if _OPERATIONS[kernel] != call.problem.op:
+    if call.problem.op not in _OPERATIONS[kernel]:
         raise Declined(f"the kernel {kernel} is not for {call.problem.op}")
     if kernel in _IN_GLUON and not kernels("triton_internals").is_tested(call.device):
         raise Declined(f"the kernel {kernel} needs an NVIDIA GPU, and a release of Triton on which it has run")
     params = dict(solution.params)
     if params.pop(TRANSPOSED, 0):
         if (copied := k_major(call)) is None:
-            raise Declined(f"transposed needs an MN-major 8-bit operand, and M above {NO_COPY_UP_TO_M}")
+            raise Declined(
+                f"transposed needs a dense product with an MN-major 8-bit operand, and M above {NO_COPY_UP_TO_M}"
+            )
         call = copied
     return kernels(kernel).describe(call, **params)  # type: ignore[no-any-return]
 
@@ -63,8 +70,10 @@ class TritonGemm(Backend):
         problem, device = call.problem, call.device
         if reason := cannot_run(device, call.place, call.y.dtype):
             return reason
-        if max(problem[:3]) > MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
+        if max(call.sizes) > MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
             return "triton needs M, N and K of at most 2**30, and for int8 K below 2**17"
+        if call.grouping and problem.op != BY_IDS and problem.batch > _MAX_GROUPS:
+            return f"triton takes at most {_MAX_GROUPS} groups"
         if problem.blocks:  # Any format is decoded if need be.
             is_cut = problem.blocks.a_depth % 32 or problem.blocks.b_depth % 32
             return "triton needs scale blocks of a multiple of 32 along K" if is_cut else None
@@ -79,9 +88,11 @@ class TritonGemm(Backend):
         return list(self._searched(call))
 
     def default(self, call: Call) -> Solution:
-        for solution, _ in _launches(call, triton_space.defaults(call)):
+        *preferred, last = triton_space.defaults(call)
+        for solution, _ in _launches(call, preferred):
             return solution
-        raise Declined("the grid is too large")
+        describe(call, last)  # If even this one is declined, its reason is the one to give.
+        return last
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         launch = describe(call, solution)

@@ -14,10 +14,11 @@ ALIGNMENT = 16
 NO_COPY_UP_TO_M = 128
 
 BATCHES, ADDEND, FACTORS, SHUFFLED = "batches", "an addend", "alpha or beta", "shuffled weights"
-ROW_SCALES, BLOCK_SCALES = "row scales", "block scales"
+ROW_SCALES, BLOCK_SCALES, GROUPS = "row scales", "block scales", "groups"
+FLAT_MULTIPLE = 128  # of the length of each group of K, where each is a matrix of its own
 
 # plan(x, w, added, scale_a, scale_b, scale_c, out, extra=None) -> y. Any argument after `w` may be None.
-# `added` is the bias or the addend. `extra` is AWQ's zero points, or `(alpha, beta)` for a call that has factors.
+# `added` is the bias or the addend. `extra` is AWQ's zero points, the layout of groups, or `(alpha, beta)`.
 # The tensors may have any shapes, but their memory is always as the call describes it.
 Plan = Callable[..., torch.Tensor]
 
@@ -42,6 +43,16 @@ class Operand(NamedTuple):
         return self.is_row_major(width) and steps * self.dtype.itemsize % ALIGNMENT == 0
 
 
+class Grouping(NamedTuple):
+    """What the host knows of a grouped call, beyond the sizes that it expects."""
+
+    layout: Operand  # int32 on the device: ids, ends, counts or lengths. Nothing has checked its values.
+    m: int  # of the tensors
+    k: int
+    alignment: int  # of each group's start, if the layout holds ends, and otherwise 0
+    scale_columns: int  # how many scales, or words of them, lie along K
+
+
 class Call(NamedTuple):
     problem: Problem
     device: Device
@@ -58,6 +69,12 @@ class Call(NamedTuple):
     addend: Operand | None = None  # the matrix C, which may be the result itself; never together with a bias
     has_factors: bool = False  # whether alpha, or the addend's beta, differs from 1
     zeros: Operand | None = None
+    grouping: Grouping | None = None  # With one, an operand's `batch_stride` leads from group to group, or is 0.
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """M, N and K of the tensors."""
+        return (self.grouping.m, self.problem.n, self.grouping.k) if self.grouping else self.problem[:3]
 
     @property
     def added(self) -> Operand | None:
@@ -68,7 +85,8 @@ class Call(NamedTuple):
         """What the call asks for beyond a linear layer with per-tensor scales, in words for a refusal."""
         problem = self.problem
         asked = {
-            BATCHES: problem.batch > 1, ADDEND: self.addend, FACTORS: self.has_factors,
+            BATCHES: problem.batch > 1 and not self.grouping, GROUPS: self.grouping,
+            ADDEND: self.addend, FACTORS: self.has_factors,
             ROW_SCALES: problem.scale == "row", BLOCK_SCALES: problem.blocks, SHUFFLED: problem.preshuffled,
             "int8": problem.dtype == "int8", "fp4": "fp4" in (problem.dtype, problem.wdtype),
             "AWQ weights": problem.op == "awq",

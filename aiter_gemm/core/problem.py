@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from .elements import ANY_FP8, FP8, cdiv, is_scaled_anyway, native_fp8
 
+# The grouped operations. The first three group the rows of A: by an id for each row, by where each group ends, or in
+# a buffer for each group, of which a count says how much is used.
+BY_IDS, BY_ENDS, MASKED, K_GROUPED = GROUPED = "m_grouped_contiguous", "m_grouped_psum", "m_grouped_masked", "k_grouped"
+
 
 class Blocks(NamedTuple):
     """How many rows, and how many elements of K, share a scale in A and in B."""
@@ -23,7 +27,10 @@ def blocks_of(recipe: str) -> Blocks | None:
 
 
 class Problem(NamedTuple):
-    """A product of A `[M, K]` and B `[N, K]`, described coarsely enough to be a table key."""
+    """A product of A `[M, K]` and B `[N, K]`, described coarsely enough to be a table key.
+
+    For a grouped operation the sizes are those that the host expects of one group.
+    """
 
     m: int
     n: int
@@ -45,6 +52,15 @@ class Problem(NamedTuple):
     @property
     def blocks(self) -> Blocks | None:
         return blocks_of(self.scale)
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.op in GROUPED
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether each group of K is a row-major matrix of its own, laid end to end with the others."""
+        return self.op == K_GROUPED and self.a_major == "k"
 
     @property
     def group_size(self) -> int:

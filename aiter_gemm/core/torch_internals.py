@@ -4,6 +4,7 @@ The private forms save microseconds on each eager call. They are used only on ve
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -77,3 +78,6 @@ if _GPU_TESTED:
 # scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype), with fast accumulation off. Despite the
 # underscore it has had this signature since torch 2.5, and before 2.10 it has no public form.
 scaled_mm = torch._scaled_mm
+
+# grouped_mm(a, b, ends), from torch 2.9; before that it lacks a form for the CPU, or is missing.
+grouped_mm: Any = getattr(torch, "_grouped_mm", None) if torch.__version__ >= "2.9" else None

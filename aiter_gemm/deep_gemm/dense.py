@@ -1,6 +1,7 @@
 """DeepGEMM's dense products. A suffix says which of `a` and `b` come transposed: `nt` is `[M, K]` and `[N, K]`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from ..core.elements import FLOATS
 from ..core.operands import Operands
 from ..ops import checks
 from ..ops.product import Operation, procedure
-from .recipes import Block, blocks_for
+from .recipes import Block, blocks_for, recipe_text
 
 Quantized = tuple[Tensor, Tensor]  # values and scales
 Held = tuple[Tensor, int | None]  # values, and for fp4 the dimension along which they are paired
@@ -26,7 +27,7 @@ def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation
         (x, _), (w, _), _ = _as_nt(("a", "b"), a, b, suffix, m, n)
         return Operands(x, w, None, d.dtype, out=d, addend=c, shuffled=checks.reads_as_shuffled("b", w))
 
-    return _named(gemm, name, suffix)
+    return named(gemm, f"{name}_{suffix}")
 
 
 def _quantized(suffix: str) -> Operation[..., None]:
@@ -45,28 +46,33 @@ def _quantized(suffix: str) -> Operation[..., None]:
             recipe_a, recipe_b: Instead, each operand's rows and elements of K.
             compiled_dims, disable_ue8m0_cast: Ignored. Scales are always used as they are.
         """
-        for name, pair in (("a", a), ("b", b)):
-            if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
-                raise TypeError(f"{name} is of type {type(pair).__name__}; expected a pair of values and scales")
-        checks.require_tensors({"a[0]": a[0], "a[1]": a[1], "b[0]": b[0], "b[1]": b[1], "d": d}, {"c": c})
+        check_quantized(a, b, {"d": d}, {"c": c})
         m, n = _check_outputs(d, c)
-        checks.require_dtype("a[0]", a[0], (*checks.FP8_TYPES, *FP4_TYPES))
-        formats = checks.FP8_TYPES if a[0].dtype in FP4_TYPES else (a[0].dtype,)
-        checks.require_dtype("b[0]", b[0], (*formats, *FP4_TYPES), f", because a[0] has dtype {a[0].dtype}")
         (x, x_pairs), (w, w_pairs), k = _as_nt(("a[0]", "b[0]"), a[0], b[0], suffix, m, n)
         of_a, of_b = blocks_for(recipe, recipe_a, recipe_b, b[1].dtype == torch.int32)
         return Operands(
             x, w, None, d.dtype,
-            _scales("a[1]", a[1], suffix[0] == "t", m, k, of_a), _scales("b[1]", b[1], suffix[1] == "n", n, k, of_b),
-            out=d, addend=c, recipe=f"{of_a[0]}x{of_a[1]}/{of_b[0]}x{of_b[1]}", x_pairs=x_pairs, w_pairs=w_pairs,
+            checked_scales("a[1]", a[1], suffix[0] == "t", m, k, of_a),
+            checked_scales("b[1]", b[1], suffix[1] == "n", n, k, of_b),
+            out=d, addend=c, recipe=recipe_text(of_a, of_b), x_pairs=x_pairs, w_pairs=w_pairs,
             shuffled=checks.reads_as_shuffled("b[0]", w),
         )  # fmt: skip
 
-    return _named(gemm, "fp8_fp4_gemm", suffix)
+    return named(gemm, f"fp8_fp4_gemm_{suffix}")
 
 
-def _named(gemm: Callable[..., Operands], name: str, suffix: str) -> Operation[..., None]:
-    gemm.__name__ = gemm.__qualname__ = f"{name}_{suffix}"
+def check_quantized(a: Quantized, b: Quantized, required: dict[str, Any], optional: dict[str, Any]) -> None:
+    """The two pairs, and that the other tensors are on their device."""
+    checks.require_pair("a", a)
+    checks.require_pair("b", b)
+    checks.require_tensors({"a[0]": a[0], "a[1]": a[1], "b[0]": b[0], "b[1]": b[1], **required}, optional)
+    checks.require_dtype("a[0]", a[0], (*checks.FP8_TYPES, *FP4_TYPES))
+    formats = checks.FP8_TYPES if a[0].dtype in FP4_TYPES else (a[0].dtype,)
+    checks.require_dtype("b[0]", b[0], (*formats, *FP4_TYPES), f", because a[0] has dtype {a[0].dtype}")
+
+
+def named(gemm: Callable[..., Operands], name: str) -> Operation[..., None]:
+    gemm.__name__ = gemm.__qualname__ = name
     return procedure(gemm)
 
 
@@ -110,10 +116,14 @@ def _readings(name: str, values: Tensor, is_transposed: bool, rows: int, is_b: b
     return [((held.view(torch.int8), pairs), k) for pairs, count, k in forms if count == rows]
 
 
-def _scales(name: str, scales: Tensor, is_transposed: bool, rows: int, k: int, block: Block) -> Tensor:
-    checks.require_rank(name, scales, (2,), "a matrix")
-    scales = scales.t() if is_transposed else scales
-    checks.require_block_scales(f"{name}.T" if is_transposed else name, scales, rows, k, block)
+def checked_scales(
+    name: str, scales: Tensor, is_transposed: bool, rows: int, k: int, block: Block, groups: tuple[int, ...] = ()
+) -> Tensor:
+    """With K as their last dimension."""
+    checks.require_rank(name, scales, (2 + len(groups),), "a matrix for each group" if groups else "a matrix")
+    scales = scales.mT if is_transposed else scales
+    shown = f"{name}.{'mT' if groups else 'T'}" if is_transposed else name
+    checks.require_block_scales(shown, scales, rows, k, block, groups)
     return scales
 
 

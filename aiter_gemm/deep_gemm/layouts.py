@@ -9,6 +9,8 @@ from ..backends.passes import scale_layouts
 from ..core.call import ALIGNMENT
 from ..ops import checks
 from ..ops.direct import as_operator
+from .alignment import checked_alignment, get_mk_alignment_for_contiguous_layout
+from .lengths import checked_lengths, columns_for, either
 from .recipes import sizes_of
 
 _mn_major = as_operator("mn_major", scale_layouts.mn_major)
@@ -42,31 +44,41 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     return _mn_major(sf)
 
 
-def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor) -> Tensor:
-    """Powers of two, four to an int32 along the last dimension, in that layout. Only their exponents are kept."""
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
+    """Powers of two, four to an int32 along the last dimension, in that layout. Only their exponents are kept.
+
+    `psum_layout` is ignored: the rows between groups are packed too, and no product uses them.
+    """
     _check(sf)
     return _mn_major_packed(sf)
 
 
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
-    sf: Tensor, ks_tensor: Tensor, ks: Sequence[int], gran_k: int
-) -> Tensor:
-    """Scales `[sum(ks) / gran_k, mn]`, four to an int32 along the first dimension. Each group starts a new word."""
-    checks.require_tensors({"sf": sf, "ks_tensor": ks_tensor})
+    sf: Tensor, ks_tensor: Tensor | None = None, ks: Sequence[int] | None = None, gran_k: int = 128,
+    k_alignment: int | None = None, use_psum_layout: bool = False,
+    *, grouped_layout: Tensor | None = None, ks_cpu: Sequence[int] | None = None,
+) -> Tensor:  # fmt: skip
+    """Scales `[S, mn]`, four to an int32 along the first dimension. Each group starts a new word.
+
+    The lengths are given as to the products. With ends, the result may have rows of zeros to spare.
+    """
+    layout = either("ks_tensor", ks_tensor, grouped_layout)
+    checks.require_tensors({"sf": sf, "ks_tensor": layout})
     checks.require_positive("gran_k", gran_k)
-    if not (isinstance(ks, (list, tuple)) and all([isinstance(k, int) and k >= 0 and k % gran_k == 0 for k in ks])):  # noqa: C419
-        raise ValueError(f"ks is {ks!r}; expected a list of multiples of gran_k = {gran_k}")
-    checks.require_dtype("ks_tensor", ks_tensor, (torch.int32,))
-    checks.require_shape("ks_tensor", ks_tensor, (len(ks),), ", as ks has")
+    lengths = checked_lengths(either("ks", ks, ks_cpu), layout, use_psum_layout)
+    alignment = get_mk_alignment_for_contiguous_layout()
+    alignment = alignment if k_alignment is None else checked_alignment("k_alignment", k_alignment)
     checks.require_dtype("sf", sf, (torch.float32,))
     checks.require_rank("sf", sf, (2,), "[sum(ks) / gran_k, mn]")
-    checks.require_shape("sf", sf, (sum(ks) // gran_k, sf.shape[1]), ", for these ks")
-    return _k_grouped_packed(sf, ks_tensor, list(ks), gran_k)
+    if not use_psum_layout:
+        checks.require_shape("sf", sf, (columns_for(lengths, gran_k), sf.shape[1]), ", for these ks")
+    words = columns_for(lengths, 4 * gran_k) if lengths else (sf.shape[0] + 3 * layout.shape[0]) // 4
+    return _k_grouped_packed(sf, layout, words, gran_k, alignment if use_psum_layout else 0)
 
 
 def transform_sf_into_required_layout(
     sf: Tensor, mn: int, k: int, recipe: tuple[int, ...], num_groups: int | None = None, is_sfa: bool | None = None,
-    disable_ue8m0_cast: bool = False,
+    disable_ue8m0_cast: bool = False, psum_layout: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Checks the shape of an operand's scales. As on Hopper, fp32 scales for single rows become MN-major.
 

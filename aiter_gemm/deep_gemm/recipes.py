@@ -21,3 +21,7 @@ def blocks_for(recipe: Any, recipe_a: Any, recipe_b: Any, is_b_packed: bool) -> 
     if recipe is not None:
         raise ValueError("recipe is given together with recipe_a or recipe_b; expected one form or the other")
     return sizes_of("recipe_a", recipe_a, (2,)), sizes_of("recipe_b", recipe_b, (2,))  # type: ignore[return-value]
+
+
+def recipe_text(of_a: Block, of_b: Block) -> str:
+    return f"{of_a[0]}x{of_a[1]}/{of_b[0]}x{of_b[1]}"

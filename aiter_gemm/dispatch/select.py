@@ -95,6 +95,8 @@ def _default_order(call: Call) -> tuple[str, ...]:
     problem, device = call.problem, call.device
     if not device.is_gpu or (problem.op == "awq" and problem.m > NO_COPY_UP_TO_M):
         return ()
+    if call.grouping:
+        return ("triton",)
     if problem.is_encoded:
         return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
     is_general = bool(call.features) or (may_round_twice(call) and not call.bias)

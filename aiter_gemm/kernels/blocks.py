@@ -51,7 +51,7 @@ def _load_values(
     """A `[ROWS, DEPTH]` tile, as fp8 if the matrix units take that and otherwise as fp16, which is exact."""
     values, start, rows, stride_row, stride_k = operand[0], operand[1], operand[2], operand[3], operand[4]
     if SCALING.order == "tma":
-        tile = values.load([start, k_start])
+        tile = values.load([operand[8] + start, k_start])
     else:
         # How many elements share a byte along each axis.
         ALONG_ROWS: tl.constexpr = 2 if SCALING.order == "mn_pairs" else 1
@@ -68,6 +68,8 @@ def _load_values(
         tile = tl.interleave(fp4_as_fp16(tile), fp4_as_fp16(tile >> 4))
     elif SCALING.order == "mn_pairs":
         tile = tl.interleave(fp4_as_fp16(tile.T), fp4_as_fp16(tile.T >> 4)).T
+    elif SCALING.decode == "native":
+        tile = tile.to(tl.float16)
     elif SCALING.decode is not None:
         tile = _fp8_as_fp16(tile, SCALING.decode == "e4m3fnuz")
     return tile
@@ -92,7 +94,8 @@ def sum_scaled_tile(
 ) -> tl.tensor:  # fmt: skip
     """`sum_tile` with block scales.
 
-    An operand is its values, the tile's first row, its number of rows, the values' two strides, its scales, and theirs.
+    An operand is its values, the tile's first row, its number of rows, the values' two strides, its scales, theirs,
+    and the row of a descriptor at which it begins.
     """
     DEPTH: tl.constexpr = A.stretch
     sums = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)

@@ -47,6 +47,9 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     options: dict[str, Any]
     workspace_bytes: int = 0
+    # Which of a plan's buffers each of the kernel's is, if they are not the same. A kernel that makes descriptors
+    # takes the workspace last.
+    picks: tuple[int, ...] | None = None
 
 
 class _Placeholder:

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..core.call import Operand
 from .launch import Launch
+from .schedule import Form, read_spans
 
 
 @triton.jit
@@ -29,15 +30,15 @@ def _pack(
     tl.store(y, _packed(scales.reshape(BLOCK_R, WORDS, 4)), (r < rows) & (4 * word < count))
 
 
-@triton.jit(do_not_specialize=["count", "groups"])
+@triton.jit(do_not_specialize=["count", "groups", "alignment"])
 def _pack_groups(
-    x: tl.tensor, lengths: tl.tensor, y: tl.tensor, count: tl.tensor, columns: tl.tensor, groups: tl.tensor,
-    strides: tl.tuple, BLOCK_C: tl.constexpr, GROUPS: tl.constexpr, DEPTH: tl.constexpr,
+    x: tl.tensor, layout: tl.tensor, y: tl.tensor, count: tl.tensor, columns: tl.tensor, groups: tl.tensor,
+    alignment: tl.tensor, strides: tl.tuple, BLOCK_C: tl.constexpr, F: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(columns, BLOCK_C)
     word = tl.program_id(0) // across
-    group = tl.arange(0, GROUPS)
-    counts = tl.load(lengths + group * strides[2], group < groups, 0) // DEPTH
+    sizes = 0, 0, 0, groups, alignment, 0, strides[2]
+    counts = tl.cdiv(read_spans(layout, tl.arange(0, F.lanes), 2**30, sizes, F)[1], F.scale_span)
     words = tl.cdiv(counts, 4)
     words_through = tl.cumsum(words, 0)
     first = tl.sum(tl.where(words_through <= word, counts - 4 * words, 0)) + 4 * word
@@ -64,15 +65,20 @@ def pack(x: Operand, y: Operand, groups: int, rows: int, count: int) -> Launch:
 
 
 def pack_groups(
-    x: Operand, lengths: Operand, y: Operand, count: int, columns: int, groups: int, words: int, depth: int
-) -> Launch:
+    x: Operand, layout: Operand, y: Operand, count: int, columns: int, groups: int, words: int, depth: int,
+    alignment: int,
+) -> Launch:  # fmt: skip
     """`x` is `[count, columns]`, and `y` is dense `[words, columns]`."""
     block_c = 512
+    form = Form(max(128, triton.next_power_of_2(groups)), by_ends=alignment > 0, along_k=True, scale_span=depth)
     return Launch(
         _pack_groups,
         (words * triton.cdiv(columns, block_c), 1),
-        buffers=(x, lengths, y),
-        sizes={"count": count, "columns": columns, "groups": groups, "strides": (*x.strides, *lengths.strides)},
-        constants={"BLOCK_C": block_c, "GROUPS": max(128, triton.next_power_of_2(groups)), "DEPTH": depth},
+        buffers=(x, layout, y),
+        sizes={
+            "count": count, "columns": columns, "groups": groups, "alignment": alignment,
+            "strides": (*x.strides, *layout.strides),
+        },
+        constants={"BLOCK_C": block_c, "F": form},
         options={"num_warps": 4},
-    )
+    )  # fmt: skip

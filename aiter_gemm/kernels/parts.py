@@ -59,8 +59,7 @@ def joined_parts(
 ) -> tl.tuple:  # fmt: skip
     """Whether this part is its tile's last, and if so the whole tile's sums."""
     is_last = _hand_in(sums, places, counters, tile, part, split, inside, DRAIN_STORES)
-    total = sums.to(tl.int32, bitcast=True) & 0  # `zeros_like` would not do for Gluon, whose tensors have layouts.
-    sums = total.to(sums.dtype, bitcast=True)
+    sums = tl.where(False, sums, 0)  # `zeros_like` would not do for Gluon, whose tensors have layouts.
     if is_last:
         sums = _add_parts(sums, places, counters, tile, split, inside, GATHER)
     return is_last, sums

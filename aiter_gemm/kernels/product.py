@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..core.call import Call, Operand
+from ..core.call import BATCHES, Call, Operand
 from ..core.device import Device
 from ..core.elements import FP8
 from ..core.errors import Declined
+from ..core.problem import K_GROUPED
 from ..core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
 from .launch import INTERPRETED, Floats, Launch, Tiles
 
@@ -41,6 +42,8 @@ class Strides(NamedTuple):
     w_batch: int | None
     y_batch: int | None
     added_batch: int | None
+    a_batch: int | None
+    b_batch: int | None
 
 
 class Scaling(NamedTuple):
@@ -50,7 +53,7 @@ class Scaling(NamedTuple):
     depth: int  # elements of K that share a scale
     stretch: int  # elements of K that are multiplied at a time, within a block of both operands
     order: str  # "strided", "tma", "shuffled", or for fp4 "k_pairs" or "mn_pairs"
-    decode: str | None  # the format of values that arrive as bytes
+    decode: str | None  # the format of values that arrive as bytes, or "native" to widen fp8 all the same
     stages: int
 
 
@@ -67,7 +70,7 @@ def product_launch(
     *, partial_sums: int = 0, sizes: dict[str, Any] | None = None, constants: dict[str, Any] | None = None,
 ) -> Launch:  # fmt: skip
     """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
-    m, n, k = call.problem[:3]
+    m, n, k = call.sizes
     block_m, block_n, block_k = block
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
@@ -81,16 +84,18 @@ def product_launch(
     if tma:
         if not (call.device.has_hopper_features or INTERPRETED):
             raise Declined("tma needs an NVIDIA GPU of sm90 or later")
-        if not call.has_aligned_operands or call.problem.preshuffled or call.problem.batch > 1 or must_decode(call):
+        is_plain = not (call.problem.preshuffled or BATCHES in call.features or must_decode(call))
+        if not (is_plain and call.has_aligned_operands) or call.problem.op == K_GROUPED:
             raise Declined("tma needs two plain row-major matrices whose rows start on 16 bytes")
         depth = a_scaling.stretch if a_scaling else block_k
-        x = Tiles(call.x.dtype, (m, k), call.x.strides[0], (block_m, depth))
-        w = Tiles(call.w.dtype, (n, k), call.w.strides[0], (block_n, depth))
+        x = stacked(call.x, call.problem.batch, (m, k), (block_m, depth))
+        w = stacked(call.w, call.problem.batch, (n, k), (block_n, depth))
     scratch = (Operand(torch.float32, ()), Operand(torch.int32, ())) if partial_sums else (None, None)
+    extra = call.grouping.layout if call.grouping else Floats(2) if call.has_factors else call.zeros
     return Launch(
         kernel,
         grid,
-        buffers=(x, w, call.y, call.added, *call.scales, *scratch, Floats(2) if call.has_factors else call.zeros),
+        buffers=(x, w, call.y, call.added, *call.scales, *scratch, extra),
         sizes={"M": m, "N": n, "K": k, "strides": _strides(call), **(sizes or {})},
         constants={
             "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
@@ -110,11 +115,25 @@ def product_launch(
     )  # fmt: skip
 
 
+def rows_apart(matrix: Operand) -> int:
+    """How many rows lie between the starts of two groups' matrices."""
+    return matrix.batch_stride // max(matrix.strides[0], 1)
+
+
+def stacked(matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[int, int]) -> Tiles:
+    """The row-major matrices of all groups as a single tall one."""
+    rows = (groups - 1) * rows_apart(matrix) + shape[0]
+    if rows_apart(matrix) * matrix.strides[0] != matrix.batch_stride or rows >= 2**31:
+        raise Declined("tma needs the groups' matrices to be whole rows apart, with fewer than 2**31 rows in all")
+    return Tiles(matrix.dtype, (rows, shape[1]), matrix.strides[0], block)
+
+
 def _strides(call: Call) -> Strides:
     added = call.addend.strides if call.addend else (None, call.bias.strides[0] if call.bias else None)
     a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
-    matrices = call.x, call.w, call.y, call.addend
-    batch = (each.batch_stride if each and call.problem.batch > 1 else None for each in matrices)
+    matrices = call.x, call.w, call.y, call.addend, call.scale_a, call.scale_b
+    has_batches = call.problem.batch > 1 or call.grouping
+    batch = (each.batch_stride if each and has_batches else None for each in matrices)
     return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *added, *a, *b, *batch))
 
 

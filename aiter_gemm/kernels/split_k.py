@@ -95,8 +95,8 @@ def _split_k(
     factor_c = load_factor(scale_c, 0, 1, None, None)
     if A_SCALING is not None:
         sums = sum_scaled_tile(
-            (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k),
-            (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k),
+            (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
+            (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
             K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, B_SCALING, A_SCALING, PRECISION,
         )  # fmt: skip
     elif SHUFFLE is not None:

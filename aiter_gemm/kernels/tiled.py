@@ -49,8 +49,8 @@ def _tiled(
         m_start, n_start = m_tile * BLOCK_M, n_tile * BLOCK_N
         if A_SCALING is not None:
             sums = sum_scaled_tile(
-                (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k),
-                (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k),
+                (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
+                (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
                 K, 0, steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, A_SCALING, B_SCALING, PRECISION,
             )  # fmt: skip
         elif SHUFFLE is not None:

@@ -162,17 +162,10 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     start = compiled.run.launch
     grid_x, grid_y = launch.grid
     # After the stream: the function, two launch flags, two scratch buffers, metadata, and three for hooks.
-    head = (
-        compiled.function,
-        False,
-        compiled.run.launch_pdl,
-        None,
-        None,
-        compiled.packed_metadata,
-        None,
-        None,
-        None,
-    )
+    flags, hooks = (compiled.function, False, compiled.run.launch_pdl), (compiled.packed_metadata, None, None, None)
+    head = *flags, None, None, *hooks
+    descriptor_bytes = grid_x * compiled.metadata.global_scratch_size  # for those that the kernel makes
+    assert descriptor_bytes <= launch.workspace_bytes
     types = _flat(kind for _, kind in binary.signature[binary.buffers :])
     tail = [size for size, kind in zip(_flat(launch.sizes.values()), types, strict=False) if kind != "constexpr"]
     described = {position: buffer for position, buffer in enumerate(launch.buffers) if isinstance(buffer, Tiles)}
@@ -193,7 +186,7 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
         values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
         for at, describe in describers:
             values[at : at + 1] = describe(values[at])
-        start(grid_x, grid_y, 1, stream, *head, *values, *tail)
+        start(grid_x, grid_y, 1, stream, *flags, values[-1] if descriptor_bytes else None, None, *hooks, *values, *tail)
 
     return run_with_descriptors
 

@@ -54,6 +54,11 @@ def require_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} is {value!r}; expected a positive integer")
 
 
+def require_pair(name: str, pair: Any) -> None:
+    if not (isinstance(pair, (tuple, list)) and len(pair) == 2):
+        raise TypeError(f"{name} is of type {type(pair).__name__}; expected a pair of values and scales")
+
+
 def require_linear(x_name: str, x: Tensor, w_name: str, w: Tensor) -> None:
     """An input `[..., K]` and weights `[N, K]` of one type."""
     require_dtype(w_name, w, (x.dtype,), f", as {x_name} has")
@@ -111,6 +116,12 @@ def result_type(name: str, given: Any, out_name: str, out: Tensor | None, defaul
 
 def is_marked_shuffled(weights: Tensor) -> bool:
     return bool(getattr(weights, "is_shuffled", False))
+
+
+def refuse_shuffled(operands: dict[str, Tensor]) -> None:
+    for name, values in operands.items():
+        if is_marked_shuffled(values):
+            raise ValueError(f"{name} is marked is_shuffled; expected plain values in a grouped product")
 
 
 def swapped(weights: Tensor, source: Tensor) -> Tensor:

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..core.call import ALIGNMENT, Call, Operand, Plan
+from ..core.call import ALIGNMENT, Call, Grouping, Operand, Plan
 from ..core.device import identify
-from ..core.elements import FP8, NAMES
-from ..core.operands import AWQ, Operands
-from ..core.problem import Problem
+from ..core.elements import FP8, NAMES, cdiv
+from ..core.operands import AWQ, Groups, Operands
+from ..core.problem import K_GROUPED, Problem
 from ..core.settings import reduces_fp32_precision
 from .arguments import check
 
@@ -34,6 +34,8 @@ def call_of(operands: Operands) -> Call:
         and (0, True) in zip(out.stride(), (size > 1 for size in out.shape), strict=True)
     ):
         raise ValueError(f"the output has strides {out.stride()}, so its elements share memory; expected distinct ones")
+    if operands.groups is not None:
+        return _grouped_call(operands, operands.groups)
     batch = shape[0] if _is_batched(operands) else 1
     m, n = shape[-2] if batch > 1 else math.prod(shape[:-1]), shape[-1]
     k = x.shape[-1] * (2 if operands.x_pairs == 1 else 1)
@@ -41,8 +43,7 @@ def call_of(operands: Operands) -> Call:
     b = _stored(w) if operands.recipe == AWQ else _batch_of(w, batch)
     y = None if out is None else _output_matrix(out, batch)
     recipe, scale_a, scale_b = _scaling(operands)
-    dtype = "fp4" if operands.x_pairs is not None else "int8" if x.dtype == torch.int8 else NAMES[x.dtype]
-    wdtype = "int4" if operands.recipe == AWQ else "fp4" if operands.w_pairs is not None else NAMES.get(w.dtype, dtype)
+    dtype, wdtype = _formats(operands)
     problem = Problem(
         m, n, k, dtype, wdtype, NAMES[otype],
         bias=bias is not None,
@@ -59,6 +60,48 @@ def call_of(operands: Operands) -> Call:
         addend=None if addend is None else _matrix(addend, batch), has_factors=operands.has_factors,
         zeros=None if zeros is None else _stored(zeros),
     )  # fmt: skip
+
+
+def _grouped_call(operands: Operands, groups: Groups) -> Call:
+    x, w, _, _, _, _, _, out, addend = operands[:9]
+    assert out is not None
+    count = len(w if w.dim() == 3 else out)
+    m, n = out.shape[-2:]
+
+    def described(tensor: torch.Tensor) -> Operand:
+        if tensor.dim() == 1:  # The stride between its rows differs from group to group.
+            return Operand(tensor.dtype, (0, 1), _aligned(tensor))
+        return _batch_of(tensor, count if tensor.dim() == 3 else 1)
+
+    a, b = described(x), described(w)
+    scale_a, scale_b = (None if each is None else described(each) for each in (operands.scale_a, operands.scale_b))
+    if groups.op == K_GROUPED:
+        k = x.numel() // max(m, 1)
+        expected = m, n, cdiv(k, count)
+        a_major = b_major = "k" if x.dim() == 1 else "mn"
+    else:
+        k = x.shape[-1] * (1 if operands.x_pairs is None else 2)
+        expected = min(groups.expected_m, m) or cdiv(m, count), n, k
+        a_major, b_major = _major(a, operands.x_pairs), _major(b, operands.w_pairs)
+    problem = Problem(
+        *expected, *_formats(operands), NAMES[out.dtype], scale=_scaling(operands)[0] or "none", a_major=a_major,
+        b_major=b_major, op=groups.op, batch=count, accumulate=addend is not None,
+        s_major=_major(scale_a) if scale_a else "k",
+    )  # fmt: skip
+    scale_columns = 0 if operands.scale_a is None else operands.scale_a.shape[-1]
+    return Call(
+        problem, identify(x.device), x.device, operands.shape, a, b, described(out), None, scale_a, scale_b,
+        has_out=True, addend=None if addend is None else described(addend),
+        grouping=Grouping(_vector(groups.layout), m, k, groups.alignment, scale_columns),
+    )  # fmt: skip
+
+
+def _formats(operands: Operands) -> tuple[str, str]:
+    x, w = operands[:2]
+    dtype = "fp4" if operands.x_pairs is not None else "int8" if x.dtype == torch.int8 else NAMES[x.dtype]
+    return dtype, "int4" if operands.recipe == AWQ else "fp4" if operands.w_pairs is not None else NAMES.get(
+        w.dtype, dtype
+    )
 
 
 def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
@@ -178,10 +221,14 @@ def _aligned(tensor: torch.Tensor) -> bool:
 
 
 def _output_matrix(out: torch.Tensor, batch: int) -> Operand | None:
-    """As `_matrix`, but rows and columns must not interleave, or two blocks might write one element."""
+    return None if interleaves(out) else _matrix(out, batch)
+
+
+def interleaves(out: torch.Tensor) -> bool:
+    """Whether its rows and columns do, so that two blocks might write one element."""
     reach = 0
     for stride, size in sorted(zip(out.stride(), out.shape, strict=True)):
         if size > 1 and stride <= reach:
-            return None
+            return True
         reach += (size - 1) * stride
-    return _matrix(out, batch)
+    return False

@@ -57,7 +57,9 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
 @torch.library.custom_op("aiter_gemm::no_gradient", mutates_args=())
 def no_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Stands for a gradient that does not exist. A compiler traces the backward pass even if it is never run."""
-    raise RuntimeError("there is no gradient for quantized values, their scales or a cast to them; detach those")
+    raise RuntimeError(
+        "there is no gradient for quantized values, their scales, a cast to them or a grouped product; detach those"
+    )
 
 
 @no_gradient.register_fake

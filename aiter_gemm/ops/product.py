@@ -14,6 +14,7 @@ from ..core.operands import Operands
 from ..core.shuffle import shuffled, unshuffled
 from ..dispatch import state
 from ..dispatch.select import Explanation
+from . import grouped
 from .describe import call_of, may_overlap
 from .direct import as_operator, is_direct, no_gradient, note_inputs, refuse_tangents, without_autocast
 from .eager import fitted, fp32_key, key_of
@@ -61,19 +62,28 @@ def _explained(call: Any, arrange: Callable[..., Operands]) -> Any:
 
 
 def run(operands: Operands) -> Tensor:
+    if operands.groups is not None and operands.out is not None:
+        return grouped.run(operands, operands.groups, operands.out)
     fields = (*operands,)  # torch 2.6 cannot compile a slice of a named tuple.
     tensors = [each for each in fields[:10] if isinstance(each, Tensor)]
     if is_direct(tensors):
         return _through_plan(operands)
     refuse_tangents(tensors)
-    y = product_op(*fields[:6], *fields[8:])
+    y = product_op(*fields[:6], *fields[8:-1])
     return y if operands.out is None else operands.out.copy_(y)  # type: ignore[no-any-return]
 
 
 def _by_rows(operands: Operands) -> Operands:
     """The vendors' libraries write only rows, so a column-major result is computed as its transpose."""
     x, w, _, _, _, _, _, out, addend = operands[:9]
-    if out is None or operands.recipe or operands.shuffled or out.stride(-2) != 1 or out.stride(-1) == 1:
+    if (
+        out is None
+        or operands.recipe
+        or operands.shuffled
+        or operands.groups
+        or out.stride(-2) != 1
+        or out.stride(-1) == 1
+    ):
         return operands
     if 1 in out.shape[-2:]:
         return operands
@@ -161,7 +171,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         plain = unshuffled(w) if is_shuffled else w if zeros is None else dequantize_awq(w, scales, zeros).t()
         return matmul(grad, plain, dtype, alpha)
 
-    inputs = zip(Operands._fields[:6] + Operands._fields[8:], ctx.input_forms, ctx.needs_input_grad, strict=True)
+    inputs = zip(Operands._fields[:6] + Operands._fields[8:-1], ctx.input_forms, ctx.needs_input_grad, strict=True)
     return tuple(gradient(name, *form) if is_needed else None for name, form, is_needed in inputs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.device import ANY_AMD, Device
-from ..core.problem import Problem
+from ..core.problem import K_GROUPED, Problem
 from .rows import Row, Table
 
 _SMALL_M = 256
@@ -21,6 +21,11 @@ def neighbourhood(m: int) -> tuple[int, int]:
     if m <= _SMALL_M:
         return m, max(16, 2 * m)
     return (m - m // 8 if m > 2 * _SMALL_M else m), m + m // 4
+
+
+def _family_and_size(problem: Problem) -> tuple[tuple[Any, ...], int]:
+    """What a neighbour shares, and the size in which it may differ: the one that changes from call to call."""
+    return ((*problem[:2], *problem[3:]), problem.k) if problem.op == K_GROUPED else (problem[1:], problem.m)
 
 
 def is_same_card(row_device: Device, device: Device) -> bool:
@@ -44,38 +49,40 @@ class Index:
         self._families: dict[tuple[Any, ...], list[tuple[int, int, Row]]] = {}
         for rank, table in enumerate(tables):
             for row in table.rows:
-                family = self._families.setdefault((row.device.arch, row.problem[1:]), [])
-                family.append((row.problem.m, rank, row))
+                kind, size = _family_and_size(row.problem)
+                self._families.setdefault((row.device.arch, kind), []).append((size, rank, row))
         for family in self._families.values():
             family.sort(key=_m_of)
 
     def lookup(self, device: Device, problem: Problem) -> Iterator[tuple[str, Row]]:
         """Rows with their source: "exact", "neighbour" or "sibling"."""
-        low, high = neighbourhood(problem.m)
+        size = _family_and_size(problem)[1]
+        # The size of a group is only a mean, so a row on either side of it serves as well.
+        low, high = (size - size // 3, size + max(size // 2, 16 - size)) if problem.is_grouped else neighbourhood(size)
 
         def preference(entry: tuple[int, int, Row]) -> tuple[int, ...]:
             m, rank, row = entry
             sibling = not is_same_card(row.device, device)
             other_size = row.device.cu_num != device.cu_num
             other_major = row.problem.s_major != problem.s_major
-            distance = m < problem.m, abs(m - problem.m)
-            return sibling, m != problem.m, rank, other_size, *distance, other_major, not row.device.name, row.line
+            distance = m < size and not problem.is_grouped, abs(m - size)
+            return sibling, m != size, rank, other_size, *distance, other_major, not row.device.name, row.line
 
         nearby = []
         for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
-            family = self._families.get((arch, kind[1:]), [])
+            family = self._families.get((arch, _family_and_size(kind)[0]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
             if is_same_card(row.device, device):
-                yield "exact" if m == problem.m else "neighbour", row
+                yield "exact" if m == size else "neighbour", row
             elif may_serve(row.device, device):
                 yield "sibling", row
 
 
 def _equivalents(problem: Problem) -> list[Problem]:
-    """Block scales of a single row or column have both majors."""
+    """Block scales of a single row or column have both majors, and the grouped kernels take either alike."""
     blocks = problem.blocks
-    if blocks and (problem.m <= blocks.a_rows or problem.k <= blocks.a_depth):
+    if blocks and (problem.is_grouped or problem.m <= blocks.a_rows or problem.k <= blocks.a_depth):
         return [problem._replace(s_major=major) for major in ("k", "mn")]
     return [problem]
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..core.device import Device
-from ..core.problem import Problem, Solution
+from ..core.problem import GROUPED, Problem, Solution
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -13,7 +13,7 @@ COLUMNS = (
     "libtype", "kernelName", "solidx", "params", "libver",
     "us", "torch_us", "err", "tflops", "bw",
 )  # fmt: skip
-OPERATIONS = ("gemm", "m_grouped_contiguous", "m_grouped_psum", "m_grouped_masked", "k_grouped", "awq")
+OPERATIONS = ("gemm", *GROUPED, "awq")
 
 
 class Shape(NamedTuple):

@@ -8,9 +8,12 @@ import torch
 class Expected(NamedTuple):
     value: torch.Tensor  # fp64
     bound: torch.Tensor  # the error allowed in each element
+    rows: torch.Tensor | None = None  # a mask of the rows that these are for, where the others are not written
 
     def error(self, result: torch.Tensor) -> float:
         """The worst element's error as a share of its bound. Above 1, or infinite, is wrong."""
+        if self.rows is not None and result.shape[:-1] == self.rows.shape:
+            result = result[self.rows]
         if result.shape != self.value.shape:
             return float("inf")
         if result.numel() == 0:

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.device import identify
-from ..core.elements import FP8, HALVES, STORED_TYPES, TORCH_TYPES, bits_of, cdiv
-from ..core.encodings import packed_ue8m0
+from ..core.elements import FP8, HALVES, TORCH_TYPES, bits_of
 from ..core.operands import AWQ, Operands
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
@@ -17,7 +16,9 @@ from ..core.shuffle import GROUP_ROWS, K_MULTIPLE
 from ..ops.describe import call_of
 from ..ops.shuffle import shuffle_weight
 from ..tables.rows import Shape
+from . import groups
 from .reference import CHUNK
+from .tensors import Maker, pairs_of
 
 _FLOATS = (*HALVES, "fp32")
 
@@ -25,9 +26,10 @@ _FLOATS = (*HALVES, "fp32")
 def unsupported(shape: Shape, place: torch.device) -> str | None:
     """Why this problem, which a table can describe, is not one that any public function meets."""
     problem = shape.problem
-    if problem.op not in ("gemm", AWQ):
-        return "there is no function for grouped products"
-    if reason := (_not_awq if problem.op == AWQ else _not_in_blocks if "/" in problem.scale else _not_dense)(problem):
+    if problem.is_grouped and (reason := groups.unsupported(problem)):
+        return reason
+    judged = problem._replace(batch=1) if problem.is_grouped else problem
+    if reason := (_not_awq if problem.op == AWQ else _not_in_blocks if "/" in problem.scale else _not_dense)(judged):
         return reason
     if problem.preshuffled and (
         problem.n % GROUP_ROWS or problem.k % K_MULTIPLE or shape.ldb or problem.b_major != "k" or problem.batch > 1
@@ -88,72 +90,37 @@ def _not_awq(problem: Problem) -> str | None:
     return None
 
 
-class _Maker:
-    """Random tensors for one problem."""
-
-    def __init__(self, problem: Problem, place: torch.device, seed: int) -> None:
-        self.problem, self.place = problem, place
-        self.generator = None if place.type == "meta" else torch.Generator(place).manual_seed(seed)
-        self.batch = (problem.batch,) if problem.batch > 1 else ()
-
-    def values(self, dtype: str, *shape: int, size: float = 1) -> Tensor:
-        """Normal numbers of about that size, or integers with every bit random."""
-        stored = STORED_TYPES[dtype]
-        if stored.is_floating_point:
-            return torch.randn(shape, generator=self.generator, device=self.place).mul_(size).to(stored)
-        limits = torch.iinfo(stored)
-        return torch.randint(limits.min, limits.max + 1, shape, generator=self.generator, device=self.place).to(stored)
-
-    def matrix(self, dtype: str, rows: int, major: str, stride: int) -> Tensor:
-        outer, inner = (rows, self.problem.k) if major == "k" else (self.problem.k, rows)
-        inner //= 2 if dtype == "fp4" else 1
-        stored = self.values(dtype, *self.batch, outer, stride or inner)[..., :inner]
-        return stored if major == "k" else stored.mT
-
-    def scales(self, *shape: int, about: float = 0.5) -> Tensor:
-        """Spread widely enough that one in the wrong place cannot hide."""
-        return torch.rand(shape, generator=self.generator, device=self.place).mul_(4).sub_(2).exp2_().mul_(about)
-
-    def block_scales(self, rows: int, height: int, depth: int, major: str) -> Tensor:
-        scales = self.scales(cdiv(rows, height), cdiv(self.problem.k, depth))
-        scales = packed_ue8m0(scales) if height == 1 and self.problem.scale.endswith("ue8m0") else scales
-        if major == "k":
-            return scales
-        return scales.new_empty_strided(scales.shape, (1, 4 * cdiv(len(scales), 4))).copy_(scales)
-
-
 def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     """Random data, laid out as the shape says."""
     problem = shape.problem
     m, n, k = problem[:3]
-    make = _Maker(problem, place, seed)
+    if problem.is_grouped:
+        return groups.make_operands(shape, place, seed)
+    make, batch = Maker(problem, place, seed), (problem.batch,) if problem.batch > 1 else ()
     # What is added is as large as the sums, so that a missing or misplaced one cannot hide in their rounding.
     bias_type = (
         problem.dtype if problem.dtype in _FLOATS else problem.outdtype if problem.outdtype in HALVES else "bf16"
     )
     bias = make.values(bias_type, n, size=k**0.5) if problem.bias else None
-    addend = make.values(problem.outdtype, *make.batch, m, n, size=k**0.5) if problem.accumulate else None
-    x, otype = make.matrix(problem.dtype, m, problem.a_major, shape.lda), TORCH_TYPES[problem.outdtype]
+    addend = make.values(problem.outdtype, *batch, m, n, size=k**0.5) if problem.accumulate else None
+    x, otype = make.matrix(problem.dtype, (*batch, m, k), problem.a_major, shape.lda), TORCH_TYPES[problem.outdtype]
     if problem.op == AWQ:
-        groups = k // problem.group_size
-        qweight, zeros = (make.values("int4", rows, n // 8) for rows in (k, groups))
+        count = k // problem.group_size
+        qweight, zeros = (make.values("int4", rows, n // 8) for rows in (k, count))
         return Operands(
-            x, qweight, bias, otype, None, make.scales(groups, n, about=0.1).to(otype), zeros=zeros, recipe=AWQ
+            x, qweight, bias, otype, None, make.scales(count, n, about=0.1).to(otype), zeros=zeros, recipe=AWQ
         )
-    w = make.matrix(problem.wdtype, n, problem.b_major, shape.ldb)
+    w = make.matrix(problem.wdtype, (*batch, n, k), problem.b_major, shape.ldb)
     unit = 1 / 64 if problem.dtype == "int8" else 1
     scale_a = scale_b = None
     if blocks := problem.blocks:
-        scale_a = make.block_scales(m, *blocks[:2], problem.s_major)
-        scale_b = make.block_scales(n, *blocks[2:], problem.s_major if blocks.b_rows == 1 else "k")
+        scale_a = make.block_scales((m, k), *blocks[:2], problem.s_major)
+        scale_b = make.block_scales((n, k), *blocks[2:], problem.s_major if blocks.b_rows == 1 else "k")
     elif problem.scale == "row":
         scale_a, scale_b = make.scales(m, 1, about=unit / 2), make.scales(n, about=unit / 2)
     elif problem.scale == "tensor" and not problem.accumulate:
         scale_a, scale_b = (torch.tensor([value * unit], device=place) for value in (0.37, 0.81))
-    x_pairs, w_pairs = (
-        int(major == "k") if dtype == "fp4" else None
-        for dtype, major in ((problem.dtype, problem.a_major), (problem.wdtype, problem.b_major))
-    )
+    x_pairs, w_pairs = pairs_of(problem)
     return Operands(
         x, shuffle_weight(w) if problem.preshuffled else w, bias, otype, scale_a, scale_b, addend=addend,
         recipe=problem.scale.removesuffix("/ue8m0") if blocks else "", x_pairs=x_pairs, w_pairs=w_pairs,
@@ -196,7 +163,7 @@ def bytes_to_check(shape: Shape) -> int:
     m, n, k = problem[:3]
     x = problem.batch * max(m * k, shape.lda * (m if problem.a_major == "k" else k))
     w = problem.batch * max(n * k, shape.ldb * (n if problem.b_major == "k" else k))
-    return 32 * x + 16 * w + 32 * min(w, CHUNK) + 64 * problem.batch * m * n
+    return groups.buffer_bytes(problem) + 32 * x + 16 * w + 32 * min(w, CHUNK) + 64 * problem.batch * m * n
 
 
 @contextlib.contextmanager

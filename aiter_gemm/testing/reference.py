@@ -6,8 +6,9 @@ It decodes every format by itself, so that it shares no fault with the torch bac
 import torch
 from torch import Tensor
 
-from ..core.operands import AWQ, Operands
-from ..core.problem import blocks_of
+from ..core.elements import cdiv
+from ..core.operands import AWQ, Groups, Operands
+from ..core.problem import BY_IDS, K_GROUPED, MASKED, blocks_of
 from ..core.shuffle import unshuffled
 from .accuracy import Expected, rounded_once, summing_error
 
@@ -48,6 +49,8 @@ def _scaled(values: Tensor, scales: Tensor | None, block: tuple[int, ...] | None
 
 @torch.no_grad()
 def reference(operands: Operands, tf32: bool = False) -> Expected:
+    if operands.groups is not None:
+        return (_by_depth if operands.groups.op == K_GROUPED else _by_rows)(operands, operands.groups)
     x, w = decoded(operands.x, operands.x_pairs), decoded(operands.w, operands.w_pairs)
     scale_b, blocks = operands.scale_b, blocks_of(operands.recipe)
     units = x.dtype if x.dtype == w.dtype else torch.float16  # in which the matrix units get them
@@ -74,3 +77,60 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
             slack += added.double().abs() * (abs(factor) * 2.0**-22)
     c = 1.0 if operands.scale_c is None else float(operands.scale_c)
     return rounded_once(sums.mul_(c), slack.mul_(abs(c)), operands.otype or operands.x.dtype)
+
+
+def _spans(groups: Groups) -> list[range]:
+    """Of a layout that holds ends or lengths."""
+    spans, start = [], 0
+    for value in groups.layout.tolist():
+        spans.append(range(start, value if groups.alignment else start + value))
+        start = cdiv(value, groups.alignment) * groups.alignment if groups.alignment else start + value
+    return spans
+
+
+def _by_rows(operands: Operands, groups: Groups) -> Expected:
+    """Each group as a dense product. Padding must be exactly zero."""
+    x, w, _, _, scale_a, scale_b = operands[:6]
+    ids = torch.full(operands.shape[:-1], -2, device=x.device)  # -1 for padding, and -2 for a row that is left alone
+    if groups.op == BY_IDS:
+        ids = groups.layout.where((groups.layout >= 0) & (groups.layout < len(w)), -1)
+    elif groups.op == MASKED:
+        for g, count in enumerate(groups.layout.tolist()):
+            ids[g, : max(count, 0)] = g
+    else:
+        for g, span in enumerate(_spans(groups)):
+            ids[span.start : cdiv(span.stop, groups.alignment) * groups.alignment] = -1
+            ids[span.start : span.stop] = g
+    recipe, is_written = operands.recipe, ids > -2
+    if scale_a is not None and (blocks := blocks_of(recipe)):
+        scale_a = scale_a.repeat_interleave(blocks.a_rows, -2)[..., : x.shape[-2], :]
+        recipe = "1x" + recipe.partition("x")[2]
+    value = x.new_zeros((int(is_written.sum()), operands.shape[-1]), dtype=torch.float64)
+    bound = torch.full_like(value, 1e-300)
+    for g in ids[ids >= 0].unique().tolist():
+        own = ids == g
+        rows = x.view(torch.int8)[own].view(x.dtype) if x.element_size() == 1 else x[own]
+        scales = (None, None) if scale_a is None or scale_b is None else (scale_a[own], scale_b[g])
+        dense = operands._replace(x=rows, w=w[g], scale_a=scales[0], scale_b=scales[1], recipe=recipe, groups=None)
+        value[own[is_written]], bound[own[is_written]], _ = reference(dense)
+    return Expected(value, bound, is_written)
+
+
+def _by_depth(operands: Operands, groups: Groups) -> Expected:
+    x, w, _, _, scale_a, scale_b, _, _, addend = operands[:9]
+    value, bound = (x.new_empty(operands.shape, dtype=torch.float64) for _ in range(2))
+    column = 0
+    for g, span in enumerate(_spans(groups)):
+        a, b = (
+            each[span.start * rows : span.stop * rows].view(rows, len(span))
+            if each.dim() == 1
+            else each[:, span.start : span.stop]
+            for each, rows in zip((x, w), operands.shape[1:], strict=True)
+        )
+        dense = operands._replace(x=a, w=b, addend=None if addend is None else addend[g], groups=None)
+        if scale_a is not None and scale_b is not None and (blocks := blocks_of(operands.recipe)):
+            first = column
+            column += cdiv(len(span), blocks.a_depth * (4 if scale_a.dtype == torch.int32 else 1))
+            dense = dense._replace(scale_a=scale_a[:, first:column], scale_b=scale_b[:, first:column])
+        value[g], bound[g], _ = reference(dense)
+    return Expected(value, bound)

@@ -52,6 +52,25 @@ def test_k_grouped_cases(pass_place, g, groups, mean):
         assert result.is_contiguous() and torch.equal(result, wanted)
 
 
+@pytest.mark.parametrize(("g", "alignment"), [(32, 32), (32, 224), (128, 160)])
+def test_k_grouped_by_ends_under_the_later_names(pass_place, g, alignment):
+    ks, ends = [300, 0, 129, 700, 1], [0]
+    for k in ks:
+        ends.append(align(ends[-1], alignment) + k)
+    counts = [-(-k // g) for k in ks]
+    scales, layout = (
+        powers_of_two(pass_place, sum(counts), 12),
+        torch.tensor(ends[1:], dtype=torch.int32, device=pass_place),
+    )
+    wanted = torch.cat([words_of(group.t()).t() for group in scales.split(counts) if len(group)])
+    assert torch.equal(packed_groups(scales, layout, ks, g, alignment, True), wanted)
+    for ks_cpu in (None, [], [align(k, alignment) for k in ks]):
+        result = packed_groups(
+            scales, grouped_layout=layout, ks_cpu=ks_cpu, gran_k=g, k_alignment=alignment, use_psum_layout=True
+        )
+        assert torch.equal(result[: len(wanted)], wanted) and not result[len(wanted) :].any()
+
+
 def test_wrong_lengths_on_the_device_read_nothing_outside_the_scales(pass_place):
     scales = padded(torch.ones(4, 8, device=pass_place).t(), 8, 8).t()
     for lengths in ([2**20, 128], [-1024, 2**20]):
@@ -85,7 +104,7 @@ KS = torch.tensor([128, 128], dtype=torch.int32)
         (transform, (torch.ones(5, 2), 5, 200, (1, 128), 3), r"expected \[3, 5, 2\]"),
         (deep_gemm.get_mn_major_tma_aligned_tensor, (torch.ones(5),), r"sf has shape \[5\]"),
         (deep_gemm.get_tma_aligned_size, (5, 3), "element_size is 3"),
-        (packed_groups, (torch.ones(2, 4), KS, [128, 100], 128), "ks is .* multiples of gran_k"),
+        (packed_groups, (torch.ones(2, 4), KS, [128, -128], 128), "ks is .* not negative"),
         (packed_groups, (torch.ones(3, 4), KS, [128, 128], 128), r"sf has shape \[3, 4\]; expected \[2, 4\]"),
         (packed_groups, (torch.ones(2, 4), KS, [256], 128), r"ks_tensor has shape \[2\]; expected \[1\]"),
     ],

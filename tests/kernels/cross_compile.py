@@ -14,7 +14,7 @@ from aiter_gemm.core.call import Operand
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
-from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels import awq, casts, launch, packed_scales, transposes
 from aiter_gemm.kernels.product import must_decode
 from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile
@@ -69,6 +69,7 @@ def cases(device):
         yield Problem(16, 2112, 7168, fp8, fp8, fp8, scale="tensor", preshuffled=True), None
         yield Problem(4096, 2112, 7168, fp8, fp8, scale="tensor"), None
     yield from quantized_cases(device)
+    yield from grouped_cases(device)
     if device.is_nvidia:
         yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)
         yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
@@ -92,6 +93,19 @@ def quantized_cases(device):
         yield Problem(2112, 4096, 7168, fp8, fp8, "fp32", scale="1x128/1x128", accumulate=True), None
 
 
+def grouped_cases(device):
+    fp8 = native_fp8(device.arch)
+    blocks = {"dtype": fp8, "wdtype": fp8, "scale": "1x128/128x128"}
+    gradient = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
+    yield Problem(4096, 4096, 2048, b_major="mn", op=BY_IDS, batch=8), None
+    yield Problem(1024, 4096, 2048, op=BY_ENDS, batch=8, **blocks), None
+    yield Problem(20, 4096, 2048, op=MASKED, batch=256), None
+    yield Problem(20, 4096, 2048, op=MASKED, batch=32, **blocks), Solution.of("triton", "grouped", block_m=32, swap=1)
+    yield Problem(20, 4096, 2048, fp8, "fp4", scale="1x128/1x32/ue8m0", op=BY_ENDS, batch=32), None
+    yield Problem(4096, 7168, 2048, a_major="mn", b_major="mn", **gradient), None
+    yield Problem(4096, 7168, 2048, fp8, fp8, scale="1x128/1x128", s_major="mn", **gradient), None
+
+
 def passes(device):
     def dense(dtype, *strides):
         return Operand(dtype, strides)
@@ -106,7 +120,9 @@ def passes(device):
     yield casts.from_fp4(dense(torch.uint8, columns, 1), word, fp32, rows, columns, 32)
     yield awq.dequantize(word, dense(torch.half, columns, 1), word, dense(torch.half), rows, columns, 128)
     yield packed_scales.pack(dense(torch.float32, 0, 56, 1), dense(torch.int32, 0, 1, rows), 1, rows, 56)
-    yield packed_scales.pack_groups(dense(torch.float32, rows, 1), dense(torch.int32, 1), word, 56, rows, 4, 16, 128)
+    yield packed_scales.pack_groups(
+        dense(torch.float32, rows, 1), dense(torch.int32, 1), word, 56, rows, 4, 16, 128, 128
+    )
 
 
 def whole_spaces(device):

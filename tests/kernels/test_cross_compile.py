@@ -29,8 +29,10 @@ def test_every_kernel_compiles(arch):
         assert report["shared"] <= SHARED_KIB[arch] * 1024 and report["spills"] == 0, report
     assert len({report["pass"] for report in reports if "pass" in report}) == 7
     reports = [report for report in reports if "pass" not in report]
-    in_gluon = {"hopper", "awq_pairs"} if arch == "sm90" and version("triton").startswith("3.6.") else set()
-    assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled", "awq"} | in_gluon
+    in_gluon = (
+        {"hopper", "hopper_grouped", "awq_pairs"} if arch == "sm90" and version("triton").startswith("3.6.") else set()
+    )
+    assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled", "grouped", "awq"} | in_gluon
     for report in reports:
         params, instructions = report["params"], report["matrix"]
         assert report["wide_loads"], report
@@ -84,8 +86,8 @@ def test_another_cards_option_is_declined(device, params):
 def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
     program = """
 import sys
-from aiter_gemm.kernels import awq, gemv, split_k, tiled
-kernels = [awq._awq, gemv._gemv, split_k._split_k, tiled._tiled]
+from aiter_gemm.kernels import awq, gemv, grouped, split_k, tiled
+kernels = [awq._awq, gemv._gemv, grouped._grouped, grouped, split_k._split_k, tiled._tiled]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     forwards, backwards = (run_python("-c", program, step).stdout for step in (1, -1))

@@ -1,12 +1,14 @@
 """The layouts of block scales in which neighbours along M or N are adjacent."""
 
-from typing import Sequence  # noqa: UP035  (torch 2.6's schemas need this Sequence)
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...core.elements import cdiv
 from ...core.encodings import packed_ue8m0
+from ..spans import spans
+from ..triton_modules import MAX_SIZE
 from .fused import is_done_without_data, launched
 from .transposes import transpose_into
 
@@ -33,11 +35,20 @@ def mn_major_packed(scales: Tensor) -> Tensor:
     return result
 
 
-def k_grouped_packed(scales: Tensor, ks_tensor: Tensor, ks: Sequence[int], depth: int) -> Tensor:
-    words = sum([cdiv(k, 4 * depth) for k in ks])
+def k_grouped_packed(scales: Tensor, layout: Tensor, words: int, depth: int, alignment: int) -> Tensor:
+    """With an alignment the layout holds ends, and otherwise lengths."""
     y = scales.new_empty((words, scales.shape[1]), dtype=torch.int32)
-    if not is_done_without_data(y) and not launched(
-        "packed_scales.pack_groups", (scales, ks_tensor, y), *scales.shape, len(ks), words, depth
+    if is_done_without_data(y) or launched(
+        "packed_scales.pack_groups", (scales, layout, y), *scales.shape, len(layout), words, depth, alignment
     ):
-        torch.cat([packed_ue8m0(group.T).T for group in scales.split([k // depth for k in ks]) if len(group)], out=y)
-    return y
+        return y
+    if not (len(scales) and len(layout)):
+        return y.zero_()
+    counts = (spans(layout, MAX_SIZE, alignment)[1] + depth - 1) // depth
+    ends, word_counts = counts.cumsum(0), (counts + 3) // 4
+    word_ends, word = word_counts.cumsum(0), torch.arange(words, device=y.device)
+    group = torch.searchsorted(word_ends, word, right=True).clamp_(max=len(layout) - 1)
+    first = (ends - counts - 4 * (word_ends - word_counts))[group] + 4 * word
+    rows = first[:, None] + torch.arange(4, device=y.device)
+    inside = rows < ends[group, None].clamp(max=len(scales))
+    return y.copy_(packed_ue8m0(scales[rows * inside].where(inside[..., None], 0).mT)[..., 0])

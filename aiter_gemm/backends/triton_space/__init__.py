@@ -1,17 +1,21 @@
 """Which Triton configurations are worth timing for a call."""
 
+import itertools
 from collections.abc import Iterator
 
 from ...core.call import Call
 from ...core.problem import Solution
 from ...core.scratch import MAX_COUNTERS
 from ..transposing import TRANSPOSED, k_major
-from . import amd, gluon, nvidia
+from . import amd, gluon, grouped, nvidia
 from .common import Params, power_of_two
 
 
 def defaults(call: Call) -> Iterator[Solution]:
     """For a call with no table row, best first. The last suits any call."""
+    if call.grouping:
+        yield from itertools.starmap(_solution, grouped.defaults(call))
+        return
     if call.device.is_nvidia and (copied := k_major(call)):
         yield from map(_after_transposing, defaults(copied))
     if call.problem.op == "awq":
@@ -46,6 +50,9 @@ def default(call: Call) -> Solution:
 
 
 def search_space(call: Call) -> Iterator[Solution]:
+    if call.grouping:
+        yield from itertools.starmap(_solution, grouped.space(call))
+        return
     yield default(call)
     for kernel, params in (amd if call.device.is_amd else nvidia).space(call):
         yield _solution(kernel, params)

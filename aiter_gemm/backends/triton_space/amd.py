@@ -25,7 +25,7 @@ def chiplets(device: Device) -> int:
 
 
 def default_for(call: Call, tile: Params) -> Params:
-    xcds = _remappings(call, tile["block_m"])[-1]
+    xcds = remappings(call, tile["block_m"])[-1]
     mfma = 16 if _has_mfma(call.device) else 0
     return {"stages": 2, "mfma": mfma, "xcds": xcds, "gather": int(call.problem.preshuffled)}
 
@@ -52,8 +52,8 @@ def _split_k(call: Call) -> Iterator[Params]:
         warps = 8 if block_m * block_n >= 128 * 128 else min(4, block_m * block_n // 256)
         # AMD advises 1,024 blocks or more, which is about four for each compute unit.
         splits = splits_for(call, tiles, steps, (1, 2, 4), min(32, (48 << 10) // (block_m * block_n)))
-        xcds = _remappings(call, block_m)[-1]
-        for split, compiled in itertools.product(splits, _variants(call, block_m, block_n, row_bytes, warps)):
+        xcds = remappings(call, block_m)[-1]
+        for split, compiled in itertools.product(splits, variants(call, block_m, block_n, row_bytes, warps)):
             yield {**compiled, "split": split, "xcds": xcds}
 
 
@@ -70,12 +70,12 @@ def _tiled(call: Call) -> Iterator[Params]:
         warps = 8 if is_large else 4
         # Asking for more waves helps only a kernel that is just over a step in its use of registers.
         waves = (0, 2) if block_m * block_n <= 128 * 128 else (0,)
-        variants = _variants(call, block_m, block_n, 128, warps)
-        for compiled, xcds, wanted in itertools.product(variants, _remappings(call, block_m), waves):
+        compilations = variants(call, block_m, block_n, 128, warps)
+        for compiled, xcds, wanted in itertools.product(compilations, remappings(call, block_m), waves):
             yield {**compiled, "xcds": xcds, "waves": wanted}
 
 
-def _variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int) -> Iterator[Params]:
+def variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int) -> Iterator[Params]:
     """The ways to compile one tile that fit in registers and shared memory."""
     device = call.device
     sums = block_m * block_n * (2 if call.problem.blocks else 1)  # Scaled products are summed apart first.
@@ -94,7 +94,7 @@ def _variants(call: Call, block_m: int, block_n: int, row_bytes: int, warps: int
             }  # fmt: skip
 
 
-def _remappings(call: Call, block_m: int) -> tuple[int, ...]:
+def remappings(call: Call, block_m: int) -> tuple[int, ...]:
     """Grouping tiles by chiplet can pay only if several of them read the same weights."""
     count = chiplets(call.device)
     return (0, count) if count > 1 and call.problem.m > block_m else (0,)

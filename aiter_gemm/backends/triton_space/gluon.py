@@ -18,6 +18,13 @@ PARAMETERS: dict[str, dict[str, range | tuple[int, ...]]] = {
         "split": range(1, 17),
         "stages": range(2, 17),
     },
+    "hopper_grouped": {
+        "block_m": (64, 128, 256),
+        "block_n": (32, 64, 128, 256),
+        "block_k": (64, 128, 256),
+        "group_m": range(1, 65),
+        "stages": range(2, 17),
+    },
     "awq_pairs": {
         "block_m": (8, 16, 32),
         "block_n": (64, 128, 256),

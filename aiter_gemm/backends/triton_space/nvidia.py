@@ -15,7 +15,7 @@ LARGE_FP4: Params = {"block_m": 64, "block_n": 128, "block_k": 32, "warps": 4, "
 
 def default_for(call: Call, tile: Params) -> Params:
     stage_bytes = (tile["block_m"] + tile["block_n"]) * tile["block_k"] * call.x.dtype.itemsize
-    return {"stages": max(2, min(_stages(call, stage_bytes, 2), 4))}
+    return {"stages": max(2, min(stages_for(call, stage_bytes, 2), 4))}
 
 
 def space(call: Call) -> Iterator[tuple[str, Params]]:
@@ -89,7 +89,7 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
             continue
         residents = cdiv(tiles * split, units)
         for sharing in {min(residents, 3), 2 if residents < 3 else 4}:
-            stages = _stages(call, (block_m + block_n) * row_bytes, sharing)
+            stages = stages_for(call, (block_m + block_n) * row_bytes, sharing)
             if stages >= 2:
                 yield split, min(stages, 3 if steps <= 2 * split else 5 if steps <= 4 * split else 8)
 
@@ -107,7 +107,7 @@ def _tiled(call: Call) -> Iterator[Params]:
             if persistent and tiles <= call.device.cu_num:
                 continue
             sharing = 1 if persistent or block_n == 256 or tiles <= call.device.cu_num else 2
-            stages = _stages(call, (block_m + block_n) * 128, sharing, reserved=32 * 1024 * persistent)
+            stages = stages_for(call, (block_m + block_n) * 128, sharing, reserved=32 * 1024 * persistent)
             yield {
                 "block_m": block_m, "block_n": block_n, "block_k": 128 // call.x.dtype.itemsize,
                 "stages": max(2, min(stages, 6)), "warps": 8 if block_m * block_n >= 128 * 128 else 4,
@@ -115,7 +115,7 @@ def _tiled(call: Call) -> Iterator[Params]:
             }  # fmt: skip
 
 
-def _stages(call: Call, stage_bytes: int, sharing: int, reserved: int = 0) -> int:
+def stages_for(call: Call, stage_bytes: int, sharing: int, reserved: int = 0) -> int:
     """How many stages fit when `sharing` blocks share a compute unit."""
     shared = 1024 * _SHARED_KIB.get(call.device.arch, 99)
     return (shared // sharing - 1024 - reserved) // stage_bytes

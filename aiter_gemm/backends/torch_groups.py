@@ -1,0 +1,99 @@
+"""Grouped products in plain torch operations, a group at a time.
+
+Where the host may not read the layout, which is so of `masked_m` on a GPU and of any layout during capture, every
+group takes the whole buffer and keeps what is its own.
+"""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call, Grouping, Plan
+from ..core.encodings import unpacked_ue8m0
+from ..core.problem import BY_ENDS, K_GROUPED, MASKED
+from .spans import owners, spans
+from .torch_sums import CHUNK_ELEMENTS, cut, dequantized, fp32_sums
+
+
+def grouped_plan(call: Call, grouping: Grouping) -> Plan:
+    return (_by_depth if call.problem.op == K_GROUPED else _by_rows)(call, grouping)
+
+
+def _may_read(call: Call) -> bool:
+    return call.place.type != "cuda" or (call.problem.op != MASKED and not torch.cuda.is_current_stream_capturing())
+
+
+def _tiles(m: int, n: int, k: int) -> list[tuple[slice, slice]]:
+    """Small enough to widen. Their sides are even, so that no pair of fp4 values is cut."""
+    side = max(2, min(CHUNK_ELEMENTS // max(k, 1), 8192) // 2 * 2)
+    return list(itertools.product(cut(m, side), cut(n, side)))
+
+
+def _by_rows(call: Call, grouping: Grouping) -> Plan:
+    problem, (m, n, k) = call.problem, call.sizes
+    is_masked = problem.op == MASKED
+
+    def sums(x: Tensor, w: Tensor, a: Any, b: Any, i: slice, j: slice) -> Tensor:
+        if not (blocks := problem.blocks):
+            return fp32_sums(call, False, x[i], w[j])
+        x = dequantized(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
+        w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+        return fp32_sums(call, False, x, w)
+
+    def plan(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
+        if not is_masked:
+            padding = (layout < 0) | (layout >= problem.batch)
+            ids, padding = owners(layout, m, grouping.alignment) if problem.op == BY_ENDS else (layout, padding)
+            out.masked_fill_(padding[:, None], 0)
+        for g in range(problem.batch):
+            own = torch.arange(m, device=call.place) < layout[g] if is_masked else ids == g
+            first, end = 0, m
+            if _may_read(call):
+                found = own.nonzero()
+                first, end = (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
+            rows, of_rows, target = (each[g] if is_masked and each is not None else each for each in (x, a, out))
+            for i, j in _tiles(end - first, n, k):
+                i = slice(first + i.start, first + i.stop)
+                result = sums(rows, w[g], of_rows, None if b is None else b[g], i, j).to(out.dtype)
+                target[i, j] = result.where(own[i, None], target[i, j])
+        return out  # type: ignore[no-any-return]
+
+    return plan
+
+
+def _by_depth(call: Call, grouping: Grouping) -> Plan:
+    problem, (m, n, total) = call.problem, call.sizes
+    depth = problem.blocks.a_depth if problem.blocks else 1
+    per_column = 4 if problem.scale.endswith("ue8m0") else 1
+
+    def part(values: Tensor, scales: Any, height: int, rows: slice, k: Tensor, *span: Tensor) -> Tensor:
+        """Some rows of one group, with zeros where `k` runs past its end."""
+        start, length, first_column = span
+        inside, codes = k < length, values.view(torch.uint8) if problem.blocks else values
+        if problem.is_flat:
+            row = torch.arange(rows.start, rows.stop, device=k.device)[:, None]
+            values = codes[(start * height + row * length + k) * inside].view(values.dtype).float()
+        else:
+            values = codes[rows][:, (start + k) * inside].view(values.dtype).float()
+        if scales is not None:
+            scales = unpacked_ue8m0(scales[rows]) if per_column > 1 else scales[rows]
+            values *= scales[:, (first_column * per_column + k // depth) * inside]
+        return values.where(inside, 0)
+
+    def plan(x: Any, w: Any, addend: Any, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
+        starts, lengths = spans(layout, total, grouping.alignment)
+        first_columns, reach = starts, total
+        if problem.blocks:
+            span, columns = depth * per_column, grouping.scale_columns
+            first_columns = spans(-(-lengths // span), columns, 0)[0]
+            lengths, reach = torch.minimum(lengths, (columns - first_columns) * span), min(total, columns * span)
+        for g, longest in enumerate(lengths.tolist() if _may_read(call) else [reach] * problem.batch):
+            where = torch.arange(longest, device=call.place), starts[g], lengths[g], first_columns[g]
+            for i, j in _tiles(m, n, longest):
+                sums = fp32_sums(call, False, part(x, a, m, i, *where), part(w, b, n, j, *where))
+                out[g, i, j] = sums if addend is None else sums.add_(addend[g, i, j])
+        return out  # type: ignore[no-any-return]
+
+    return plan

@@ -1,0 +1,221 @@
+"""Each way of computing a grouped product, on ragged groups and on layouts that are wrong."""
+
+import pytest
+import torch
+
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
+from aiter_gemm.core.torch_internals import grouped_mm
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops import product
+from aiter_gemm.testing.accuracy import poisoned, same_bits
+from grouping import checked_groups, depth_groups, row_groups, with_layout
+from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, column_major, padded
+
+IS_SM90 = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
+needs_sm90 = pytest.mark.skipif(not IS_SM90, reason="needs a Hopper GPU")
+every_layout = pytest.mark.parametrize("op", [BY_IDS, BY_ENDS, MASKED])
+SIZES = [3, 0, 130, 64, 0]
+
+
+def portable(name, **params):
+    return pytest.param(Route(name, TRITON_PLACE, Solution.of("triton", "grouped", **params)), marks=pytest.mark.triton)
+
+
+@pytest.fixture(
+    params=[
+        Route("torch", CPU, "torch"),
+        pytest.param(Route("torch", GPU, "torch"), marks=pytest.mark.gpu),
+        portable("grouped", block_m=128, block_n=64, block_k=64, group_m=2, blocks=1, xcds=3, widen=1),
+        portable("swapped_tma", block_m=32, block_n=64, block_k=128, swap=1, tma=1),
+        pytest.param(Route("default", GPU, "triton"), marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def way(request):
+    with request.param.forced():
+        yield request.param
+
+
+def unless_tma(way):
+    """What must serve a call that no descriptor can describe."""
+    return None if "tma" in way.name else way.target
+
+
+@every_layout
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp4"])
+@pytest.mark.parametrize("major", ["k", "mn"])
+def test_ragged_groups_of_rows(way, op, kind, major):
+    is_plain = major == "k" and kind != "fp4" and (HAS_GPU or way.place == CPU) and not torch.version.hip
+    served_by = way.target if is_plain and (IS_SM90 or not HAS_GPU) else unless_tma(way)
+    checked_groups(row_groups(way.place, op, SIZES, 144, 288, kind, b_major=major), served_by)
+
+
+@pytest.mark.parametrize("op", [BY_IDS, BY_ENDS])
+@pytest.mark.parametrize("alignment", [1, 48, 240])
+def test_no_tile_need_divide_the_alignment(way, op, alignment):
+    checked_groups(row_groups(way.place, op, [70, 1, 0, 150], 16, 160, "fp8", alignment))
+
+
+@pytest.mark.parametrize("op", [BY_IDS, BY_ENDS])
+def test_a_buffer_that_ends_within_the_last_padding(way, op):
+    checked_groups(row_groups(way.place, op, [5, 9], 16, 160, rows=144))
+
+
+@every_layout
+def test_no_rows_at_all_and_many_groups(way, op):
+    checked_groups(row_groups(way.place, op, [0, 0], 16, 160))
+    checked_groups(row_groups(way.place, op, [(g % 37 == 0) * 5 for g in range(300)], 16, 160, alignment=16))
+
+
+@every_layout
+@pytest.mark.parametrize(
+    "fields", [{"scale": "8x128/1x128", "outdtype": "fp32"}, {"dtype": "fp4", "scale": "1x32/1x128"}], ids=str
+)
+def test_other_recipes(way, op, fields):
+    checked_groups(row_groups(way.place, op, [21, 40], 16, 160, "fp8", alignment=4, **fields))
+
+
+def test_ids_in_any_order_and_out_of_range(way):
+    operands = row_groups(way.place, BY_IDS, [48, 48, 48], 16, 160, alignment=1, rows=144)
+    ids = torch.tensor([2, -1, 0, 0, 3, 1, -7, 2**31 - 1, 2, 1, -(2**31), 0]).repeat_interleave(12)
+    ids[130:] = torch.arange(14) % 4
+    result = checked_groups(with_layout(operands, ids))
+    assert (result[(ids < 0) | (ids > 2)] == 0).all()
+
+
+def test_counts_out_of_range_are_clamped(way):
+    operands = row_groups(way.place, MASKED, [32] * 4, 16, 160, rows=32)
+    checked_groups(with_layout(operands, [-1, 33, 2**31 - 1, -(2**31)]))
+
+
+def fenced(tensor):
+    """In the middle of a buffer of NaN."""
+    buffer = torch.full((3 * tensor.nbytes,), 255, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
+    return buffer.as_strided(tensor.shape, tensor.stride(), tensor.numel()).copy_(tensor), buffer
+
+
+@pytest.mark.parametrize("values", [[2**31 - 1, 5, 2**31 - 1], [-(2**31), 300, -1], [250, 3, 129], [384, 384, 384]])
+@pytest.mark.parametrize("form", ["ends", "tn", "nt", "tn ends"])
+def test_wrong_ends_and_lengths_reach_nothing_outside_the_tensors(way, form, values):
+    if form == "ends":
+        operands = row_groups(way.place, BY_ENDS, [128] * 3, 16, 160, "fp8", rows=384)
+    else:
+        operands = depth_groups(way.place, form[:2], [128] * 3, 16, 32, "fp8")
+    held = {name: fenced(tensor) for name, tensor in operands._asdict().items() if isinstance(tensor, torch.Tensor)}
+    operands = with_layout(operands, values, alignment=128 * form.endswith("ends"))
+    operands = operands._replace(**{name: tensor for name, (tensor, _) in held.items()})
+    operands.out.zero_()
+    out, buffer = product.run(operands), held["out"][1].view(3, -1)
+    assert out.isfinite().all() and buffer[0].isnan().all() and buffer[2].isnan().all()
+
+
+@every_layout
+def test_any_strides_and_offsets(way, op):
+    operands = row_groups(way.place, op, [20, 7], 24, 160, "fp8", alignment=8)
+    layout = operands.groups.layout.repeat_interleave(2)[::2]
+    moved = {name: padded(getattr(operands, name)) for name in ("x", "w", "scale_a", "scale_b")}
+    checked_groups(with_layout(operands._replace(out=column_major(operands.out), **moved), layout))
+
+
+@every_layout
+def test_weights_and_results_that_are_slices_of_larger_ones(way, op):
+    operands = row_groups(way.place, op, [70, 130], 48, 160)
+    whole = poisoned((*operands.out.shape[:-1], 64), operands.otype, way.place)
+    checked_groups(operands._replace(w=operands.w[:, 16:32], out=whole[..., :16]))
+    assert whole[..., 16:].isnan().all()
+    checked_groups(operands._replace(w=operands.w[:1].expand(2, -1, -1)))
+
+
+@pytest.mark.parametrize("suffix", ["tn", "nt"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_ragged_groups_of_k(way, suffix, kind):
+    checked_groups(depth_groups(way.place, suffix, [0, 256, 0, 128, 0], 144, 80, kind), unless_tma(way))
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [("bf16", {"accumulate": False}), ("bf16", {"outdtype": "fp16"}), ("fp8", {"scale": "1x32/1x32/ue8m0"})],
+    ids=str,
+)
+def test_lengths_that_no_step_divides(way, kind, fields):
+    checked_groups(depth_groups(way.place, "tn", [33, 0, 1, 190], 80, 48, kind, **fields))
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+def test_groups_of_k_by_their_ends_skip_the_gaps(way, kind):
+    operands = depth_groups(way.place, "tn", [160, 160, 160], 80, 48, kind)
+    for operand in operands[:2]:
+        for gap in (operand[:, 100:160], operand[:, 330:]):
+            gap.copy_(torch.full(gap.shape, float("nan")))
+    checked_groups(with_layout(operands, [100, 160, 330], alignment=160))
+
+
+@pytest.mark.skipif(grouped_mm is None, reason="needs torch 2.9")
+@pytest.mark.parametrize("major", ["k", "mn"])
+@pytest.mark.parametrize("sizes", [SIZES, [9], [0, 0]], ids=str)
+def test_torchs_grouped_mm(place, major, sizes):
+    with Route("grouped_mm", place, "grouped_mm").forced():
+        served_by = "grouped_mm" if place == CPU or IS_SM90 else None
+        checked_groups(row_groups(place, BY_ENDS, sizes, 144, 288, outdtype="bf16", b_major=major), served_by)
+        checked_groups(row_groups(place, MASKED, sizes, 16, 16, outdtype="bf16"))
+
+
+def in_gluon(block_m, block_n, block_k, **others):
+    return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n, block_k=block_k, **others)
+
+
+@needs_sm90
+@every_layout
+@pytest.mark.parametrize(
+    ("kind", "major", "solution"),
+    [
+        ("bf16", "k", in_gluon(128, 256, 64)),
+        ("bf16", "mn", in_gluon(256, 128, 64, stages=3, group_m=3)),
+        ("bf16", "k", in_gluon(64, 32, 64, stages=2)),
+        ("fp8", "k", in_gluon(256, 128, 128)),
+        ("fp8", "k", in_gluon(128, 128, 256)),
+        ("fp8", "k", in_gluon(64, 64, 128, stages=4)),
+    ],
+    ids=str,
+)
+def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solution):
+    sizes = [(g * 97) % 420 * (g % 5 > 0) for g in range(30)]
+    with state.forcing(solution):
+        for alignment in (128, 48):
+            operands = row_groups(GPU, op, sizes, 2320, 1344, kind, alignment, b_major=major)
+            first = checked_groups(operands, solution).clone()
+            assert all(same_bits(product.run(operands), first) for _ in range(10))
+
+
+@needs_sm90
+@pytest.mark.parametrize(
+    ("kind", "suffix", "solution"),
+    [
+        ("bf16", "tn", in_gluon(128, 256, 64)),
+        ("bf16", "tn", in_gluon(256, 128, 64)),
+        ("bf16", "nt", in_gluon(64, 64, 64, stages=3)),
+        ("fp8", "nt", in_gluon(128, 128, 128)),
+        ("fp8", "nt", in_gluon(128, 64, 256)),
+    ],
+    ids=str,
+)
+def test_k_in_gluon_where_each_block_takes_many_groups(kind, suffix, solution):
+    sizes = [g * 5 % 11 * (128 if suffix == "nt" else 100) for g in range(24)]
+    operands = depth_groups(GPU, suffix, sizes, 592, 1168, kind)
+    with state.forcing(solution):
+        first = checked_groups(operands, solution).clone()
+        assert all(same_bits(product.run(operands), first) for _ in range(10))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("solution", ["triton", Solution.of("triton", "grouped")], ids=str)
+def test_more_than_2_to_the_31_elements(solution):
+    count, rows, size = 3, 2**20 + 2**10, 1024
+    if torch.cuda.mem_get_info()[0] < 32 << 30:
+        pytest.skip("needs 32 GiB of free GPU memory")
+    small = row_groups(GPU, MASKED, [100] * count, size, size, rows=128)
+    x, out = (torch.empty(count, rows, size, dtype=torch.bfloat16, device=GPU) for _ in range(2))
+    x[:, :128], out[:, :128] = small.x, small.out
+    with Route("large", GPU, solution).forced():
+        product.run(small._replace(x=x, out=out))
+        assert same_bits(out[:, :128], checked_groups(small))

@@ -1,0 +1,97 @@
+"""Runs every kernel on small ragged cases, and prints their names. `test_sanitizer` starts it under compute-sanitizer.
+
+Their results are checked elsewhere.
+"""
+
+import torch
+
+from aiter_gemm import awq_dequantize, batched_transpose, deep_gemm
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops import product
+from aiter_gemm.ops.describe import call_of
+from grouping import depth_groups, row_groups, with_layout
+from support import GPU, TRITON_ROUTES, awq_operands, operands_for
+
+WRONG = [2**31 - 1, 5, 2**31 - 1], [-(2**31), 300, -1], [250, 3, 129], [400, 400, 400]
+BLOCKS = "1x128/128x128"
+
+
+def triton(kernel, **params):
+    return Solution.of("triton", kernel, **params)
+
+
+def dense_cases():
+    for route in TRITON_ROUTES:
+        solution = route.values[0].target
+        yield solution, operands_for(GPU, 3, 50, 312, bias=True)
+        yield solution, operands_for(GPU, 67, 70, 400, "fp8", scale=BLOCKS)
+        yield solution, operands_for(GPU, 5, 37, 301, outdtype="fp32", b_major="mn", batch=2, accumulate=True)
+    for kernel in ("split_k", "tiled"):
+        yield triton(kernel), operands_for(GPU, 19, 48, 352, preshuffled=True)
+        yield (
+            triton(kernel),
+            operands_for(GPU, 19, 50, 290, "fp8", wdtype="fp4", scale="1x128/1x32/ue8m0", b_major="mn"),
+        )
+    for params in ({"block_m": 256}, {"block_m": 64, "block_n": 32, "split": 2}):
+        yield triton("hopper", **params), operands_for(GPU, 67, 72, 400, "fp8", scale=BLOCKS)
+        yield triton("hopper", **params), operands_for(GPU, 3, 72, 400, "fp8", scale="row", bias=True)
+    yield triton("awq", split=2), awq_operands(GPU, 3, 72, 384)
+    yield triton("awq_pairs", block_n=64, block_k=256, split=2), awq_operands(GPU, 3, 192, 768)
+
+
+def grouped_cases():
+    def solutions(kind):
+        yield triton("grouped")
+        yield triton("grouped", block_m=32, block_k=128, swap=1, tma=1)
+        yield triton("hopper_grouped", block_k=64 if kind == "bf16" else 128)
+
+    for kind in ("bf16", "fp8", "fp4"):
+        major = "mn" if kind == "fp4" else "k"
+        forms = [
+            row_groups(GPU, op, [3, 0, 130], 72, 336, kind, rows=263, b_major=major) for op in (BY_IDS, BY_ENDS, MASKED)
+        ]
+        if kind != "fp4":
+            forms += [
+                depth_groups(GPU, "tn", [33, 0, 190], 72, 40, kind),
+                depth_groups(GPU, "nt", [128, 0, 256], 72, 40, kind),
+            ]
+            forms.append(with_layout(forms[-2], [33, 64, 223], alignment=32))
+        for operands in forms:
+            count = len(operands.groups.layout)
+            layouts = [operands, *(with_layout(operands, (values * count)[:count]) for values in WRONG)]
+            if operands.addend is not None:
+                layouts += [each._replace(out=each.addend) for each in layouts]
+            yield from ((solution, each) for solution in solutions(kind) for each in layouts)
+
+
+def passes():
+    x = torch.randn(130, 262, device=GPU)
+    batched_transpose(x.view(2, 65, 262))
+    deep_gemm.per_block_cast_to_fp8(x, False)
+    deep_gemm.per_channel_cast_to_fp8(x[:128], True)
+    packed, scales = deep_gemm.per_token_cast_to_fp4(x, True, 32)
+    deep_gemm.cast_back_from_fp4(packed, scales, 32)
+    deep_gemm.transpose_packed_fp4(packed)
+    deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
+    for values in WRONG:
+        layout = torch.tensor(values, dtype=torch.int32, device=GPU)
+        deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales, layout, None, 32, 32, True)
+    operands = awq_operands(GPU, 1, 72, 384)
+    awq_dequantize(operands.w, operands.scale_b, operands.zeros)
+
+
+def main():
+    served = set()
+    for solution, operands in (*dense_cases(), *grouped_cases()):
+        with state.forcing(solution):
+            if state.select(call_of(operands)).solution == solution:
+                product.run(operands)
+                served.add(solution.kernel)
+    passes()
+    torch.cuda.synchronize()
+    print("ran", *sorted(served))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import IS_NVIDIA, ROOT, child_environment
+
+SANITIZER = shutil.which("compute-sanitizer")
+
+
+@pytest.mark.triton
+@pytest.mark.skipif(not (IS_NVIDIA and SANITIZER), reason="needs an NVIDIA GPU and compute-sanitizer")
+def test_no_kernel_reaches_outside_its_tensors():
+    from aiter_gemm.kernels.triton_internals import VERSION
+
+    # torch's cache would put a small tensor inside a large allocation, where an overrun goes unseen.
+    environment = child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHONPATH=str(ROOT / "tests"))
+    command = SANITIZER, "--tool=memcheck", "--padding=4096", "--error-exitcode=9", "--report-api-errors=no"
+    program = sys.executable, Path(__file__).with_name("ragged.py")
+    done = subprocess.run([*command, *program], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
+    has_gluon = torch.cuda.get_device_capability() == (9, 0) and VERSION == "3.6"
+    in_gluon = ["awq_pairs", "hopper", "hopper_grouped"] * has_gluon
+    assert f"ran {' '.join(sorted(['awq', 'gemv', 'grouped', 'split_k', 'tiled', *in_gluon]))}\n" in done.stdout
