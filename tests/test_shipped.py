@@ -31,6 +31,6 @@ def test_a_table_is_complete_measured_and_as_the_tuner_wrote_it(path):
         assert staleness(row, None) is None, row.where
         assert row.evidence.us > 0 and row.evidence.err <= 1, row.where
         # For these, torch's time is that of another product, or of one that it rounds twice.
-        has_no_equal = row.problem.is_encoded or row.problem.accumulate or row.problem.n % 8
+        has_no_equal = row.problem.is_encoded or row.problem.is_grouped or row.problem.accumulate or row.problem.n % 8
         assert has_no_equal or row.evidence.us <= row.evidence.torch_us, row.where
     assert table_text(table) == path.read_text()

@@ -65,35 +65,42 @@ def _hopper(call: Call) -> Iterator[Params]:
             yield {"block_m": block_m, "block_n": block_n, "block_k": block_k}
 
 
+def _is_widened(call: Call) -> bool:
+    """NVIDIA's matrix units read fp8 only if it is K-major, and widening it costs less than transposing it."""
+    return call.x.dtype.itemsize == 1 and "mn" in (call.problem.a_major, call.problem.b_major)
+
+
 def _nvidia_default(call: Call) -> Params:
-    problem, size = call.problem, call.x.dtype.itemsize
-    few = _for_few_rows(call) if _has_few_rows(call) else {}
+    size, few = call.x.dtype.itemsize, _for_few_rows(call) if _has_few_rows(call) else {}
     if "fp4" in call.features:
         return {**nvidia.LARGE_FP4, "swap": 1, **few}
+    if _is_widened(call):
+        return {"block_n": 128, "block_k": 128, "stages": 3, "widen": 1, **few}
     if few:
         return {**few, "block_n": 64, "block_k": 256 // size, "stages": 3}
     tile = {"block_m": 128, "block_n": 64, "block_k": 128 // size}
-    if _is_large(call) and not problem.blocks:
+    if _is_large(call) and not call.problem.blocks:
         tile |= {"block_n": 128, "warps": 8}
-    return {
-        **tile,
-        **nvidia.default_for(call, tile),
-        "widen": int(size == 1 and "mn" in (problem.a_major, problem.b_major)),
-    }
+    return tile | nvidia.default_for(call, tile)
 
 
 def _on_nvidia(call: Call) -> Iterator[Params]:
     usual, size = _nvidia_default(call), call.x.dtype.itemsize
-    is_plain = call.has_aligned_operands and "fp4" not in call.features and call.problem.op != K_GROUPED
-    tma = int(call.device.has_hopper_features and is_plain)
-    yield {**usual, "tma": tma}
+    is_decoded = "fp4" in call.features or _is_widened(call)
+    if (
+        call.device.has_hopper_features
+        and call.has_aligned_operands
+        and not is_decoded
+        and call.problem.op != K_GROUPED
+    ):
+        usual["tma"] = 1
+    yield usual
     if _has_few_rows(call):
         for block_n, row_bytes, stages in ((64, 128, 3), (64, 128, 4), (64, 128, 5), (64, 256, 4), (128, 128, 5)):
-            yield {**usual, "block_n": block_n, "block_k": row_bytes // size, "stages": stages, "tma": tma}
-    elif not (call.device.generation == 90 and (size > 1 or not (usual.get("widen") or "fp4" in call.features))):
-        # Where `hopper_grouped` can run, none of these comes near it.
+            yield {**usual, "block_n": block_n, "block_k": row_bytes // size, "stages": stages}
+    elif is_decoded or call.device.generation != 90:  # None of these comes near `hopper_grouped`.
         for (block_m, block_n, warps), swap in itertools.product(((128, 128, 8), (128, 64, 4), (64, 128, 4)), (0, 1)):
-            yield {**usual, "block_m": block_m, "block_n": block_n, "warps": warps, "swap": swap, "tma": tma}
+            yield {**usual, "block_m": block_m, "block_n": block_n, "warps": warps, "swap": swap}
 
 
 def _amd_default(call: Call) -> Params:
