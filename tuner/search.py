@@ -174,15 +174,16 @@ class _Search:
 
     def _check_and_time(self, solution: Solution) -> Trial:
         call, inputs, weights = self.call, self.inputs, self.weights
-        # Memory that torch hands out may still hold the last candidate's right answer.
-        written = [] if call.grouping else [inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))]
-        written += [for_timing(inputs)] if call.addend else []
+        plan = self.backends[solution.backend].prepare(call, solution)
+
+        def with_poison() -> Operands:
+            """Memory that torch hands out may still hold the last candidate's right answer."""
+            return inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))
 
         def fresh_result() -> torch.Tensor:
-            """A grouped product has no result of its own."""
-            own = inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place)) if call.grouping else inputs
-            return self._product(solution, own)(*weights)  # type: ignore[no-any-return]
+            return plan(*(with_poison() if call.grouping else inputs).for_plan)  # Groups have no result of their own.
 
+        written = ([] if call.grouping else [with_poison()]) + ([for_timing(inputs)] if call.addend else [])
         result = fresh_result()
         err = max(map(self.expected.error, (result, *(self._product(solution, each)(*weights) for each in written))))
         if err > 1:

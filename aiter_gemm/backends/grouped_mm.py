@@ -23,6 +23,11 @@ def runs_on(device: Device, groups: int) -> bool:
     return grouped_mm is not None and groups <= _MAX_GROUPS and (device.arch in _WITH_A_KERNEL or not device.is_gpu)
 
 
+def _extent(call: Call) -> int:
+    """Of one group's weights."""
+    return max(call.problem.n * call.w.strides[0], call.problem.k * call.w.strides[1])
+
+
 class GroupedMm(Backend):
     name = "grouped_mm"
 
@@ -40,6 +45,8 @@ class GroupedMm(Backend):
         weights = call.w.transposed.has_aligned_rows(n) if problem.b_major == "mn" else call.w.has_aligned_rows(k)
         if n % 8 or k % 8 or not (weights and call.x.has_aligned_rows(k) and call.fits_blas):
             return "grouped_mm needs N and K to be multiples of 8, and dense rows that start on 16 bytes"
+        if problem.batch > 1 and call.w.batch_stride < _extent(call):
+            return "grouped_mm needs each group's weights to follow the last group's"
         return call.beyond(self.name, GROUPS)
 
     def candidates(self, call: Call) -> list[Solution]:
@@ -52,11 +59,11 @@ class GroupedMm(Backend):
         assert call.grouping is not None
         (m, n, k), alignment, groups = call.sizes, call.grouping.alignment, call.problem.batch
         # torch looks at the strides even of dimensions of size 1, so they must be as described.
-        w_strides = call.w.batch_stride or max(n * call.w.strides[0], k * call.w.strides[1]), *call.w.strides[::-1]
+        w_strides = call.w.batch_stride if groups > 1 else _extent(call), *call.w.strides[::-1]
 
         def plan(x: Any, w: Any, added: None, a: None, b: None, c: None, out: Any, layout: Any) -> torch.Tensor:
             # A group also takes the padding before it, whose results are dropped.
-            ends = torch.add(*spans(layout, m, alignment)).cummax(0).values.int()
+            ends = torch.add(*spans(layout, m, alignment)).int()
             y = grouped_mm(x.as_strided((m, k), call.x.strides), w.as_strided((groups, k, n), w_strides), ends)
             ids, padding = owners(layout, m, alignment)
             return torch.where(ids[:, None] >= 0, y, out.masked_fill_(padding[:, None], 0), out=out)

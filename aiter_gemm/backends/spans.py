@@ -9,7 +9,7 @@ def spans(layout: Tensor, limit: int, alignment: int) -> tuple[Tensor, Tensor]:
     """Each group's start and length, from ends if there is an alignment and otherwise from lengths."""
     values = layout.long().clamp(0, limit)
     if alignment:
-        starts = (-(-pad(values, (1, -1)) // alignment) * alignment).clamp_(max=limit)
+        starts = (-(-pad(values, (1, -1)).cummax(0).values // alignment) * alignment).clamp_(max=limit)
         return starts, (values - starts).clamp_(min=0)
     starts = (values.cumsum(0) - values).clamp_(max=limit)
     return starts, torch.minimum(values, limit - starts)
@@ -18,7 +18,7 @@ def spans(layout: Tensor, limit: int, alignment: int) -> tuple[Tensor, Tensor]:
 def owners(ends: Tensor, rows: int, alignment: int) -> tuple[Tensor, Tensor]:
     """Each row's group or -1, and whether it is padding."""
     starts, lengths = spans(ends, rows, alignment)
-    row, ends = torch.arange(rows, device=ends.device), (starts + lengths).cummax(0).values
+    row, ends = torch.arange(rows, device=ends.device), starts + lengths
     group = torch.searchsorted(-(-ends // alignment) * alignment, row, right=True)
     is_used = group < len(ends)
     is_valid = is_used & (row < ends[group * is_used])

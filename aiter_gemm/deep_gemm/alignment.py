@@ -13,10 +13,9 @@ _alignment = _USUAL
 
 
 def checked_alignment(name: str, value: Any) -> int:
-    checks.require_positive(name, value)
-    if value > _GREATEST:
+    if (alignment := checks.positive(name, value)) > _GREATEST:
         raise ValueError(f"{name} is {value}; expected at most {_GREATEST}")
-    return value  # type: ignore[no-any-return]
+    return alignment
 
 
 def set_mk_alignment_for_contiguous_layout(new_value: int) -> None:

@@ -67,7 +67,9 @@ def _quantized(suffix: str) -> Operation[..., None]:
         plain = _operands({"a[0]": a[0], "b[0]": b[0]}, d, c, lengths, layout, suffix, use_psum_layout)
         checks.require_rank("a[1]", a[1], (2,), "a matrix")
         span = depth * (4 if a[1].dtype == torch.int32 else 1)
-        columns = a[1].shape[0] if use_psum_layout else columns_for(lengths, span)  # Only the device knows of ends.
+        columns = a[1].shape[0] if use_psum_layout else columns_for(lengths, span)
+        if use_psum_layout:
+            _check_columns(columns, span, lengths, a[0].shape[0], d.shape[0])
         for name, scales, rows in (("a[1]", a[1], d.shape[1]), ("b[1]", b[1], d.shape[2])):
             checks.require_shape(name, scales, (columns, rows) if suffix == "tn" else (rows, columns), ", for these ks")
         scale_a, scale_b = (a[1].t(), b[1].t()) if suffix == "tn" else (a[1], b[1])
@@ -77,6 +79,14 @@ def _quantized(suffix: str) -> Operation[..., None]:
         )  # fmt: skip
 
     return named(gemm, f"k_grouped_fp8_gemm_{suffix}_contiguous")
+
+
+def _check_columns(columns: int, span: int, ks: list[int], k: int, groups: int) -> None:
+    """Only the device knows where the groups end, but the host's lengths are within one alignment of theirs."""
+    slack = get_mk_alignment_for_contiguous_layout() - 1
+    least, most = columns_for([max(each - slack, min(each, 1)) for each in ks], span), k // span + groups
+    if columns < least or columns > most:
+        raise ValueError(f"a[1] has {columns} rows; expected {least} to {most}, for these groups and this recipe")
 
 
 def _operands(
@@ -108,6 +118,8 @@ def _operands(
                 f"expected {sum(ks) * rows} contiguous elements{why}"
             )
         arranged.append(checks.swapped(each, each) if suffix == "tn" else each.view(-1))
+    if k is not None and sum(ks) > k:
+        raise ValueError(f"ks is {ks}; expected a sum of at most K = {k}")
     groups = Groups(K_GROUPED, layout, 0, get_mk_alignment_for_contiguous_layout() if holds_ends else 0)
     return Operands(arranged[0], arranged[1], None, d.dtype, out=d, addend=c, groups=groups)
 

@@ -22,10 +22,11 @@ def checked_lengths(ks: Any, layout: Tensor, holds_ends: bool) -> list[int]:
     checks.require_rank("ks_tensor", layout, (1,), "[G]")
     if holds_ends and (ks is None or (isinstance(ks, (list, tuple)) and not ks)):
         return []
-    if not (isinstance(ks, (list, tuple)) and all([isinstance(k, int) and k >= 0 for k in ks])):  # noqa: C419
+    lengths = [checks.as_integer(k) for k in ks] if isinstance(ks, (list, tuple)) else [None]
+    if not all([k is not None and k >= 0 for k in lengths]):  # noqa: C419
         raise ValueError(f"ks is {ks!r}; expected a list of integers that are not negative")
     checks.require_shape("ks_tensor", layout, (len(ks),), ", as ks has")
-    return list(ks)
+    return lengths  # type: ignore[return-value]
 
 
 def columns_for(ks: list[int], span: int) -> int:

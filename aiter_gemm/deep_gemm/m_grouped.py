@@ -77,15 +77,16 @@ def _contiguous(layout: Tensor, use_psum_layout: bool, zero_padding: Any, expect
     if expected_m is not None:
         if not use_psum_layout:
             raise ValueError(f"expected_m_for_psum_layout is {expected_m!r}; expected None without use_psum_layout")
-        checks.require_positive("expected_m_for_psum_layout", expected_m)
+        expected_m = checks.positive("expected_m_for_psum_layout", expected_m)
     if use_psum_layout:
-        return Groups(BY_ENDS, layout, expected_m or 0, get_mk_alignment_for_contiguous_layout())
+        return Groups(
+            BY_ENDS, layout, 0 if expected_m is None else expected_m, get_mk_alignment_for_contiguous_layout()
+        )
     return Groups(BY_IDS, layout)
 
 
 def _masked(masked_m: Tensor, expected_m: int) -> Groups:
-    checks.require_positive("expected_m", expected_m)
-    return Groups(MASKED, masked_m, expected_m)
+    return Groups(MASKED, masked_m, checks.positive("expected_m", expected_m))
 
 
 def _layout_name(groups: Groups) -> str:

@@ -49,6 +49,11 @@ def _sum_before(values: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _greater(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b)
+
+
+@triton.jit
 def _at(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(lanes == lane, values, 0), 0)
 
@@ -58,7 +63,9 @@ def read_spans(layout: tl.tensor, lanes: tl.tensor, limit: tl.tensor, sizes: tl.
     """Each group's start and length along the dimension that is grouped, whose size is `limit`."""
     lengths = _clamped(layout, lanes, limit, sizes)
     if F.by_ends:
-        starts = tl.minimum(tl.cdiv(_clamped(layout, lanes - 1, limit, sizes), sizes[4]) * sizes[4], limit)
+        # A group starts after all earlier ones, so that even ends that decrease give no row to two groups.
+        reached = tl.associative_scan(_clamped(layout, lanes - 1, limit, sizes), 0, _greater)
+        starts = tl.minimum(tl.cdiv(reached, sizes[4]) * sizes[4], limit)
         lengths = tl.maximum(lengths - starts, 0)
     elif F.is_masked:
         starts = lengths * 0
@@ -171,7 +178,11 @@ def form_of(call: Call, block_m: int, block_n: int) -> Form:
 def most_jobs(call: Call, form: Form) -> int:
     """Whatever the layout holds."""
     m, n, _ = call.sizes
-    runs = triton.cdiv(m, form.lanes) if form.by_ids else call.problem.batch * triton.cdiv(m, form.block_m)
+    runs = triton.cdiv(m, form.lanes if form.by_ids else form.block_m)
+    if form.is_masked or form.along_k:
+        runs *= call.problem.batch
+    elif form.by_ends:
+        runs += call.problem.batch
     if (jobs := runs * triton.cdiv(n, form.block_n)) >= 2**30:
         raise Declined("the grid is too large")
     return jobs  # type: ignore[no-any-return]

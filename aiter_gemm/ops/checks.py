@@ -3,6 +3,7 @@
 They work on fake tensors with symbolic sizes too.
 """
 
+import numbers
 from collections.abc import Collection
 from typing import Any
 
@@ -52,6 +53,20 @@ def require_rank(name: str, tensor: Tensor, ranks: tuple[int, ...], expected: st
 def require_positive(name: str, value: Any) -> None:
     if type(value) is not int or value < 1:
         raise ValueError(f"{name} is {value!r}; expected a positive integer")
+
+
+def as_integer(value: Any) -> Any:
+    """NumPy's integers as Python's, a symbolic size as it is, and None for anything else."""
+    if type(value) is int or isinstance(value, torch.SymInt):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else None
+
+
+def positive(name: str, value: Any) -> int:
+    """For a number that may have been worked out from the data, and need not be a constant."""
+    if (number := as_integer(value)) is None or number < 1:
+        raise ValueError(f"{name} is {value!r}; expected a positive integer")
+    return number  # type: ignore[no-any-return]
 
 
 def require_pair(name: str, pair: Any) -> None:

@@ -24,8 +24,8 @@ def run(operands: Operands, groups: Groups, out: Tensor) -> Tensor:
         return _through_plan(operands, groups, out)
     refuse_tangents([*inputs, out])
     is_in_place = addend is out
-    wanting = [each for each in inputs if each.requires_grad] if torch.is_grad_enabled() else []
-    for each in wanting:  # Writing nothing into the result still makes it depend on that input.
+    wanting = [each for each in [out, *inputs] if each.requires_grad] if torch.is_grad_enabled() else []
+    for each in wanting:  # Writing nothing into the result still routes a backward pass through the refusal.
         out[..., :0].copy_(_without_gradient(each))
     with torch.no_grad():
         _operator(

@@ -83,8 +83,8 @@ def _spans(groups: Groups) -> list[range]:
     """Of a layout that holds ends or lengths."""
     spans, start = [], 0
     for value in groups.layout.tolist():
-        spans.append(range(start, value if groups.alignment else start + value))
-        start = cdiv(value, groups.alignment) * groups.alignment if groups.alignment else start + value
+        spans.append(range(start, max(value, start) if groups.alignment else start + value))
+        start = cdiv(max(value, start), groups.alignment) * groups.alignment if groups.alignment else start + value
     return spans
 
 

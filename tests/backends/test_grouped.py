@@ -2,11 +2,18 @@
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.core.torch_internals import grouped_mm
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import product
+from aiter_gemm.ops.describe import call_of
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing import groups
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from grouping import checked_groups, depth_groups, row_groups, with_layout
 from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, column_major, padded
@@ -88,6 +95,19 @@ def test_counts_out_of_range_are_clamped(way):
     checked_groups(with_layout(operands, [-1, 33, 2**31 - 1, -(2**31)]))
 
 
+def test_an_end_before_its_start_gives_an_empty_group(way):
+    operands = row_groups(way.place, BY_ENDS, [128] * 4, 16, 160, rows=512)
+    checked_groups(with_layout(operands, [200, 7, -5, 300]))
+
+
+@pytest.mark.triton
+def test_many_groups_in_one_large_buffer_keep_their_kernel():
+    shape = Shape(Problem(8, 7168, 2048, op=BY_ENDS, batch=512))
+    call = call_of(groups.make_operands(shape, torch.device("meta"), rows=512 * 4096))
+    for device in (Device("sm90", 132, ""), Device("gfx942", 304, "")):
+        assert BACKENDS["triton"].default(call._replace(device=device)).kernel == "grouped"
+
+
 def fenced(tensor):
     """In the middle of a buffer of NaN."""
     buffer = torch.full((3 * tensor.nbytes,), 255, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
@@ -150,6 +170,24 @@ def test_groups_of_k_by_their_ends_skip_the_gaps(way, kind):
     checked_groups(with_layout(operands, [100, 160, 330], alignment=160))
 
 
+@pytest.mark.triton
+@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    op=st.sampled_from([BY_IDS, BY_ENDS, MASKED]), sizes=st.lists(st.integers(0, 150), min_size=1, max_size=4),
+    alignment=st.integers(1, 200), block_m=st.sampled_from([32, 256]), group_m=st.integers(1, 3),
+)  # fmt: skip
+def test_the_scheduler_reaches_every_row(op, sizes, alignment, block_m, group_m):
+    solution = Solution.of("triton", "grouped", block_m=block_m, block_n=16, group_m=group_m, blocks=1)
+    with state.forcing(solution):
+        checked_groups(row_groups(TRITON_PLACE, op, sizes, 32, 64, alignment=alignment), solution)
+
+
+def test_the_torch_route_in_pieces(monkeypatch):
+    monkeypatch.setattr("aiter_gemm.backends.torch_groups.CHUNK_ELEMENTS", 3000)
+    checked_groups(row_groups(CPU, BY_ENDS, [31, 50], 48, 160, "fp4", alignment=3, b_major="mn"))
+    checked_groups(depth_groups(CPU, "nt", [128, 256], 40, 30, "fp8"))
+
+
 @pytest.mark.skipif(grouped_mm is None, reason="needs torch 2.9")
 @pytest.mark.parametrize("major", ["k", "mn"])
 @pytest.mark.parametrize("sizes", [SIZES, [9], [0, 0]], ids=str)
@@ -158,6 +196,8 @@ def test_torchs_grouped_mm(place, major, sizes):
         served_by = "grouped_mm" if place == CPU or IS_SM90 else None
         checked_groups(row_groups(place, BY_ENDS, sizes, 144, 288, outdtype="bf16", b_major=major), served_by)
         checked_groups(row_groups(place, MASKED, sizes, 16, 16, outdtype="bf16"))
+        operands = row_groups(place, BY_ENDS, sizes, 16, 16, outdtype="bf16", b_major=major)
+        checked_groups(operands._replace(w=operands.w[:1].expand(len(sizes), -1, -1)))
 
 
 def in_gluon(block_m, block_n, block_k, **others):

@@ -36,7 +36,7 @@ def test_rows_with_an_odd_stride(m):
 
 
 def test_large_operands_are_widened_in_blocks(place, monkeypatch):
-    monkeypatch.setattr(torch_sums, "_CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr(torch_sums, "CHUNK_ELEMENTS", 500)
     checked_mm(*inputs_for(place, 23, 37, 64, "bf16", "fp32", bias=True, scale="tensor"))
 
 

@@ -144,7 +144,7 @@ def test_more_than_2_to_the_31_elements():
 
 def test_a_cast_of_a_parameter_works_but_has_no_gradient():
     _, scales = utils.per_block_cast_to_fp8(torch.nn.Parameter(torch.ones(4, 4)), False)
-    with pytest.raises(RuntimeError, match="or a cast to them"):
+    with pytest.raises(RuntimeError, match="a cast to them"):
         scales.sum().backward()
 
 

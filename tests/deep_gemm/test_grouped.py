@@ -15,7 +15,7 @@ from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
 from aiter_gemm.tuner.public import public_product
 from grouping import assert_written, depth_groups, row_groups, with_layout
-from support import CPU, GPU, ROOT, Route, row_for, run_python, write_rows
+from support import CPU, GPU, ROOT, Route, assert_close, row_for, run_python, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -220,6 +220,45 @@ def test_parameters_work_and_a_gradient_is_refused_only_when_it_is_asked_for(pla
     assert_written(d, reference(operands))
     with pytest.raises(RuntimeError, match=r"no gradient for .* a grouped product"):
         d.sum().backward()
+
+
+def test_a_result_with_a_history_passes_no_gradient_on():
+    operands = row_groups(CPU, BY_IDS, [3, 5], 16, 64)
+    leaf = torch.ones_like(operands.out, requires_grad=True)
+    public(operands._replace(out=(d := 2 * leaf)))()
+    with pytest.raises(RuntimeError, match="no gradient"):
+        d.sum().backward()
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        public(operands._replace(out=leaf))()
+    assert (leaf == 1).all()
+
+
+def test_numpys_integers_and_symbolic_sizes():
+    int64 = pytest.importorskip("numpy").int64
+    operands = depth_groups(CPU, "tn", [128, 128], 16, 24, accumulate=False)
+    deep_gemm.set_mk_alignment_for_contiguous_layout(int64(64))
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(
+        operands.x.t(), operands.w.t(), operands.out, [int64(128)] * 2, operands.groups.layout
+    )
+    assert_written(operands.out, reference(operands))
+
+    class Layer(torch.nn.Module):
+        def forward(self, a, b, counts):
+            d = a.new_zeros(2, a.shape[1], 16)
+            deep_gemm.m_grouped_bf16_gemm_nt_masked(a, b, d, counts, a.shape[1] // 2 + 1)
+            return d
+
+    small, large = (row_groups(CPU, MASKED, [3, rows], 16, 64, outdtype="bf16") for rows in (5, 70))
+    sizes = {1: torch.export.Dim.AUTO}, None, None
+    program = torch.export.export(Layer(), (*small[:2], small.groups.layout), dynamic_shapes=sizes, strict=False)
+    assert_close(program.module()(*large[:2], large.groups.layout), reference(large))
+
+
+@pytest.mark.parametrize(("ks", "depth"), [([512, 512], 32), ([512, 512], 512), (None, 512)])
+def test_scales_that_cannot_be_those_of_the_recipe_are_refused_with_ends_too(ks, depth):
+    a, d = (torch.ones(1024, 4).to(FP8), torch.ones(8, 4)), torch.empty(2, 4, 4)
+    with pytest.raises(ValueError, match=r"a\[1\] has 8 rows"):
+        deep_gemm.k_grouped_fp8_gemm_tn_contiguous(a, a, d, ks, integers(512, 1024), None, (1, 1, depth), "", True)
 
 
 @pytest.mark.gpu

@@ -112,7 +112,7 @@ def stacked_starts(sizes):
 @pytest.mark.parametrize(("groups", "mean"), [(4, 8192), (8, 4096)])
 def test_contiguous(place, kind, groups, mean, n, k):
     if place.type == "cpu":
-        mean, n, k = mean // 64, n // 32, k // 8
+        mean, n, k = mean // 64, n // 128, k // 16
     draw = random.Random(groups + n + k)
     sizes = [jitter(draw, mean) for _ in range(groups)]
     experts, (starts, ends, m) = Experts(place, kind, sizes, n, k), stacked_starts(sizes)
@@ -131,7 +131,7 @@ def test_contiguous(place, kind, groups, mean, n, k):
 def test_masked_and_as_psum(place, kind, groups, mean, n, k):
     most, draws = 4096, 8
     if place.type == "cpu":
-        most, draws, mean, n, k = 256, 2, min(mean, 96 + groups), n // 32, k // 8
+        most, draws, mean, n, k = 256, 2, min(mean, 140 - 3 * groups), n // 128, k // 16
     experts, draw = Experts(place, kind, [int(1.3 * mean)] * groups, n, k), random.Random(groups + mean + n + k)
     hint = mean if kind == "bf16" else int(1.2 * mean)
     for _ in range(draws):
@@ -156,7 +156,7 @@ def test_masked_and_as_psum(place, kind, groups, mean, n, k):
 @pytest.mark.parametrize(("groups", "mean"), [(4, 8192), (8, 4096), (16, 2048)])
 def test_k_grouped(place, kind, suffix, depth, groups, mean, m, n):
     if place.type == "cpu":
-        mean, m, n = mean // 16, m // 64, n // 64
+        mean, m, n = mean // 16, m // 128, n // 128
     draw = random.Random(groups + m)
     drawn, emptied = [align(jitter(draw, mean), depth) for _ in range(groups)], draw.randrange(groups)
     for ks in (drawn, [k * (g != emptied) for g, k in enumerate(drawn)]):

@@ -76,6 +76,7 @@ IDS, NN, MASKED, TN, NT = CALLS
         (TN, {"ks": None}, ValueError, "ks is None"),
         (TN, {"ks": integers(2)}, ValueError, "ks is tensor"),
         (TN, {"ks": [128, 256]}, ValueError, r"a has shape \[256, 4\]; expected \[384, 4\]"),
+        (TN, {"ks": [128, 256], "use_psum_layout": True}, ValueError, "a sum of at most K = 256"),
         (TN, {"ks": [256]}, ValueError, r"ks_tensor has shape \[2\]; expected \[1\]"),
         (TN, {"ks_cpu": [128, 128]}, TypeError, "ks and ks_cpu are both given"),
         (TN, {"ks_tensor": None}, TypeError, "ks_tensor is of type NoneType"),

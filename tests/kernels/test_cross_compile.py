@@ -87,7 +87,7 @@ def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
     program = """
 import sys
 from aiter_gemm.kernels import awq, gemv, grouped, split_k, tiled
-kernels = [awq._awq, gemv._gemv, grouped._grouped, grouped, split_k._split_k, tiled._tiled]
+kernels = [awq._awq, gemv._gemv, grouped._grouped, split_k._split_k, tiled._tiled]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     forwards, backwards = (run_python("-c", program, step).stdout for step in (1, -1))

@@ -99,7 +99,7 @@ def test_the_operator_is_as_torch_expects(kind):
     operands = prepared(kind, CPU)[0]
     # Its schema check compares inputs, which torch cannot do in fp8.
     utilities = ("test_faketensor", "test_aot_dispatch_dynamic", *["test_schema"] * (operands.x.element_size() > 1))
-    torch.library.opcheck(product.product_op, (*operands[:6], *operands[8:]), test_utils=utilities)
+    torch.library.opcheck(product.product_op, (*operands[:6], *operands[8:-1]), test_utils=utilities)
 
 
 def test_the_passes_are_as_torch_expects(place):
@@ -108,7 +108,7 @@ def test_the_passes_are_as_torch_expects(place):
     for name, arguments in {
         "transpose": (x,), "cast": (x, 1, 32, True, True, True), "cast_back_from_fp4": (codes, x[:, :1], 32),
         "transpose_packed_fp4": (codes,), "mn_major": (x,), "mn_major_packed": (x,),
-        "k_grouped_packed": (x, ks, [128, 640], 128), "awq_dequantize": (words, x[:4, :16].half(), words),
+        "k_grouped_packed": (x, ks, 3, 128, 0), "awq_dequantize": (words, x[:4, :16].half(), words),
     }.items():  # fmt: skip
         results = torch.library.opcheck(getattr(torch.ops.aiter_gemm, name), arguments)
         assert set(results.values()) == {"SUCCESS"}
@@ -149,7 +149,7 @@ def test_a_row_for_either_major_serves_scales_of_one_row(tmp_path):
 @every_kind
 def test_the_torch_route_in_pieces_and_under_reduced_precision(place, kind, monkeypatch):
     monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
-    monkeypatch.setattr("aiter_gemm.backends.torch_sums._CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr("aiter_gemm.backends.torch_sums.CHUNK_ELEMENTS", 1500)
     operands = operands_for(place, 10, 144, 256, **KINDS[kind])
     torch.set_float32_matmul_precision("medium")
     try:

@@ -100,13 +100,13 @@ def test_shapes_that_cannot_run_are_skipped_with_a_reason(tmp_path, capsys):
 
 
 def test_every_kind_of_product_is_tuned_and_then_served_from_its_row(place, tmp_path):
-    problems = [problem._replace(m=4, n=128, k=256) for problem in checkup.PROBLEMS[-6:]]
+    problems = [problem._replace(m=4, n=128, k=256) for problem in checkup.PROBLEMS[-10:]]
     shapes = for_device(map(Shape, problems), identify(place).arch)
     backends = [BACKENDS["torch" if place.type == "cpu" else "triton"]]
     assert tune(shapes, [place], backends, tmp_path / "t.csv")
     load_tables(tmp_path / "t.csv")
     results = bench.run_suite(shapes, place)["results"]
-    assert [(each["source"], each["correct"]) for each in results] == [("exact", True)] * 6
+    assert [(each["source"], each["correct"]) for each in results] == [("exact", True)] * 10
 
 
 def test_several_workers_share_the_shapes():
