@@ -1,7 +1,8 @@
 """Grouped products in plain torch operations, a group at a time.
 
 Where the host may not read the layout, which is so of `masked_m` on a GPU and of any layout during capture, every
-group takes the whole buffer and keeps what is its own.
+group takes the whole buffer and keeps what is its own. So that the bits are the same either way, a GPU always works in
+the same parts of the buffer, and only skips some.
 """
 
 import itertools
@@ -11,10 +12,13 @@ import torch
 from torch import Tensor
 
 from ..core.call import Call, Grouping, Plan
+from ..core.elements import cdiv
 from ..core.encodings import unpacked_ue8m0
 from ..core.problem import BY_ENDS, K_GROUPED, MASKED
 from .spans import owners, spans
 from .torch_sums import CHUNK_ELEMENTS, cut, dequantized, fp32_sums
+
+_PARTS = 8
 
 
 def grouped_plan(call: Call, grouping: Grouping) -> Plan:
@@ -25,10 +29,18 @@ def _may_read(call: Call) -> bool:
     return call.place.type != "cuda" or (call.problem.op != MASKED and not torch.cuda.is_current_stream_capturing())
 
 
-def _tiles(m: int, n: int, k: int) -> list[tuple[slice, slice]]:
+def _parts(call: Call, size: int, first: int, end: int) -> list[slice]:
+    """Of a dimension, to cover that range of it."""
+    if call.place.type != "cuda":
+        return [slice(first, end)] * (first < end)
+    return [part for part in cut(size, cdiv(size, _PARTS) or 1) if part.start < end and first < part.stop]
+
+
+def _tiles(rows: slice, n: int, k: int) -> list[tuple[slice, slice]]:
     """Small enough to widen. Their sides are even, so that no pair of fp4 values is cut."""
     side = max(2, min(CHUNK_ELEMENTS // max(k, 1), 8192) // 2 * 2)
-    return list(itertools.product(cut(m, side), cut(n, side)))
+    pieces = (slice(rows.start + each.start, rows.start + each.stop) for each in cut(rows.stop - rows.start, side))
+    return list(itertools.product(pieces, cut(n, side)))
 
 
 def _by_rows(call: Call, grouping: Grouping) -> Plan:
@@ -54,8 +66,7 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
                 found = own.nonzero()
                 first, end = (int(found[0]), int(found[-1]) + 1) if len(found) else (0, 0)
             rows, of_rows, target = (each[g] if is_masked and each is not None else each for each in (x, a, out))
-            for i, j in _tiles(end - first, n, k):
-                i = slice(first + i.start, first + i.stop)
+            for i, j in (tile for part in _parts(call, m, first, end) for tile in _tiles(part, n, k)):
                 result = sums(rows, w[g], of_rows, None if b is None else b[g], i, j).to(out.dtype)
                 target[i, j] = result.where(own[i, None], target[i, j])
         return out  # type: ignore[no-any-return]
@@ -90,9 +101,11 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
             first_columns = spans(-(-lengths // span), columns, 0)[0]
             lengths, reach = torch.minimum(lengths, (columns - first_columns) * span), min(total, columns * span)
         for g, longest in enumerate(lengths.tolist() if _may_read(call) else [reach] * problem.batch):
-            where = torch.arange(longest, device=call.place), starts[g], lengths[g], first_columns[g]
-            for i, j in _tiles(m, n, longest):
-                sums = fp32_sums(call, False, part(x, a, m, i, *where), part(w, b, n, j, *where))
+            for i, j in _tiles(slice(0, m), n, total):
+                sums = out.new_zeros((i.stop - i.start, j.stop - j.start), dtype=torch.float32)
+                for k in _parts(call, reach, 0, longest):
+                    where = torch.arange(k.start, k.stop, device=call.place), starts[g], lengths[g], first_columns[g]
+                    sums += fp32_sums(call, False, part(x, a, m, i, *where), part(w, b, n, j, *where))
                 out[g, i, j] = sums if addend is None else sums.add_(addend[g, i, j])
         return out  # type: ignore[no-any-return]
 

@@ -39,12 +39,14 @@ def test_the_fp8_shape(place):
     torch.testing.assert_close(checked_mm(x, w, None, torch.bfloat16, half, half), wanted, rtol=1e-2, atol=1e-2)
 
 
+# `deep_gemm/test_grouped_cases.py` runs the grouped rows.
+DENSE = [shape for shape in from_suite("shipped") if not shape.problem.is_grouped]
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("weight", sorted({shape.problem[1:4] for shape in from_suite("shipped")}), ids=str)
+@pytest.mark.parametrize("weight", sorted({shape.problem[1:4] for shape in DENSE}), ids=str)
 def test_shipped_rows_at_their_own_m_and_at_the_m_they_lend_to(weight):
-    for shape in for_device(
-        [each for each in from_suite("shipped") if each.problem[1:4] == weight], identify(GPU).arch
-    ):
+    for shape in for_device([each for each in DENSE if each.problem[1:4] == weight], identify(GPU).arch):
         rows = shape.problem.m
         for m in {rows, rows // 2 + 1, max(1, rows - 1)}:
             checked(make_operands(shape._replace(problem=shape.problem._replace(m=m)), GPU, seed=3))
