@@ -86,7 +86,7 @@ def _multiply(
     cursors = zero, zero, zero, zero
     for job in range(gl.program_id(0), sizes[5], gl.num_programs(0)):
         m_start, n_start, first_step, end_step = _locate(job, sizes, C)
-        sums, cursors = sum_slabs(first_step, end_step, stages, factors, cursors, GROUP, A is not None, C)
+        sums, cursors = sum_slabs(first_step, end_step, stages, factors, cursors, GROUP, C)
         for own in gl.static_range(len(sums)):
             _finish_slab(
                 sums[own],

@@ -223,7 +223,7 @@ def _store_slab(
 @gluon.jit
 def _multiply(
     board: gl.tuple, stages: gl.tuple, factors: gl.tuple, outputs: gl.tuple, sizes: gl.tuple, strides: gl.tuple,
-    apart: gl.tuple, GROUP: gl.constexpr, A: gl.constexpr, F: gl.constexpr, C: gl.constexpr, S: gl.constexpr,
+    apart: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
     OWN: gl.constexpr = C.slabs // C.groups
     zero = gl.to_tensor(0)
@@ -232,11 +232,11 @@ def _multiply(
     while piece[2] > 0:
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
         if GROUP == 0 or piece[2] > 64 * OWN:
-            sums, cursors = sum_slabs(0, steps, stages, factors, cursors, GROUP, A is not None, C)
+            sums, cursors = sum_slabs(0, steps, stages, factors, cursors, GROUP, C)
             for own in gl.static_range(OWN):
                 _store_slab(sums[own], piece, outputs, sizes[1], strides, apart, GROUP, GROUP * OWN + own, S)
         else:
-            cursors = sum_slabs(0, steps, stages, factors, cursors, GROUP, A is not None, C, True)[1]
+            cursors = sum_slabs(0, steps, stages, factors, cursors, GROUP, C, True)[1]
         piece, slot, turn = _take(board, slot, turn, F)
     tma.store_wait(0)
 
@@ -254,7 +254,7 @@ def _hopper_grouped(
     cells = gl.allocate_shared_memory(gl.int32, [4 * 8, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     nearly_done = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(nearly_done, count=1)
-    board = (cells,) + ring(4, C.groups + 1 + (A is not None)) + (nearly_done,)  # noqa: RUF005
+    board = (cells,) + ring(4, C.groups + 1 + C.is_scaled) + (nearly_done,)  # noqa: RUF005
     hopper.fence_async_shared()
     sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
     in_place = gl.to_tensor(False) if added is None else added.to(gl.int64) == y.to(gl.int64)
@@ -263,7 +263,7 @@ def _hopper_grouped(
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 0, A, F, C, S)),
+                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 0, F, C, S)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
                 (_fetch_operands, (x, w, board, stages, sizes, strides, apart, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F)),
@@ -273,8 +273,8 @@ def _hopper_grouped(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 0, A, F, C, S)),
-                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 1, A, F, C, S)),
+                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 0, F, C, S)),
+                (_multiply, (board, stages, factors, outputs, sizes, strides, apart, 1, F, C, S)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
                 (_fetch_operands, (x, w, board, stages, sizes, strides, apart, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F)),

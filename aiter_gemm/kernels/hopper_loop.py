@@ -35,6 +35,7 @@ class Config(NamedTuple):
     groups: int  # of warps that multiply
     stages: int
     chunk: int
+    is_scaled: bool  # in blocks
     along_k: bool  # how the scales of A lie
     by_column: bool  # whether those of B differ within a tile
     x_is_mn: bool
@@ -60,7 +61,11 @@ def advanced(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple
 
 @gluon.jit
 def ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
-    """The barriers that say of each slot of a buffer that it is filled, and that it is free."""
+    """The barriers that say of each slot of a buffer that it is filled, and that it is free.
+
+    Make none that no role uses. The compiler would give its memory to another buffer, and when the GPU switches between
+    processes, the barrier's state is written back over that buffer's data.
+    """
     filled = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
@@ -71,19 +76,23 @@ def ring(SLOTS: gl.constexpr, READERS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def allocate(DTYPE: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """The stages of operands and the factors, each followed by its ring."""
+    """The stages of operands and any factors, each followed by its ring."""
     TILE: gl.constexpr = gl.NVMMASharedLayout(128, 1024 // C.depth, 2)
     x_tiles = gl.allocate_shared_memory(DTYPE, [C.stages * C.halves * C.slabs, 64, C.depth], TILE)
     if C.w_is_mn:
         w_tiles = gl.allocate_shared_memory(DTYPE, [C.stages * C.halves, C.depth, C.block_n], TILE)
     else:
         w_tiles = gl.allocate_shared_memory(DTYPE, [C.stages * C.halves, C.block_n, C.depth], TILE)
-    ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    by_row = gl.allocate_shared_memory(gl.float32, [2 * C.slabs * C.chunk if C.depth == 128 else 1, 64], ROW)
-    by_column = by_row
-    if C.by_column:
-        by_column = gl.allocate_shared_memory(gl.float32, [2 * C.chunk, C.block_n], ROW)
-    return (x_tiles, w_tiles) + ring(C.stages, C.groups), (by_row, by_column) + ring(2, C.groups)  # noqa: RUF005
+    stages = (x_tiles, w_tiles) + ring(C.stages, C.groups)  # noqa: RUF005
+    factors = ()
+    if C.is_scaled:
+        ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        by_row = gl.allocate_shared_memory(gl.float32, [2 * C.slabs * C.chunk, 64], ROW)
+        by_column = by_row
+        if C.by_column:
+            by_column = gl.allocate_shared_memory(gl.float32, [2 * C.chunk, C.block_n], ROW)
+        factors = (by_row, by_column) + ring(2, C.groups)  # noqa: RUF005
+    return stages, factors
 
 
 @gluon.jit
@@ -145,7 +154,7 @@ def fetch_scales(
 @gluon.jit
 def _add_8_bit_step(
     sums: gl.tuple, stages: gl.tuple, stage: gl.tensor, factors: gl.tuple, slot: gl.tensor, step: gl.tensor,
-    FIRST_SLAB: gl.constexpr, IS_SCALED: gl.constexpr, C: gl.constexpr,
+    FIRST_SLAB: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Adds one stage to the sums of this group's slabs, and frees it."""
     HALVES: gl.constexpr = C.halves
@@ -160,7 +169,7 @@ def _add_8_bit_step(
             # A second slab pretends that it may add to the first's product. That keeps both in the same registers.
             pending += (hopper.warpgroup_mma(a, b, part, use_acc=own > 0 and slot < 0, is_async=True),)  # type: ignore[assignment]
         for half in gl.static_range(HALVES):
-            if IS_SCALED:
+            if C.is_scaled:
                 block = step * HALVES + half
                 of_rows = factors[0].index((slot * C.slabs + slab) * C.chunk + block)
                 factor = of_rows.load(gl.SliceLayout(1, total.type.layout))[:, None]
@@ -171,7 +180,7 @@ def _add_8_bit_step(
             if own == len(sums) - 1 and half == HALVES - 1:
                 gl.thread_barrier()
                 mbarrier.arrive(free.index(stage))
-            total += part * factor if IS_SCALED else part
+            total += part * factor if C.is_scaled else part
         if len(sums) > 1:
             # Left free, the compiler starts the next slab first, and then has too few registers.
             total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], gl.float32, is_pure=False, pack=1)
@@ -218,7 +227,7 @@ def _finished(sums: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def sum_slabs(
     first_step: gl.tensor, end_step: gl.tensor, stages: gl.tuple, factors: gl.tuple, cursors: gl.tuple,
-    GROUP: gl.constexpr, IS_SCALED: gl.constexpr, C: gl.constexpr, ONLY_FREES: gl.constexpr = False,
+    GROUP: gl.constexpr, C: gl.constexpr, ONLY_FREES: gl.constexpr = False,
 ) -> gl.tuple:  # fmt: skip
     """The sums of one group's slabs. A group that has no rows of the tile still has to free its buffers."""
     OWN: gl.constexpr = C.slabs // C.groups
@@ -232,7 +241,7 @@ def sum_slabs(
         sums, stage, phase = _sum_16_bit(sums, stages, stage, phase, end_step - first_step, GROUP * OWN, C)
     else:
         for start in range(first_step, end_step, STEPS):
-            if IS_SCALED:
+            if C.is_scaled:
                 mbarrier.wait(factors[2].index(slot), slot_phase)
             for step in range(min(STEPS, end_step - start)):
                 mbarrier.wait(stages[2].index(stage), phase)
@@ -240,9 +249,9 @@ def sum_slabs(
                     gl.thread_barrier()
                     mbarrier.arrive(stages[3].index(stage))
                 else:
-                    sums = _add_8_bit_step(sums, stages, stage, factors, slot, step, GROUP * OWN, IS_SCALED, C)
+                    sums = _add_8_bit_step(sums, stages, stage, factors, slot, step, GROUP * OWN, C)
                 stage, phase = advanced(stage, phase, C.stages)
-            if IS_SCALED:
+            if C.is_scaled:
                 gl.thread_barrier()
                 mbarrier.arrive(factors[3].index(slot))
                 slot, slot_phase = advanced(slot, slot_phase, 2)
@@ -269,8 +278,8 @@ def configured(call: Call, block: tuple[int, int, int], stages: int, result_byte
         raise Declined("the tile's sums do not fit in registers")
     has_spare = depth == 64 or (by_column and groups == 2)
     config = Config(
-        block_m, block_n, block_k, depth, halves, slabs, groups, 0, _CHUNK, problem.s_major == "k", by_column,
-        problem.a_major == "mn", problem.b_major == "mn", 72 if has_spare else 40,
+        block_m, block_n, block_k, depth, halves, slabs, groups, 0, _CHUNK, bool(blocks), problem.s_major == "k",
+        by_column, problem.a_major == "mn", problem.b_major == "mn", 72 if has_spare else 40,
     )  # fmt: skip
     stages = min(stages, (spare_bytes(config) - result_bytes) // ((block_m + block_n) * 128 * halves))
     if stages < 2:

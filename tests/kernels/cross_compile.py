@@ -53,7 +53,16 @@ def machine_code(described, device):
         "publishes": "buffer_wbl2" in code and "buffer_inv" in code,
         "tma": "cp.async.bulk.tensor" in code,
         "pdl": "griddepcontrol.wait" in code,
+        "idle_barriers": idle_barriers(compiled.asm["ttgir"]),
     }
+
+
+def idle_barriers(ir):
+    """Those that no role of a kernel takes, so that the compiler may put data in their memory."""
+    roles = re.search(r"ttg\.warp_specialize\((.*?)\)", ir)
+    barriers = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<[\dx]+xi64", ir)
+    assert barriers or not roles
+    return sorted(set(barriers) - set(roles[1].split(", "))) if roles else []
 
 
 def cases(device):

@@ -27,6 +27,7 @@ def test_every_kernel_compiles(arch):
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for report in reports:
         assert report["shared"] <= SHARED_KIB[arch] * 1024 and report["spills"] == 0, report
+        assert not report["idle_barriers"], report
     assert len({report["pass"] for report in reports if "pass" in report}) == 7
     reports = [report for report in reports if "pass" not in report]
     in_gluon = (
