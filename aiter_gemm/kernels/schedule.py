@@ -1,8 +1,8 @@
 """The tile scheduler of grouped products, for Triton and Gluon kernels alike.
 
-Only the device knows the groups' sizes. Each block reads them, and so knows what each job is. A job is
-some columns of a run of rows, and is worked through in pieces: rows of one group to multiply, then padding to clear.
-A piece starts at any row, so no tile height need divide the alignment.
+Only the device knows the groups' sizes. Each block reads them, and so knows what each job is. A job is some columns
+of a run of rows, and is worked through in pieces: rows of one group to multiply, then padding to clear. A piece
+starts at any row, so no tile height need divide the alignment.
 
 Every value from the layout is clamped here, so that none can lead outside a tensor.
 

@@ -52,23 +52,24 @@ def test_gains_are_weighted_by_calls(command, tmp_path):
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_tuning_resumes_after(command, tmp_path, stop, status):
-    (tmp_path / "shapes.csv").write_text("M,N,K\n" + "".join(f"{m},32,64\n" for m in range(1, 7)))
+    count = 40  # so that the run is still going even if this process stalls before it sends the signal
+    (tmp_path / "shapes.csv").write_text("M,N,K\n" + "".join(f"{m},32,64\n" for m in range(1, count + 1)))
     arguments = ["tune", "-i", "shapes.csv", "-o", "t.csv", "--device", "cpu"]
     with subprocess.Popen(
         [sys.executable, "-m", "aiter_gemm.tuner", *arguments], cwd=tmp_path, env=child_environment(), text=True,
         stderr=subprocess.PIPE, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:  # fmt: skip
-        next(line for line in process.stderr if line.startswith("[1/6]"))
+        next(line for line in process.stderr if line.startswith(f"[1/{count}]"))
         # A terminal sends Ctrl-C to the whole group; a kill reaches the parent alone.
         (os.killpg if stop == signal.SIGINT else os.kill)(process.pid, stop)
         # The pipe closes only when every worker has gone too.
         assert "Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode == status
     saved = read_whole_table(tmp_path / "t.csv").rows
-    assert 1 <= len(saved) < 6
+    assert 1 <= len(saved) < count
     assert command(*arguments)[0] == 0
     rows = read_whole_table(tmp_path / "t.csv").rows
-    assert (len(rows), rows[: len(saved)]) == (6, saved)
+    assert (len(rows), rows[: len(saved)]) == (count, saved)
 
 
 def test_no_row_is_saved_when_nothing_could_be_tried(command, tmp_path):
