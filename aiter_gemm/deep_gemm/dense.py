@@ -21,7 +21,8 @@ def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation
     def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> Operands:
         """`d = c + A @ B.T`, summed in fp32 and rounded once. `compiled_dims` is ignored."""
         checks.require_tensors({"a": a, "b": b, "d": d}, {"c": c})
-        m, n = _check_outputs(d, c)
+        check_outputs(d, c, 2, "[M, N]")
+        m, n = d.shape
         checks.require_dtype("a", a, dtypes)
         checks.require_dtype("b", b, (a.dtype,), ", as a has")
         (x, _), (w, _), _ = _as_nt(("a", "b"), a, b, suffix, m, n)
@@ -47,7 +48,8 @@ def _quantized(suffix: str) -> Operation[..., None]:
             compiled_dims, disable_ue8m0_cast: Ignored. Scales are always used as they are.
         """
         check_quantized(a, b, {"d": d}, {"c": c})
-        m, n = _check_outputs(d, c)
+        check_outputs(d, c, 2, "[M, N]")
+        m, n = d.shape
         (x, x_pairs), (w, w_pairs), k = _as_nt(("a[0]", "b[0]"), a[0], b[0], suffix, m, n)
         of_a, of_b = blocks_for(recipe, recipe_a, recipe_b, b[1].dtype == torch.int32)
         return Operands(
@@ -76,13 +78,12 @@ def named(gemm: Callable[..., Operands], name: str) -> Operation[..., None]:
     return procedure(gemm)
 
 
-def _check_outputs(d: Tensor, c: Tensor | None) -> tuple[int, int]:
-    checks.result_type("", None, "d", d, d.dtype)
-    checks.require_rank("d", d, (2,), "[M, N]")
+def check_outputs(d: Tensor, c: Tensor | None, rank: int, expected: str) -> None:
+    checks.require_dtype("d", d, FLOATS)
+    checks.require_rank("d", d, (rank,), expected)
     if c is not None:
         checks.require_dtype("c", c, (d.dtype,), ", as d has")
         checks.require_shape("c", c, tuple(d.shape), ", as d has")
-    return d.shape[0], d.shape[1]
 
 
 def _as_nt(names: tuple[str, str], a: Tensor, b: Tensor, suffix: str, m: int, n: int) -> tuple[Held, Held, int]:
@@ -102,18 +103,21 @@ def _as_nt(names: tuple[str, str], a: Tensor, b: Tensor, suffix: str, m: int, n:
 
 
 def _readings(name: str, values: Tensor, is_transposed: bool, rows: int, is_b: bool) -> list[tuple[Held, int]]:
-    """The ways in which an operand has that many rows, each with its K. Only empty fp4 can have two."""
     is_fp4 = values.dtype in FP4_TYPES
     if checks.is_marked_shuffled(values) and (is_fp4 or is_transposed or not is_b):
         raise ValueError(f"{name} is marked is_shuffled; expected that only of an fp8 or 16-bit b of shape [N, K]")
     if values.dim() != 2:
         return []
-    held = checks.swapped(values, values) if is_transposed else values
-    height, width = held.shape
-    if not is_fp4:
-        return [((held, None), width)] if height == rows else []
+    return readings_with(checks.swapped(values, values) if is_transposed else values, rows)
+
+
+def readings_with(values: Tensor, rows: int) -> list[tuple[Held, int]]:
+    """The ways in which the last two dimensions have that many rows, each with its K. Only empty fp4 can have two."""
+    height, width = values.shape[-2:]
+    if values.dtype not in FP4_TYPES:
+        return [((values, None), width)] if height == rows else []
     forms = (1, height, 2 * width), (0, 2 * height, width)
-    return [((held.view(torch.int8), pairs), k) for pairs, count, k in forms if count == rows]
+    return [((values.view(torch.int8), pairs), k) for pairs, count, k in forms if count == rows]
 
 
 def checked_scales(

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from ..core.call import FLAT_MULTIPLE
-from ..core.elements import FLOATS
 from ..core.operands import Groups, Operands
 from ..core.problem import K_GROUPED
 from ..ops import checks
 from ..ops.product import Operation
 from .alignment import get_mk_alignment_for_contiguous_layout
-from .dense import Quantized, check_quantized, named
+from .dense import Quantized, check_outputs, check_quantized, named
 from .lengths import checked_lengths, columns_for, either
 from .recipes import recipe_text, sizes_of
 
@@ -68,8 +67,8 @@ def _quantized(suffix: str) -> Operation[..., None]:
         checks.require_rank("a[1]", a[1], (2,), "a matrix")
         span = depth * (4 if a[1].dtype == torch.int32 else 1)
         columns = a[1].shape[0] if use_psum_layout else columns_for(lengths, span)
-        if use_psum_layout:
-            _check_columns(columns, span, lengths, a[0].shape[0], d.shape[0])
+        if plain.groups is not None and plain.groups.alignment:
+            _check_columns(columns, span, lengths, a[0].shape[0], d.shape[0], plain.groups.alignment)
         for name, scales, rows in (("a[1]", a[1], d.shape[1]), ("b[1]", b[1], d.shape[2])):
             checks.require_shape(name, scales, (columns, rows) if suffix == "tn" else (rows, columns), ", for these ks")
         scale_a, scale_b = (a[1].t(), b[1].t()) if suffix == "tn" else (a[1], b[1])
@@ -81,9 +80,9 @@ def _quantized(suffix: str) -> Operation[..., None]:
     return named(gemm, f"k_grouped_fp8_gemm_{suffix}_contiguous")
 
 
-def _check_columns(columns: int, span: int, ks: list[int], k: int, groups: int) -> None:
+def _check_columns(columns: int, span: int, ks: list[int], k: int, groups: int, alignment: int) -> None:
     """Only the device knows where the groups end, but the host's lengths are within one alignment of theirs."""
-    slack = get_mk_alignment_for_contiguous_layout() - 1
+    slack = alignment - 1
     least, most = columns_for([max(each - slack, min(each, 1)) for each in ks], span), k // span + groups
     if columns < least or columns > most:
         raise ValueError(f"a[1] has {columns} rows; expected {least} to {most}, for these groups and this recipe")
@@ -92,11 +91,7 @@ def _check_columns(columns: int, span: int, ks: list[int], k: int, groups: int) 
 def _operands(
     values: dict[str, Tensor], d: Tensor, c: Tensor | None, ks: list[int], layout: Any, suffix: str, holds_ends: bool
 ) -> Operands:
-    checks.require_dtype("d", d, FLOATS)
-    checks.require_rank("d", d, (3,), "[G, M, N]")
-    if c is not None:
-        checks.require_dtype("c", c, (d.dtype,), ", as d has")
-        checks.require_shape("c", c, tuple(d.shape), ", as d has")
+    check_outputs(d, c, 3, "[G, M, N]")
     if d.shape[0] == 0:
         raise ValueError("d has no groups; expected at least one")
     checks.require_shape("ks_tensor", layout, (d.shape[0],), ", one for each group of d")

@@ -5,13 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.elements import FLOATS
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_ENDS, BY_IDS, MASKED
 from ..ops import checks
 from ..ops.product import Operation, procedure
 from .alignment import get_mk_alignment_for_contiguous_layout
-from .dense import FP4_TYPES, Quantized, check_quantized, checked_scales, named
+from .dense import FP4_TYPES, Quantized, check_outputs, check_quantized, checked_scales, named, readings_with
 from .recipes import Block, blocks_for, recipe_text
 
 
@@ -121,8 +120,7 @@ def _check_shapes(
 ) -> tuple[Tensor, int | None, int]:
     """The weights as `[G, N, K]`, the dimension of a matrix along which their fp4 values are paired, and K."""
     rank, leading = (3, "G, M") if groups.op == MASKED else (2, "M")
-    checks.require_dtype("d", d, FLOATS)
-    checks.require_rank("d", d, (rank,), f"[{leading}, N]")
+    check_outputs(d, None, rank, f"[{leading}, N]")
     checks.require_rank(names[0], a, (rank,), f"[{leading}, K]")
     checks.require_shape(names[0], a, (*d.shape[:-1], a.shape[-1]), f", for d of shape {list(d.shape)}")
     checks.require_rank(names[1], b, (3,), "[G, K, N]" if is_transposed else "[G, N, K]")
@@ -134,13 +132,11 @@ def _check_shapes(
     checks.require_dtype(name, groups.layout, (torch.int32,))
     checks.require_shape(name, groups.layout, (length,), f", one for each {'row' if groups.op == BY_IDS else 'group'}")
     n, k = d.shape[-1], a.shape[-1] * (2 if a.dtype in FP4_TYPES else 1)
-    w, is_fp4 = checks.swapped(b, b) if is_transposed else b, b.dtype in FP4_TYPES
-    found, height, width = w.shape
-    for pairs, rows, depth in ((1, height, 2 * width), (0, 2 * height, width)) if is_fp4 else ((None, height, width),):
-        if found == count and rows == n and depth == k:
-            return w.view(torch.int8) if is_fp4 else w, pairs, k
+    for (w, pairs), depth in readings_with(checks.swapped(b, b) if is_transposed else b, n):
+        if w.shape[0] == count and depth == k:
+            return w, pairs, k
     sizes = ", ".join([f"N = {n}", f"K = {k}"][:: -1 if is_transposed else 1])
-    halved = ", with N or K halved for fp4" if is_fp4 else ""
+    halved = ", with N or K halved for fp4" if b.dtype in FP4_TYPES else ""
     raise ValueError(f"{names[1]} has shape {list(b.shape)}; expected [G = {count}, {sizes}]{halved}")
 
 
