@@ -2,6 +2,7 @@
 
 from . import deep_gemm, dtypes
 from .dispatch.state import load_tables, record, stats
+from .nn import patch, unpatch
 from .ops.a8w8 import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, gemm_a8w8_bpreshuffle
 from .ops.awq import awq_dequantize, awq_gemm
 from .ops.general import gemm
@@ -12,5 +13,5 @@ from .tuned_gemm import gemm_a16w16, tgemm
 __all__ = [
     "awq_dequantize", "awq_gemm", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a8w8",
     "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_bpreshuffle", "gemm_a16w16",
-    "load_tables", "record", "shuffle_weight", "stats", "tgemm", "transpose",
+    "load_tables", "patch", "record", "shuffle_weight", "stats", "tgemm", "transpose", "unpatch",
 ]  # fmt: skip

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "dispatch": {"tables", "backends", "core"},
     "ops": {"dispatch", "backends", "core"},
     "deep_gemm": {"ops", "backends", "core"},
+    "nn": {"ops", "core"},
     "testing": set(RUNTIME),
 }
 
@@ -40,7 +41,7 @@ def test_importing_touches_no_gpu_and_loads_nothing_heavy():
 import sys, torch
 before = set(sys.modules)
 import aiter_gemm
-heavy = ("pandas", "triton", "rich", "typer", "aiter_gemm.tuner", "aiter_gemm.testing")
+heavy = ("pandas", "triton", "rich", "typer", "transformers", "ray", "aiter_gemm.tuner", "aiter_gemm.testing")
 print([name for name in heavy if name in sys.modules and name not in before], torch.cuda.is_initialized())
 """
     assert run_python("-c", program).stdout.strip() == "[] False"
@@ -52,6 +53,6 @@ def test_the_public_names():
     assert aiter_gemm.__all__ == [
         "awq_dequantize", "awq_gemm", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a8w8",
         "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_bpreshuffle", "gemm_a16w16",
-        "load_tables", "record", "shuffle_weight", "stats", "tgemm", "transpose",
+        "load_tables", "patch", "record", "shuffle_weight", "stats", "tgemm", "transpose", "unpatch",
     ]  # fmt: skip
     assert tgemm is aiter_gemm.tgemm

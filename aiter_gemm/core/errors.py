@@ -9,6 +9,10 @@ class TableWarning(UserWarning):
     """A table or a row was passed over. The answer is still right, but it may come more slowly."""
 
 
+class PatchWarning(UserWarning):
+    """Some layers of a model are not routed through the dispatcher."""
+
+
 class Declined(Exception):
     """A back end cannot serve this call with this solution."""
 

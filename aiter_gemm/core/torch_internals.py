@@ -29,6 +29,14 @@ def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
 
+def _public_transformed(*tensors: torch.Tensor | None) -> bool:
+    """Whether the tensors may be inside one of `torch.func`'s transforms, or forward-mode AD."""
+    try:
+        return any(each is not None and (each.data_ptr() < 0 or has_tangent(each)) for each in tensors)
+    except RuntimeError:  # A transform's wrapper has no address.
+        return True
+
+
 def _public_stream(index: int) -> int:
     return torch.cuda.current_stream(index).cuda_stream
 
@@ -38,6 +46,7 @@ def _public_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch
 
 
 intercepted: Callable[..., bool] = _public_intercepted
+is_transformed: Callable[..., bool] = _public_transformed
 current_stream: Callable[[int], int] = _public_stream
 current_device: Callable[[], int] = torch.cuda.current_device
 is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
@@ -58,15 +67,20 @@ if _HOST_TESTED:
     _autocast = torch._C._is_any_autocast_enabled
     _modes = torch._C._len_torch_dispatch_stack
     _tracing = torch._C._is_tracing
+    _transforms = torch._C._are_functorch_transforms_active
 
     def _private_intercepted(*arguments: object) -> bool:
         return _autocast() or _tracing() or beyond_guards()
+
+    def _private_transformed(*tensors: object) -> bool:
+        return _transforms() or forward_ad._current_level >= 0
 
     def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
         guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         return guards.check
 
     intercepted = _private_intercepted
+    is_transformed = _private_transformed
     make_guard = _private_guard
 
 if _GPU_TESTED:

@@ -1,6 +1,6 @@
 """`tgemm.warmup`: pays for compilation and start-up before serving does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,9 +31,7 @@ def warmup(
     if not isinstance(weights, Tensor):
         raise TypeError(f"weights is of type {type(weights).__name__}; expected a tensor")
     check_kinds(weights, weights, bias, otype, scale_a, scale_b, scale_c, None)
-    sizes = list(m) if isinstance(m, Iterable) else [m]
-    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
-        raise ValueError(f"m is {m!r}; expected a positive integer, or several")
+    sizes = sizes_of("m", m)
     _, weights, bias = custom_op.autocast(weights, weights, bias)
     k = weights.shape[-1] if weights.dim() else 0
 
@@ -49,7 +47,7 @@ def warmup(
         return
     launched = set()
     with torch.no_grad(), torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):
-        for size in sizes if isinstance(m, Iterable) else range(1, m + 1):
+        for size in sizes:
             like = single if size == 1 else several
             call = like._replace(problem=like.problem._replace(m=size), shape=(size, like.problem.n))
             choice = state.select_and_report(call)
@@ -61,6 +59,14 @@ def warmup(
             # ends hands its own back, ready for a new thread whose first product is captured.
             _start_torch_blas(weights.device)
             in_new_thread(lambda: _start_torch_blas(weights.device))
+
+
+def sizes_of(name: str, m: int | Iterable[int]) -> Sequence[int]:
+    """Every M from 1 to `m`, or every M in it."""
+    sizes = list(m) if isinstance(m, Iterable) else [m]
+    if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+        raise ValueError(f"{name} is {m!r}; expected a positive integer, or several")
+    return sizes if isinstance(m, Iterable) else range(1, m + 1)
 
 
 def _start_torch_blas(place: torch.device) -> None:

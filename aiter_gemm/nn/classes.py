@@ -1,0 +1,88 @@
+"""A layer is patched by a change of class, to a subclass of the same name with another `forward`.
+
+Its parameters, hooks and place in the model stay as they are. A `forward` set on the instance would not do: it
+keeps the layer alive in a cycle, and a shallow copy, such as DataParallel's, would call the original's weights.
+"""
+
+import copyreg
+import functools
+import sys
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from .forward import linear
+
+
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    return linear(input, self.weight, self.bias)
+
+
+def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    return linear(x, self.weight.t(), self.bias)
+
+
+def _conv1d() -> type | None:
+    """GPT-2's linear layer, whose weights are `[K, N]`. A model that has one has imported its module."""
+    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
+
+
+def kind_of(layer: nn.Module) -> type | None:
+    return next((kind for kind in (nn.Linear, _conv1d()) if kind and isinstance(layer, kind)), None)
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    return type(layer).forward not in (kind_of(layer).forward, _linear_forward, _conv1d_forward)  # type: ignore[union-attr]
+
+
+def stored_weights(layer: nn.Module) -> Any:
+    """None if they are parametrized, because computing those may change the layer's state."""
+    return None if parametrize.is_parametrized(layer, "weight") else layer.weight
+
+
+def operands_of(layer: Any) -> tuple[Tensor, Tensor | None]:
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t(), layer.bias
+
+
+def patched(cls: Any) -> Any:
+    if hasattr(cls, "_class_before_patch"):
+        return cls
+    # Removing a parametrization takes the class's first base, so that is the one to patch.
+    if cls.__module__ == parametrize.__name__:
+        return _with_bases(cls, tuple(map(_subclass, cls.__bases__)))
+    return _subclass(cls)
+
+
+def unpatched(cls: Any) -> Any:
+    if not hasattr(cls, "_class_before_patch"):
+        return cls
+    # Since `patch`, a parametrization or FSDP may have put a class of its own on top.
+    return vars(cls).get("_class_before_patch") or _with_bases(cls, tuple(map(unpatched, cls.__bases__)))
+
+
+def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
+    return type(cls.__name__, bases, dict(vars(cls)))
+
+
+@functools.cache
+def _subclass(base: Any) -> type:
+    def reduce(self: Any, protocol: int) -> Any:
+        """Pickle finds a class by its name, which this one shares with its base."""
+        make, arguments, *state = base.__reduce_ex__(self, max(protocol, 2))
+        is_usual = make is copyreg.__newobj__ and arguments == (cls,)  # type: ignore[attr-defined]
+        return (new_layer, (base,), *state) if is_usual else (make, arguments, *state)
+
+    members = {
+        "forward": _linear_forward if issubclass(base, nn.Linear) else _conv1d_forward,
+        "extra_repr": lambda self: ", ".join(filter(None, (base.extra_repr(self), "patched"))),
+        "__reduce_ex__": reduce,
+        "_class_before_patch": base,
+    }
+    cls = type(base)(base.__name__, (base,), members)
+    return cls  # type: ignore[no-any-return]
+
+
+def new_layer(base: type) -> Any:
+    """Users' pickles name this function, so it must keep its name and module."""
+    return object.__new__(_subclass(base))

@@ -1,0 +1,44 @@
+"""What a patched layer computes: `tgemm.mm` where that can stand in for `F.linear`, and else `F.linear` itself."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear as torch_linear
+
+from ..core.elements import FLOATS
+from ..core.torch_internals import is_transformed
+from ..ops.direct import PLAIN
+from ..ops.linear import mm
+
+
+def linear(x: Any, weights: Any, bias: Any) -> Tensor:
+    # `why_not_routed` has the same tests of the weights. They are written out here to save host time.
+    if (
+        type(x) in PLAIN
+        and type(weights) in PLAIN
+        and (bias is None or type(bias) in PLAIN)
+        and weights.dtype in FLOATS
+        and (weights.is_cuda or weights.is_cpu)
+        and x.layout is weights.layout is strided
+        and not x.is_nested
+        and (is_dynamo_compiling() or not is_transformed(x, weights, bias))
+    ):
+        return mm(x, weights, bias)
+    return torch_linear(x, weights, bias)
+
+
+def why_not_routed(weights: Any) -> str | None:
+    """Why a patched layer with these weights would call `F.linear`."""
+    if weights is None:  # They are computed for each call, so only then can it be known.
+        return None
+    if type(weights) not in PLAIN:
+        held = f"of type {type(weights).__name__}"
+    elif weights.dtype not in FLOATS or weights.layout is not torch.strided:
+        held = str(weights.layout if weights.dtype in FLOATS else weights.dtype)
+    elif not (weights.is_cuda or weights.is_cpu):
+        held = f"on {weights.device.type}"
+    else:
+        return None
+    return f"for as long as the weights are {held}"
