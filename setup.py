@@ -3,9 +3,10 @@
 from setuptools import find_packages, setup
 
 MOUNTED = {"aiter_gemm.configs": "configs", "aiter_gemm.tuner": "tuner"}
+TUNER_PARTS = [f"aiter_gemm.tuner.{name}" for name in find_packages("tuner")]
 
 setup(
-    packages=[*find_packages(include=["aiter_gemm", "aiter_gemm.*"]), *MOUNTED],
+    packages=[*find_packages(include=["aiter_gemm", "aiter_gemm.*"]), *MOUNTED, *TUNER_PARTS],
     package_dir={"aiter_gemm": "aiter_gemm", **MOUNTED},
     package_data={"aiter_gemm": ["py.typed"], "aiter_gemm.configs": ["suites/*.csv", "tables/*.csv"]},
     include_package_data=False,

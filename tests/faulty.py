@@ -3,12 +3,19 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Solution
+
+
+def wait_for(path):
+    path.with_suffix(".waiting").touch()
+    while not path.exists():
+        time.sleep(0.05)
 
 
 class Faulty(Backend):
@@ -48,6 +55,8 @@ class Faulty(Backend):
         def plan(x, w, bias, a, b, c, out, extra=None):
             if kernel == "crashes":
                 os.kill(os.getpid(), signal.SIGKILL)
+            if kernel.startswith("waits_for_") and call.problem.m > 2:
+                wait_for(Path(kernel.removeprefix("waits_for_")))
             if kernel == "hangs":
                 time.sleep(3600)
             if kernel == "raises":

@@ -9,9 +9,8 @@ from .output import say
 
 _SYNONYMS = {
     "--untune_file": "--input", "--input_file": "--input", "--tune_file": "--output", "--tuned_file": "--output",
-    "-o2": "--profile", "--profile_file": "--profile",
+    "-o2": "--profile", "--profile_file": "--profile", "--model_dir": "--model",
 }  # fmt: skip
-_NO_MODELS = "shapes come from -i; record the model to get them"
 # Flags with no meaning here: whether each takes a value, and why it has none.
 _MEANINGLESS = {
     "--with-hipblaslt": (False, "hipblaslt is tried unless --libtype leaves it out"),
@@ -24,7 +23,7 @@ _MEANINGLESS = {
     "--warmup": (True, "the timer chooses its own number of calls"),
     "--iters": (True, "the timer chooses its own number of calls"),
     "--blockPerCu": (True, "it is for kernels that only aiter has"),
-    **dict.fromkeys(("--model_dir", "--tp", "--batch_size", "--nsets"), (True, _NO_MODELS)),
+    **dict.fromkeys(("--batch_size", "--nsets"), (True, "--tokens gives a model's values of M")),
 }
 
 

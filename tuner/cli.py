@@ -21,7 +21,7 @@ from aiter_gemm.tables.rows import OPERATIONS, Shape
 from aiter_gemm.tables.write import shapes_text
 from aiter_gemm.testing import products
 
-from . import aiter_flags, bench, doctor, machine, shapes, table_tools
+from . import aiter_flags, bench, doctor, machine, model_options, shapes, table_tools
 from .options import (
     DeviceName,
     Files,
@@ -35,6 +35,7 @@ from .options import (
     require_own_kind,
 )
 from .output import say, show
+from .report import report_command
 from .tune_command import tune_command
 
 _STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
@@ -49,6 +50,7 @@ table_app = typer.Typer(help="Check and merge tuning tables.", **_STYLE)
 app.add_typer(table_app, name="table")
 
 app.command("tune", cls=aiter_flags.TuneCommand)(tune_command)
+app.command("report")(report_command)
 
 
 @app.command("bench")
@@ -80,11 +82,19 @@ def shapes_command(
         list[Path] | None, typer.Argument(metavar="[FILE]...", help="Shape lists, tables or logs.")
     ] = None,
     suites: Suites = None,
+    model: model_options.Model = None,
+    tp: model_options.Ranks = None,
+    ep: model_options.WholeExperts = False,
+    tokens: model_options.Tokens = None,
+    projections: model_options.Projections = None,
+    dtype: model_options.Dtype = None,
 ) -> None:
-    """Print one clean shape list, with each shape once."""
-    if not files and not suites:
-        raise InputError("nothing to list; name a file, or try --suite demo")
-    found = shapes.gather(files or [], suites or [])
+    """Print one clean shape list, with each shape once, from files or from a model's config."""
+    found = shapes.gather(files or [], suites or []) + model_options.model_shapes(
+        model, tp, ep, tokens, projections, dtype
+    )
+    if not found:
+        raise InputError("nothing to list; name a file or a --model, or try --suite demo")
     print(shapes_text(shapes.distinct(found)), end="")
 
 

@@ -71,15 +71,19 @@ def _free_host_bytes() -> int:
 
 def floor_microseconds(problem: Problem, place: torch.device) -> float:
     """The time to move the operands at a copy's speed, or to multiply at a large product's, if longer."""
-    dtype = stand_in(problem, identify(place).arch).dtype
     return max(
-        products.bytes_moved(problem) / _copy_bytes_per_microsecond(place),
-        products.flops(problem) / _flops_per_microsecond(dtype, problem.tf32, place),
+        products.bytes_moved(problem) / copy_bandwidth(place), products.flops(problem) / peak_flops(problem, place)
     )
 
 
+def peak_flops(problem: Problem, place: torch.device) -> float:
+    """In a microsecond of torch's large product, in the type that is nearest to this problem's."""
+    return _flops_per_microsecond(stand_in(problem, identify(place).arch).dtype, problem.tf32, place)
+
+
 @functools.cache
-def _copy_bytes_per_microsecond(place: torch.device) -> float:
+def copy_bandwidth(place: torch.device) -> float:
+    """Bytes read and written in a microsecond."""
     source = torch.rand(rotation_bytes(place) // 2, device=place)
     target = torch.empty_like(source)
     timer = timer_for((source,), 0)

@@ -1,7 +1,7 @@
 """Spreads tuning over processes: many that compile, and one for each device that checks and times."""
 
 from collections import deque
-from collections.abc import Generator, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +13,6 @@ from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import products
 
-from .machine import usable_cores
 from .search import Running, Skipped, Trial, search
 from .workers import Ended, Worker, wait_for_any
 
@@ -31,6 +30,9 @@ class Finished(NamedTuple):
 class Compiled(NamedTuple):
     done: int
     known: int
+
+
+Event = Finished | Compiled
 
 
 @dataclass
@@ -72,35 +74,46 @@ class _Compilers:
                 worker.submit(key, backend.build, call, solution)
 
 
-def tune_shapes(
-    shapes: Sequence[Shape], places: Sequence[torch.device], backends: Sequence[Backend], timeout: float
-) -> Generator[Finished | Compiled, None, None]:
-    """Yields each shape as it is finished. Closing the iterator stops every process."""
-    compilers = _Compilers(min(_MAX_COMPILERS, max(1, usable_cores() - len(places) - 1)), timeout)
-    workers = {Worker(timeout): place for place in places}
-    upcoming, waiting = deque(shapes), deque[_Task]()
-    try:
-        while upcoming or waiting or any(worker.task for worker in workers):
-            while upcoming and len(waiting) < _SHAPES_AHEAD * len(places):
-                shape = upcoming.popleft()
-                waiting.append(_Task(shape, compilers.request(backends, products.call_for(shape, places[0]))))
-            compiled = len(compilers.results)
-            compilers.advance()
-            if len(compilers.results) > compiled:
-                yield Compiled(len(compilers.results), len(compilers.wanted))
-            for worker, place in workers.items():
-                task = worker.task
-                for event in worker.events():
-                    if _note(task, event):
-                        waiting.appendleft(task)
-                    elif isinstance(event, Ended):
-                        yield Finished(task.shape, task.outcome, list(task.trials.values()))
-                if worker.task is None and waiting and _is_compiled(waiting[0], compilers.results):
-                    task = waiting.popleft()
-                    worker.submit(task, search, task.shape, place, backends, task.trials)
-            wait_for_any([*workers, *compilers.workers])
-    finally:
-        for worker in [*workers, *compilers.workers]:
+class Scheduler:
+    """Tunes the shapes in `upcoming`, in order, for as long as `advance` is called."""
+
+    def __init__(self, places: Sequence[torch.device], backends: Sequence[Backend], timeout: float, cores: int) -> None:
+        self.upcoming = deque[Shape]()
+        self._waiting = deque[_Task]()
+        self._places, self._backends = places, backends
+        self._compilers = _Compilers(min(_MAX_COMPILERS, max(1, cores - len(places) - 1)), timeout)
+        self._workers = [Worker(timeout) for _ in places]
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.upcoming or self._waiting or any(worker.task for worker in self._workers))
+
+    def advance(self) -> list[Event]:
+        """Waits a moment for news, and gives idle workers their next jobs."""
+        waiting, compilers = self._waiting, self._compilers
+        wait_for_any([*self._workers, *compilers.workers])
+        while self.upcoming and len(waiting) < _SHAPES_AHEAD * len(self._places):
+            shape = self.upcoming.popleft()
+            waiting.append(_Task(shape, compilers.request(self._backends, products.call_for(shape, self._places[0]))))
+        events: list[Event] = []
+        compiled = len(compilers.results)
+        compilers.advance()
+        if len(compilers.results) > compiled:
+            events.append(Compiled(len(compilers.results), len(compilers.wanted)))
+        for worker, place in zip(self._workers, self._places, strict=True):
+            task = worker.task
+            for event in worker.events():
+                if _note(task, event):
+                    waiting.appendleft(task)
+                elif isinstance(event, Ended):
+                    events.append(Finished(task.shape, task.outcome, list(task.trials.values())))
+            if worker.task is None and waiting and _is_compiled(waiting[0], compilers.results):
+                task = waiting.popleft()
+                worker.submit(task, search, task.shape, place, self._backends, task.trials)
+        return events
+
+    def stop(self) -> None:
+        for worker in [*self._workers, *self._compilers.workers]:
             worker.stop()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from aiter_gemm.core.elements import HALVES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.tables import sources
-from aiter_gemm.tables.read import read_shapes
+from aiter_gemm.tables.read import read_shape_list, read_shapes
 from aiter_gemm.tables.rows import Shape
 
 BENCHMARK_SUITES = ("aiter", "decode", "mid", "prefill", "fp8", "rowwise", "blockscale", "awq", "gemm", "grouped")
@@ -21,10 +21,23 @@ def from_suite(name: str) -> list[Shape]:
 
 
 def from_files(paths: Sequence[Path]) -> list[Shape]:
-    shapes = [shape for path in sources.expand(paths, (".csv", ".log")) for shape in read_shapes(path)]
-    if paths and not shapes:
+    return [shape for shapes, _ in _lists_in(paths) for shape in shapes]
+
+
+def counted_and_listed(paths: Sequence[Path]) -> tuple[list[Shape], list[Shape]]:
+    """The shapes of the files that count calls, and those of the rest."""
+    counted: list[Shape] = []
+    listed: list[Shape] = []
+    for shapes, has_counts in _lists_in(paths):
+        (counted if has_counts else listed).extend(shapes)
+    return counted, listed
+
+
+def _lists_in(paths: Sequence[Path]) -> list[tuple[list[Shape], bool]]:
+    lists = [read_shape_list(path) for path in sources.expand(paths, (".csv", ".log"))]
+    if paths and not any(shapes for shapes, _ in lists):
         raise InputError(f"{', '.join(map(str, paths))}: no shapes found")
-    return shapes
+    return lists
 
 
 def gather(paths: Sequence[Path], suites: Sequence[str]) -> list[Shape]:

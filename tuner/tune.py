@@ -1,33 +1,29 @@
-"""`aiter-gemm tune`: what to tune, saving as it goes, and the report."""
+"""`aiter-gemm tune`: what to tune and in which order, saving as it goes."""
 
 import contextlib
-import csv
 import re
-import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from aiter_gemm.core.backend import Backend
-from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables import sources
-from aiter_gemm.tables.cells import as_text
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
 from aiter_gemm.testing import products
 
-from . import output
+from . import importance, output, progress
 from .output import say, show
-from .schedule import Compiled, Finished, tune_shapes
+from .pool import Pool
+from .schedule import Compiled, Event, Finished
 from .shapes import for_device
-
-PROFILE_COLUMNS = ("device", "problem", "solution", "verdict", "us", "err", "detail")
-_REJECTIONS_SHOWN = 5
 
 
 def default_table(device: Device) -> Path:
@@ -36,68 +32,109 @@ def default_table(device: Device) -> Path:
 
 
 def tune(
-    shapes: Sequence[Shape],
-    places: Sequence[torch.device],
+    listed: Sequence[Shape],
+    pool: Pool,
     backends: Sequence[Backend],
     table: Path,
     *,
+    counted: Sequence[Shape] = (),
     again: bool = False,
     timeout: float = 120,
+    budget: float | None = None,
     profile: Path | None = None,
     verbose: bool = False,
 ) -> bool:
-    """Returns whether every shape now has a row."""
-    started = time.monotonic()
-    device = identify(places[0])
-    shapes = for_device(shapes, device.arch)
-    existing = read_existing(table).rows
+    """Gives a row to each shape in `listed`, and to enough of `counted` to serve the rest.
+
+    Returns whether none was skipped, other than for the budget, which is in seconds.
+    """
+    started, device = time.monotonic(), pool.device
+    existing = [row for row in read_existing(table).rows if row.device == device and not again]
     output.require_writable(table, "the table")
     # Of two rows with one key, serving takes the first.
-    saved = {row.problem: row for row in reversed(existing) if row.device == device and _is_current(row, places[0])}
-    rows = {} if again else {shape.problem: saved[shape.problem] for shape in shapes if shape.problem in saved}
+    saved = {row.problem: row for row in reversed(pool.ask(_current, existing))}
+    costs = _plan(listed, counted, saved, device, is_ordered=bool(counted) or budget is not None)
+    rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
     if rows:
-        say(f"{len(rows)} of {len(shapes)} shapes are already in {table}; pass --all to tune them again.")
-    wanted = _tunable([shape for shape in shapes if shape.problem not in rows], places[0], backends)
+        say(f"{len(rows)} of {len(costs)} shapes are already in {table}; pass --all to tune them again.")
+    wanted, remarks = pool.ask(_tunable, [shape for shape in costs if shape.problem not in rows], backends)
+    for remark in remarks:
+        say(remark)
     if wanted:
-        say(f"Tuning {len(wanted)} shapes on {len(places)} x {device}")
+        say(f"Tuning {len(wanted)} shapes on {pool.size} x {device}")
 
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    progress = Progress(*columns, console=output.errors, transient=True, disable=not output.errors.is_terminal)
-    bar, done = progress.add_task("Tuning", total=len(wanted)), 0
+    deadline, done = started + (float("inf") if budget is None else budget), 0
     said: set[str] = set()
     try:
-        with progress, contextlib.closing(tune_shapes(wanted, places, backends, timeout)) as events:
-            for event in events:
-                if isinstance(event, Compiled):
-                    progress.update(bar, description=f"Tuning ({event.done} of {event.known} kernels compiled)")
-                    continue
+        with contextlib.closing(pool.tune(wanted, backends, timeout)) as steps, _bar(len(wanted)) as bar:
+            for event in _finished(steps, deadline, bar):
                 if isinstance(event.outcome, Row):
                     update_table(table, Table("", [event.outcome], [], [], []))
                     rows[event.shape.problem] = event.outcome
                 if profile is not None:
-                    _append_profile(profile, device, event)
+                    progress.append_profile(profile, device, event)
                 done += 1
-                _report_trials(event, verbose, said)
-                _report(f"[{done}/{len(wanted)}]", event)
-                progress.advance(bar)
+                progress.report_trials(event, verbose, said)
+                progress.report_outcome(f"[{done}/{len(wanted)}]", event)
     except KeyboardInterrupt:
         say(f"Interrupted. Finished shapes are saved in {table}; tune again without --all to do the rest.")
         raise
     if rows:
-        _show_gains(device, [(shape, rows[shape.problem]) for shape in shapes if shape.problem in rows])
-        show(f"{len(rows)} of {len(shapes)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
-    return len(rows) == len(shapes)
+        progress.show_gains(device, [(shape, rows[shape.problem]) for shape in costs if shape.problem in rows])
+        show(f"{len(rows)} of {len(costs)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
+    put_off = len(wanted) - done if time.monotonic() >= deadline else 0
+    if put_off:
+        share = sum(cost for shape, cost in costs.items() if shape.problem in rows) / (sum(costs.values()) or 1)
+        show(
+            f"The budget is spent, with {put_off} shapes to go. The rows so far serve an estimated {share:.0%} of the "
+            "time in products; tune again without --all to do the rest."
+        )
+    return len(rows) + put_off == len(costs)
 
 
-def _is_current(row: Row, place: torch.device) -> bool:
-    try:
-        return staleness(row, place) is None
-    except Declined:
-        return False
+def _plan(
+    listed: Sequence[Shape], counted: Sequence[Shape], saved: dict[Problem, Row], device: Device, is_ordered: bool
+) -> dict[Shape, float]:
+    """The shapes in the order to tune them, each with the estimated time of the calls that its row will serve."""
+    listed, counted = for_device(listed, device.arch), for_device(counted, device.arch)
+    costs = importance.rows_for(counted, listed, saved, device)
+    if len(costs) < (given := len({shape.problem for shape in (*listed, *counted)})):
+        say(f"{len(costs)} rows will serve the {given} shapes, each at nearby values of M; --every-m tunes them all.")
+    return dict(sorted(costs.items(), key=lambda item: -item[1])) if is_ordered else costs
 
 
-def _tunable(shapes: Sequence[Shape], place: torch.device, backends: Sequence[Backend]) -> list[Shape]:
-    """Says why the other shapes are skipped, and which back ends take none."""
+def _bar(total: int) -> Progress:
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=output.errors, transient=True, disable=not output.errors.is_terminal)
+    bar.add_task("Tuning", total=total)
+    return bar
+
+
+def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress) -> Iterator[Finished]:
+    (task,) = bar.task_ids
+    for events in steps:
+        for event in events:
+            if isinstance(event, Compiled):
+                bar.update(task, description=f"Tuning ({event.done} of {event.known} kernels compiled)")
+            else:
+                yield event
+                bar.advance(task)
+        if time.monotonic() >= deadline:
+            return
+
+
+def _current(place: torch.device, rows: Sequence[Row]) -> list[Row]:
+    current = []
+    for row in rows:
+        with contextlib.suppress(Declined):
+            current += [row] * (staleness(row, place) is None)
+    return current
+
+
+def _tunable(
+    place: torch.device, shapes: Sequence[Shape], backends: Sequence[Backend]
+) -> tuple[list[Shape], list[str]]:
+    """Also says why the other shapes are skipped, and which back ends take none."""
     tunable = []
     skipped: dict[str, list[Shape]] = {}
     refusals: dict[str, list[str | None]] = {backend.name: [] for backend in backends}
@@ -114,83 +151,11 @@ def _tunable(shapes: Sequence[Shape], place: torch.device, backends: Sequence[Ba
         tunable.append(shape)
         for name, refusal in reasons.items():
             refusals[name].append(refusal)
-    for reason, (first, *others) in skipped.items():
-        say(f"Skipped {first.problem}{f' and {len(others)} more' if others else ''}: {reason}")
+    remarks = [
+        f"Skipped {first.problem}{f' and {len(others)} more' if others else ''}: {reason}"
+        for reason, (first, *others) in skipped.items()
+    ]
     for name, each in refusals.items():
         if each and all(each) and place.type == "cuda" and "does not run on" not in str(each[0]):
-            say(f"Not trying {name}: {each[0]}")
-    return tunable
-
-
-def _gain(row: Row) -> float | None:
-    us, torch_us = row.evidence.us, row.evidence.torch_us
-    return torch_us / us if us and torch_us and 0 < us < float("inf") and 0 < torch_us < float("inf") else None
-
-
-def _report_trials(finished: Finished, verbose: bool, said: set[str]) -> None:
-    problem = finished.shape.problem
-    rejected = [trial for trial in finished.trials if trial.verdict in ("wrong", "failed", "crashed", "hung")]
-    for trial in finished.trials:
-        if trial.verdict == "unavailable" and trial.detail not in said:
-            said.add(trial.detail)
-            say(f"Not trying {trial.solution.backend}: {trial.detail}")
-        elif verbose and trial.verdict == "ok":
-            say(f"  {problem}: {trial.us:.2f} us for {trial.solution}")
-    shown = rejected if verbose else rejected[:_REJECTIONS_SHOWN]
-    for trial in shown:
-        say(f"  {problem}: rejected {trial.solution} ({trial.verdict}: {trial.detail})")
-    if len(rejected) > len(shown):
-        say(f"  {problem}: rejected {len(rejected) - len(shown)} more, which --verbose lists")
-
-
-def _report(position: str, finished: Finished) -> None:
-    problem, outcome = finished.shape.problem, finished.outcome
-    if isinstance(outcome, Row):
-        gain = _gain(outcome)
-        say(
-            f"{position} {problem}: {outcome.solution.brief}, {outcome.evidence.us} us"
-            f"{f', {gain:.2f}x torch' if gain else ''} ({len(finished.trials)} candidates)"
-        )
-    else:
-        say(f"{position} Skipped {problem}: {outcome.reason}")
-
-
-def _append_profile(path: Path, device: Device, finished: Finished) -> None:
-    with path.open("a", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        if not file.seekable() or file.tell() == 0:
-            writer.writerow(PROFILE_COLUMNS)
-        for trial in finished.trials:
-            us = f"{trial.us:.2f}" if trial.verdict in ("ok", "screened") else ""
-            err = "" if trial.err is None else f"{trial.err:.2f}"
-            cells = (
-                device.name,
-                finished.shape.problem,
-                trial.solution,
-                trial.verdict,
-                us,
-                err,
-                trial.detail,
-            )
-            writer.writerow(as_text(str(cell)) for cell in cells)
-
-
-def _show_gains(device: Device, tuned: Sequence[tuple[Shape, Row]]) -> None:
-    output.show_table(
-        f"Gains on {device}",
-        ("shape (MxNxK)", ">calls", ">torch us", ">tuned us", ">gain", "back end"),
-        (
-            (
-                str(shape.problem), str(shape.calls),
-                *("" if us is None else f"{us:.2f}" for us in (row.evidence.torch_us, row.evidence.us)),
-                f"{gain:.2f}x" if (gain := _gain(row)) else "", row.solution.brief,
-            )
-            for shape, row in tuned
-        ),
-    )  # fmt: skip
-    timed = [(shape.calls * (row.evidence.us or 0.0), gain) for shape, row in tuned if (gain := _gain(row))]
-    if total := sum(us for us, _ in timed):
-        show(
-            f"Geometric mean {statistics.geometric_mean([gain for _, gain in timed]):.2f}x; "
-            f"{sum(us * gain for us, gain in timed) / total:.2f}x in total time, weighted by calls."
-        )
+            remarks.append(f"Not trying {name}: {each[0]}")
+    return tunable, remarks

@@ -21,7 +21,8 @@ ANY_FP8 = "fp8"
 
 
 def bits_of(name: str) -> int:
-    return 4 if name in ("fp4", "int4") else 8 * STORED_TYPES[name].itemsize
+    """Of any type that a table can name."""
+    return {"fp4": 4, "int4": 4, "bf16": 16, "fp16": 16, "fp32": 32, "int32": 32}.get(name, 8)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -19,6 +19,7 @@ from ..core.errors import InputError, Stale, Unavailable
 from ..core.problem import Solution
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
+from ..tables.index import Index
 from . import recording, reporting
 from .layers import Layers
 from .select import AITER_ONLY, Choice, Miss, choose
@@ -40,6 +41,10 @@ _has_read_environment = False
 def forced() -> Backend | Solution | None:
     name = environment.text("AITER_GEMM_BACKEND")
     return _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None)
+
+
+def index() -> Index:
+    return _layers.index()
 
 
 def select(call: Call) -> Choice:

@@ -12,18 +12,21 @@ from .rows import Row, Table
 _SMALL_M = 256
 
 
-def neighbourhood(m: int) -> tuple[int, int]:
-    """The least and greatest M of a row that may serve `m`.
+def reach(problem: Problem) -> tuple[int, int]:
+    """The least and greatest size of a row that may serve the problem.
 
     A kernel tuned for more rows only has some to spare. One tuned for fewer may need a second pass over the
     weights, which matters until the product is large.
     """
+    m = family_and_size(problem)[1]
+    if problem.is_grouped:  # The size of a group is only a mean, so a row on either side of it serves as well.
+        return m - m // 3, m + max(m // 2, 16 - m)
     if m <= _SMALL_M:
         return m, max(16, 2 * m)
     return (m - m // 8 if m > 2 * _SMALL_M else m), m + m // 4
 
 
-def _family_and_size(problem: Problem) -> tuple[tuple[Any, ...], int]:
+def family_and_size(problem: Problem) -> tuple[tuple[Any, ...], int]:
     """What a neighbour shares, and the size in which it may differ: the one that changes from call to call."""
     return ((*problem[:2], *problem[3:]), problem.k) if problem.op == K_GROUPED else (problem[1:], problem.m)
 
@@ -49,16 +52,15 @@ class Index:
         self._families: dict[tuple[Any, ...], list[tuple[int, int, Row]]] = {}
         for rank, table in enumerate(tables):
             for row in table.rows:
-                kind, size = _family_and_size(row.problem)
+                kind, size = family_and_size(row.problem)
                 self._families.setdefault((row.device.arch, kind), []).append((size, rank, row))
         for family in self._families.values():
             family.sort(key=_m_of)
 
     def lookup(self, device: Device, problem: Problem) -> Iterator[tuple[str, Row]]:
         """Rows with their source: "exact", "neighbour" or "sibling"."""
-        size = _family_and_size(problem)[1]
-        # The size of a group is only a mean, so a row on either side of it serves as well.
-        low, high = (size - size // 3, size + max(size // 2, 16 - size)) if problem.is_grouped else neighbourhood(size)
+        size = family_and_size(problem)[1]
+        low, high = reach(problem)
 
         def preference(entry: tuple[int, int, Row]) -> tuple[int, ...]:
             m, rank, row = entry
@@ -70,7 +72,7 @@ class Index:
 
         nearby = []
         for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
-            family = self._families.get((arch, _family_and_size(kind)[0]), [])
+            family = self._families.get((arch, family_and_size(kind)[0]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
             if is_same_card(row.device, device):

@@ -233,9 +233,14 @@ def read_whole_table(path: Path) -> Table:
 
 def read_shapes(path: Path) -> list[Shape]:
     """From a shape list, a table, a recording, or another tool's log."""
+    return read_shape_list(path)[0]
+
+
+def read_shape_list(path: Path) -> tuple[list[Shape], bool]:
+    """The shapes, and whether the file counts their calls."""
     sheet = _sheet_or_log(path)
     if not isinstance(sheet, Sheet):
-        return logs.shapes_in_log(path, sheet)
+        return logs.shapes_in_log(path, sheet), True
     parser = _Parser(sheet)
     for title, position in parser.extras:
         if column_key(title) in _COUNT_KEYS:
@@ -243,7 +248,7 @@ def read_shapes(path: Path) -> list[Shape]:
     errors: list[str] = []
     shapes = list(parser.each(parser.shape, errors))
     _refuse(errors)
-    return shapes
+    return shapes, "calls" in parser.positions
 
 
 def _sheet_or_log(path: Path) -> Sheet | list[str]:

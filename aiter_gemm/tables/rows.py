@@ -42,6 +42,12 @@ class Evidence(NamedTuple):
     tflops: float | None = None
     bw: float | None = None  # GB/s
 
+    @property
+    def gain(self) -> float | None:
+        """How many times as fast as torch, if both times are known."""
+        us, torch_us = self.us, self.torch_us
+        return torch_us / us if us and torch_us and 0 < us < float("inf") and 0 < torch_us < float("inf") else None
+
 
 class Row(NamedTuple):
     device: Device

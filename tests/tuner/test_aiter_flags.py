@@ -54,7 +54,7 @@ def test_what_follows_the_input_type(before, dtype, after):
     ("arguments", "message"),
     [
         ("-i in.csv --libtype asm,flydsl", "leaves nothing to try"), ("-i in.csv --update_improved", "needs --compare"),
-        ("-i in.csv --indtype f64", "--indtype is 'f64'"), ("--model_dir llama --tp 8", "nothing to tune"),
+        ("-i in.csv --indtype f64", "--indtype is 'f64'"), ("--model_dir ./llama --tp 8", "no file or folder"),
         ("-i in.csv -o :", "--output is empty"),
     ],
 )  # fmt: skip

@@ -12,7 +12,8 @@ from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tuner import bench, checkup
-from aiter_gemm.tuner.schedule import Finished, tune_shapes
+from aiter_gemm.tuner.pool import Local
+from aiter_gemm.tuner.schedule import Finished
 from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise
 from aiter_gemm.tuner.shapes import for_device
 from aiter_gemm.tuner.tune import tune
@@ -23,7 +24,8 @@ SHAPE = Shape(Problem(16, 512, 2048, "fp32", "fp32", "fp32"))
 
 
 def finished(shapes, backend, places=(CPU,), timeout=60):
-    return [event for event in tune_shapes(shapes, places, [backend], timeout) if isinstance(event, Finished)]
+    steps = Local(places).tune(shapes, [backend], timeout)
+    return [event for events in steps for event in events if isinstance(event, Finished)]
 
 
 def verdicts(result):
@@ -41,7 +43,7 @@ def test_wrong_candidates_are_rejected_however_fast(place):
 
 def test_crashes_and_hangs_are_reported_and_the_good_rows_kept(tmp_path, capsys):
     backend = Faulty("crashes", "build_crashes", "hangs", "build_works")
-    assert tune([SHAPE], [CPU], [backend], tmp_path / "t.csv", timeout=8, profile=tmp_path / "all.csv")
+    assert tune([SHAPE], Local([CPU]), [backend], tmp_path / "t.csv", timeout=8, profile=tmp_path / "all.csv")
     messages = capsys.readouterr().err
     assert "faulty crashes (crashed: the worker died (Killed))" in messages
     assert "faulty build_crashes (crashed: compiling: the worker died" in messages
@@ -92,7 +94,7 @@ def test_shapes_that_cannot_run_are_skipped_with_a_reason(tmp_path, capsys):
         Shape(Problem(4, 8, 16, bias=True, batch=3)),
         Shape(Problem(4, 8, 16)),
     ]
-    assert not tune(shapes, [CPU], [BACKENDS["torch"]], tmp_path / "t.csv")
+    assert not tune(shapes, Local([CPU]), [BACKENDS["torch"]], tmp_path / "t.csv")
     messages = capsys.readouterr().err
     assert "Skipped 1048576x1048576x1048576 bf16: it cannot fit in memory" in messages
     assert "Skipped 4x8x16 B=3 bf16 bias: batches are only for" in messages
@@ -103,7 +105,7 @@ def test_every_kind_of_product_is_tuned_and_then_served_from_its_row(place, tmp_
     problems = [problem._replace(m=4, n=128, k=256) for problem in checkup.PROBLEMS[-10:]]
     shapes = for_device(map(Shape, problems), identify(place).arch)
     backends = [BACKENDS["torch" if place.type == "cpu" else "triton"]]
-    assert tune(shapes, [place], backends, tmp_path / "t.csv")
+    assert tune(shapes, Local([place]), backends, tmp_path / "t.csv")
     load_tables(tmp_path / "t.csv")
     results = bench.run_suite(shapes, place)["results"]
     assert [(each["source"], each["correct"]) for each in results] == [("exact", True)] * 10

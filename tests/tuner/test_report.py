@@ -1,0 +1,128 @@
+"""`aiter-gemm report`."""
+
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.tables.rows import Evidence
+from support import ROOT, row_for, run_python, write_rows
+
+HOSTILE = "</title></svg>\"'><script>alert(1)</script><img src=x onerror=alert(2)>&amp;"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.rows, self.text, self._open = set(), set(), [], "", []
+        self.feed(path.read_text(encoding="utf-8"))
+        assert not self._open
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes |= {name for name, _ in attributes}
+        self._open += [tag] * (tag != "meta")
+        if tag == "tr":
+            self.rows.append([])
+        elif tag in ("td", "th"):
+            self.rows[-1].append("")
+
+    def handle_endtag(self, tag):
+        assert self._open.pop() == tag
+
+    def handle_data(self, data):
+        self.text += f"{data}\n"
+        if {"td", "th"} & set(self._open):
+            self.rows[-1][-1] += data
+
+
+def timed(m, us, torch_us, kernel="swap", n=32, **card):
+    return row_for(Problem(m, n, 64), Solution("torch", kernel), **card)._replace(evidence=Evidence(us, torch_us))
+
+
+@pytest.fixture
+def report(command, tmp_path):
+    def run(rows, calls=None, *options):
+        write_rows(tmp_path / "t.csv", *rows)
+        if calls:
+            (tmp_path / "calls.csv").write_text("M,N,K,calls\n" + "".join(f"{m},32,64,{n}\n" for m, n in calls.items()))
+            options += ("-i", "calls.csv")
+        status, out, err = command("report", "--table", "t.csv", "--device", "cpu", *options)
+        assert status == 0, err
+        return out, Page(tmp_path / "report.html")
+
+    return run
+
+
+def test_the_saving_is_weighted_by_calls(report):
+    out, page = report([timed(1, 10, 30), timed(64, 100, 100, "default")], {1: 1000, 64: 10, 4000: 7})
+    assert "serve 1,010 of the 1,017 calls" in out
+    assert "take 11.00 ms where torch takes 31.00 ms: a saving of 20.00 ms, or 2.82x" in out
+    assert ["32 x 64, bf16", "1,010", "31.00 ms", "11.00 ms", "20.00 ms", "2.82x", "0.0%"] in page.rows
+    assert ["32 x 64", "torch3.00x", "torch1.00x"] in page.rows
+    assert ["4000x32x64 bf16", "7"] in [row[:2] for row in page.rows]
+
+
+def test_coverage_follows_dispatch_past_stale_and_declined_rows(report):
+    rows = [timed(1, 1, 50, "gone"), timed(4, 10, 20), timed(64, 5, 10, name="Another CPU"), timed(4, 1, 9, n=48)]
+    rows.append(row_for(Problem(300, 32, 64), Solution("scaled_mm")))
+    out, page = report(rows, {1: 1, 4: 2, 64: 3, 300: 4})
+    counts = {row[0]: row[2] for row in page.rows if len(row) == 5}
+    assert counts.items() >= {
+        "A row at a nearby M": "1", "A row for this very shape": "2", "A row from another card": "3", "No row": "4",
+    }.items()  # fmt: skip
+    assert out.splitlines()[0].endswith("or 2.00x.") and "48 x 64" not in page.text
+    assert ["1x32x64 bf16", "stale: torch has no kernel 'gone'", "t.csv:2"] in page.rows
+    assert any(row[0] == "300x32x64 bf16" and row[1].startswith("declined") for row in page.rows)
+
+
+def test_a_loss_is_shown_as_one(report):
+    assert "a saving of -5.00 us, or 0.50x" in report([timed(1, 10, 5)], {1: 1})[0]
+
+
+@pytest.mark.parametrize("us", [None, 0, -1, float("inf"), 1e-300, 1e300])
+def test_rows_without_usable_times_promise_nothing(report, us):
+    for rows in ([timed(1, us, 5)], [timed(1, 5, us)]):
+        assert "no saving is expected" in report(rows, {1: 5})[0]
+
+
+def test_names_from_files_stay_text(command, tmp_path):
+    card = Device("sm90", 132, HOSTILE)
+    rows = [timed(1, 1, 2), timed(2, 1, 2, HOSTILE), timed(4, 1, 2)._replace(solution=Solution(HOSTILE))]
+    table = write_rows(tmp_path / '<img src=x onerror="alert(3)">.csv', *(row._replace(device=card) for row in rows))
+    assert command("report", "--table", table, "-i", table, "--card", "script")[0] == 0
+    page = Page(tmp_path / "report.html")
+    assert page.text.count(HOSTILE) >= 3 and table.name in page.text
+    assert not page.tags & {"script", "img", "link", "iframe"} and not page.attributes & {"src", "onerror"}
+
+
+def test_the_shipped_table_makes_one_page_that_needs_nothing_else(command, tmp_path):
+    status, out, _ = command("report", "--card", "h200", "-o", "new/page.html")
+    page, text = Page(tmp_path / "new/page.html"), (tmp_path / "new/page.html").read_text()
+    assert status == 0 and re.match(r"\d+ rows are 1\.\d\dx torch", out)
+    assert "Roofline of NVIDIA H200" in page.text and not page.attributes & {"src"}
+    assert set(re.findall(r'href="(.)', text)) == {"#"} and "url(" not in text
+    for x, y in re.findall(r'cx="(.*?)" cy="(.*?)"', text):
+        assert 64 <= float(x) <= 860 and 40 <= float(y) <= 332
+
+
+def test_it_replaces_only_its_own_kind_of_file(command, tmp_path):
+    (tmp_path / "mine.html").write_text("<!DOCTYPE html>\n<p>mine")
+    status, _, err = command("report", "--card", "h200", "-o", "mine.html")
+    assert status == 2 and "holds something else" in err and (tmp_path / "mine.html").read_text().endswith("mine")
+    assert [command("report", "--card", "h200")[0] for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [("--device cpu", "no table has a row for"), ("--card z9", "matches 0")]
+)
+def test_a_card_with_no_rows_is_told_which_have_some(command, tmp_path, options, message):
+    status, _, err = command("report", *options.split())
+    assert status == 2 and message in err and "NVIDIA H200" in err and not (tmp_path / "report.html").exists()
+
+
+@pytest.mark.triton
+def test_the_readmes_plot_is_of_the_shipped_table():
+    assert run_python(ROOT / "scripts/readme_plot.py").stdout == (ROOT / "docs/speed-up.svg").read_text()

@@ -1,0 +1,80 @@
+"""From call counts to a few rows that serve them all, the most valuable first."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.elements import bits_of
+from aiter_gemm.core.problem import Problem
+from aiter_gemm.tables.index import family_and_size, reach
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing import products
+
+# The best kernel or tile tends to change just above these M, so no row is counted on to serve across one.
+_STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
+# An M with this share of its weight's time gets a row of its own.
+_OWN_ROW = 0.1
+
+
+def estimate(problem: Problem, device: Device) -> float:
+    """Microseconds a call on a typical GPU or CPU, for weighing shapes against each other."""
+    start, bandwidth, flops = (3, 3e6, 7e8) if device.is_gpu else (5, 3e4, 3e5)
+    rate = flops * 16 / max(bits_of(problem.dtype), 8)
+    return start + max(products.bytes_moved(problem) / bandwidth, products.flops(problem) / rate)
+
+
+def cost(shape: Shape, device: Device) -> float:
+    return shape.calls * estimate(shape.problem, device)
+
+
+def rows_for(
+    counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Problem], device: Device
+) -> dict[Shape, float]:
+    """The shapes to have rows for, each with the calls that it will serve, and with the estimated time of those.
+
+    Every shape in `listed` is one. A shape in `counted` may be left to another, or to a row that is already `saved`.
+    """
+    families: dict[tuple[object, ...], dict[int, Shape]] = {}
+    for shape in counted:
+        family, size = family_and_size(shape.problem)
+        families.setdefault(family, {})[size] = shape
+    given: dict[tuple[object, ...], dict[int, Shape]] = {}
+    for shape in (*(Shape(problem) for problem in saved), *listed):
+        family, size = family_and_size(shape.problem)
+        given.setdefault(family, {})[size] = shape._replace(calls=0)
+    served = [(shape._replace(calls=0), shape) for shape in listed]
+    for family, shapes in families.items():
+        served += _cover(shapes, given.get(family, {}), device)
+    calls, costs = Counter[Shape](), dict.fromkeys((row for row, _ in served), 0.0)
+    for row, shape in served:
+        calls[row] += shape.calls
+        costs[row] += cost(shape, device)
+    return {row._replace(calls=calls[row]): time for row, time in costs.items()}
+
+
+def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) -> list[tuple[Shape, Shape]]:
+    """Each shape of one weight, after the shape whose row will serve it."""
+    sizes, total = sorted(shapes), sum(cost(shape, device) for shape in shapes.values())
+    rows = {size for size in sizes if cost(shapes[size], device) >= _OWN_ROW * total > 0} | set(given)
+    for size in sizes:
+        low, high = _lenders(shapes[size].problem)
+        if not any(low <= row <= high for row in rows):
+            # The furthest that can serve it also serves the most of those still to come.
+            rows.add(sizes[bisect_left(sizes, high + 1) - 1])
+    ordered, served = sorted(rows), []
+    for size, shape in shapes.items():
+        low, high = _lenders(shape.problem)
+        at = bisect_left(ordered, size)
+        nearby = [row for row in ordered[max(at - 1, 0) : at + 1] if low <= row <= high]
+        # As in serving, a group takes the nearest row, and any other product prefers one above.
+        row = min(nearby, key=lambda row: abs(row - size)) if shape.problem.is_grouped else nearby[-1]
+        served.append((given.get(row) or shapes[row]._replace(calls=0), shape))
+    return served
+
+
+def _lenders(problem: Problem) -> tuple[int, int]:
+    low, high = reach(problem)
+    if problem.is_grouped or problem.m > _STEPS[-1]:
+        return low, high
+    return low, min(high, _STEPS[bisect_left(_STEPS, problem.m)])

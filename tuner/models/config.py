@@ -1,0 +1,108 @@
+"""Finds and reads a Hugging Face model's `config.json`. It is only ever data: no weights or code are fetched."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from aiter_gemm.core.errors import InputError
+
+_MAX_BYTES = 16 << 20
+_MAX_SIZE = 2**24
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+RECORD_INSTEAD = (
+    "Record its products instead: call aiter_gemm.patch(model), run it with AITER_GEMM_RECORD=shapes, and give that "
+    "folder to `aiter-gemm tune -i`."
+)
+
+
+class Config:
+    """One object of the file, whose errors name the key at fault."""
+
+    def __init__(self, values: dict[str, Any], origin: str, prefix: str = "") -> None:
+        self.values, self.origin, self._prefix = values, origin, prefix
+
+    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
+        return Config(defaults | self.values, self.origin, self._prefix)
+
+    def has(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def error(self, key: str, expected: str) -> InputError:
+        found = f"is {json.dumps(self.values[key])[:80]}" if key in self.values else "is missing"
+        return InputError(f"{self.origin}: {self._prefix}{key} {found}; expected {expected}")
+
+    def _get(self, key: str, kind: type, expected: str, default: Any) -> Any:
+        value = self.values[key] if self.has(key) else default
+        if type(value) is float and value.is_integer():
+            value = int(value)
+        if type(value) is not kind:
+            raise self.error(key, expected)
+        return value
+
+    def size(self, key: str, default: int | None = None, low: int = 1, high: int = _MAX_SIZE) -> int:
+        expected = f"an integer from {low} to {high}"
+        value: int = self._get(key, int, expected, default)
+        if not low <= value <= high:
+            raise self.error(key, expected)
+        return value
+
+    def flag(self, key: str) -> bool:
+        return bool(self._get(key, bool, "true or false", False))
+
+    def text(self, key: str) -> str:
+        return str(self._get(key, str, "text", ""))
+
+    def items(self, key: str, kind: type) -> list[Any]:
+        expected = f"a list of {'integers' if kind is int else 'names'}"
+        values: list[Any] = self._get(key, list, expected, [])
+        if any(type(value) is not kind for value in values):
+            raise self.error(key, expected)
+        return values
+
+    def section(self, key: str) -> "Config":
+        return Config(self._get(key, dict, "an object", {}), self.origin, f"{self._prefix}{key}.")
+
+
+def read_config(model: str) -> Config:
+    """`model` is the file, its folder, or a name on the Hugging Face Hub."""
+    path = Path(os.path.expanduser(model))
+    if model and os.path.exists(path):
+        path = path / "config.json" if path.is_dir() else path
+        origin = str(path)
+    else:
+        path, origin = _download(model), model
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise InputError(f"{origin}: this is too large for a config; name the model's folder or its config.json")
+        values = json.loads(content)
+    except OSError as error:
+        raise InputError(f"{origin}: cannot read the model's config ({error.strerror})") from None
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin}: this is not JSON ({error})") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{origin}: this is not a model's config; expected a JSON object")
+    return Config(values, origin)
+
+
+def _download(name: str) -> Path:
+    if not _HUB_NAME.fullmatch(name) or name.endswith(".json"):
+        raise InputError(f"--model is {name!r}, which is no file or folder, nor a name such as Qwen/Qwen2.5-7B")
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise InputError(
+            f"--model is {name!r}, which is no file or folder. To fetch a config by name, pip install huggingface_hub."
+        ) from None
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # Its HTTP client's errors have no base in common with its own.
+        raise InputError(
+            f"--model is {name!r}, which is no file or folder, and the Hugging Face Hub did not give its config.json. "
+            f"For a gated model, set HF_TOKEN. ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+        ) from None

@@ -1,0 +1,131 @@
+"""What the tables in force say about one card, and about a recording on it."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.elements import bits_of
+from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.problem import Problem
+from aiter_gemm.dispatch.select import staleness
+from aiter_gemm.tables.index import Index, family_and_size, is_same_card, may_serve
+from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.testing import products
+
+from .. import machine
+from ..importance import estimate
+from ..shapes import for_device
+from ..table_tools import fault_of
+
+_PLAUSIBLE_US = 1e-3, 1e12
+
+
+class Use(NamedTuple):
+    """A recorded shape, and the microseconds that all its calls take."""
+
+    shape: Shape
+    source: str  # as in `explain`
+    torch_us: float
+    us: float
+    is_timed: bool  # Otherwise both times are the same rough estimate.
+
+
+class Roofs(NamedTuple):
+    bytes_per_us: float
+    flops_per_us: dict[int, float]  # by the bits of an input element
+
+
+class Findings(NamedTuple):
+    card: Device
+    is_here: bool  # whether this machine has the card
+    rows: list[Row]  # the card's own that are in force
+    stale: list[tuple[Row, str]]
+    uses: list[Use]
+    roofs: Roofs | None
+
+
+def has_time(row: Row) -> bool:
+    return _is_plausible(row.evidence.us)
+
+
+def gain_of(row: Row) -> float | None:
+    return row.evidence.gain if _is_plausible(row.evidence.us) and _is_plausible(row.evidence.torch_us) else None
+
+
+def _is_plausible(us: float | None) -> bool:
+    return us is not None and _PLAUSIBLE_US[0] <= us <= _PLAUSIBLE_US[1]
+
+
+def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Shape]) -> Findings:
+    """With shapes, only the rows for their weights count, but any stale row is listed."""
+    is_here, shapes = card == identify(place), for_device(shapes, card.arch)
+    faults: dict[Row, str] = {}
+    rows: dict[Problem, Row] = {}
+    families = {family_and_size(shape.problem)[0] for shape in shapes}
+    for row in (row for table in index.tables for row in table.rows if may_serve(row.device, card)):
+        if reason := _staleness(row, place if is_here else None):
+            faults[row] = f"stale: {reason}"
+        elif is_same_card(row.device, card):
+            rows.setdefault(row.problem, row)
+
+    @functools.cache
+    def serves(row: Row) -> bool:
+        """This compiles the row's kernel, so only the rows that a recorded shape would use are asked."""
+        if row not in faults and is_here and (fault := fault_of(row, place)):
+            faults[row] = fault
+        return row not in faults
+
+    uses = []
+    for shape in shapes:
+        usable = ((source, row) for source, row in index.lookup(card, shape.problem) if serves(row))
+        uses.append(_use(shape, card, *next(usable, ("default", None))))
+    in_force = [row for row in rows.values() if row not in faults]
+    shown = [row for row in in_force if not shapes or family_and_size(row.problem)[0] in families]
+    roofs = None
+    if timed := list(filter(has_time, shown)):
+        widths = {width_of(row.problem) for row in timed}
+        alike = [row for row in in_force if has_time(row) and width_of(row.problem) in widths]
+        roofs = _measured_roofs(timed, place) if is_here else _best_reached(alike)
+    return Findings(card, is_here, shown, list(faults.items()), uses, roofs)
+
+
+def _staleness(row: Row, place: torch.device | None) -> str | None:
+    try:
+        return staleness(row, place)
+    except Declined as error:
+        return str(error)
+
+
+def _use(shape: Shape, card: Device, source: str, row: Row | None) -> Use:
+    rough = shape.calls * estimate(shape.problem, card)
+    if row is None or not (gain := gain_of(row)) or not row.evidence.us:
+        return Use(shape, source, rough, rough, False)
+    us = row.evidence.us * rough / estimate(row.problem, card)
+    return Use(shape, source, us * gain, us, True)
+
+
+def width_of(problem: Problem) -> int:
+    """The bits at which the matrix units multiply it."""
+    return max(bits_of(problem.dtype), 8)
+
+
+def _measured_roofs(rows: Sequence[Row], place: torch.device) -> Roofs:
+    peaks: dict[int, float] = {}
+    for problem in {row.problem[3:]: row.problem for row in rows}.values():
+        if products.unsupported(Shape(problem), place):
+            continue
+        with products.torch_precision(problem):
+            peaks[width_of(problem)] = max(peaks.get(width_of(problem), 0), machine.peak_flops(problem, place))
+    return Roofs(machine.copy_bandwidth(place), peaks)
+
+
+def _best_reached(rows: Sequence[Row]) -> Roofs:
+    bandwidth, peaks = 0.0, dict[int, float]()
+    for row in rows:
+        problem, us = row.problem, row.evidence.us or 1
+        bandwidth = max(bandwidth, products.bytes_moved(problem) / us)
+        peaks[width_of(problem)] = max(peaks.get(width_of(problem), 0), products.flops(problem) / us)
+    return Roofs(bandwidth, peaks)
