@@ -305,6 +305,21 @@ def test_warmup_meets_each_kind_of_layer_at_each_size(monkeypatch):
     assert seen == [(1, 8, 8), (5, 8, 8), (1, 4, 8), (5, 4, 8)]
 
 
+@torch.inference_mode()
+def test_after_warmup_ten_thousand_sizes_compile_nothing_and_take_bounded_memory(place, monkeypatch):
+    is_gpu = place.type == "cuda"
+    n, k = (576, 7168) if is_gpu else (8, 8)  # A weight that the shipped table has rows for.
+    layer = patch(nn.Linear(k, n, bias=False, device=place, dtype=torch.bfloat16), warmup=10_000)
+    x = torch.ones(10_000, k, device=place, dtype=torch.bfloat16)
+    if is_gpu:
+        monkeypatch.setattr("triton.compile", lambda *arguments, **keywords: pytest.fail("compiled"))
+        before = torch.cuda.memory_allocated()
+    for m in range(1, 10_001):
+        layer(x[:m])
+    assert sum(aiter_gemm.stats()["sources"].values()) == 10_000 > aiter_gemm.stats()["plans"]
+    assert not is_gpu or torch.cuda.memory_allocated() <= before
+
+
 def test_gpt2s_layers(routed):
     transformers = pytest.importorskip("transformers")
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2)).eval()

@@ -1,0 +1,118 @@
+"""Times a whole transformers model with random weights, patched against unpatched, under the tables in force.
+
+    python scripts/end_to_end.py scripts/models/llama-3-8b.json
+
+On a GPU a decode step is a replayed graph. On a CPU it is an eager call.
+"""
+
+import argparse
+import functools
+import inspect
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+import aiter_gemm
+from aiter_gemm.core.device import identify
+from aiter_gemm.testing.timer import captured, ratios
+
+PLACE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+Runs = tuple[Callable[[], Any], Callable[[], Any]]  # what to do before each timed run, and that run
+Work = Callable[[Any], Runs]
+
+
+def tokens_for(model: Any, batch: int, length: int) -> torch.Tensor:
+    return torch.randint(model.config.vocab_size, (batch, length), generator=torch.Generator().manual_seed(0)).to(PLACE)
+
+
+def decode(model: Any, batch: int, context: int, steps: int) -> Runs:
+    prompt = tokens_for(model, batch, context)
+    cache = transformers.StaticCache(config=model.config, max_cache_len=context + steps + 2)
+    # transformers has renamed this argument.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    forward = functools.partial(model, **{name: cache})
+
+    def fill() -> None:
+        cache.reset()
+        forward(prompt, logits_to_keep=1)
+
+    fill()  # It also keeps the prompt and the cache alive, which a graph does not.
+    step: Callable[[], Any] = functools.partial(forward, prompt[:, -1:])
+    if PLACE.type == "cuda":
+        step = captured(step, step)[0].replay
+
+    def run() -> None:
+        for _ in range(steps):
+            step()
+
+    return fill, run
+
+
+def prefill(model: Any, length: int) -> Runs:
+    run = functools.partial(model, tokens_for(model, 1, length), logits_to_keep=1)
+    return run, run
+
+
+def generate(model: Any, context: int, steps: int) -> Runs:
+    prompt = tokens_for(model, 1, context)
+    run = functools.partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), do_sample=False)
+    return lambda: run(max_new_tokens=2), lambda: run(min_new_tokens=steps, max_new_tokens=steps)
+
+
+def now() -> float:
+    if PLACE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def race(model: Any, work: Work, rounds: int) -> list[list[float]]:
+    """Seconds for the unpatched model and for the patched one, which take turns to go first."""
+    changes = aiter_gemm.unpatch, aiter_gemm.patch
+    sides = [work(change(model)) for change in changes]
+    times: list[list[float]] = [[], []]
+    for turn in range(rounds):
+        for side in (0, 1)[:: -1 if turn % 2 else 1]:
+            changes[side](model)
+            prepare, run = sides[side]
+            prepare()
+            start = now()
+            run()
+            times[side].append(now() - start)
+    return times
+
+
+@torch.no_grad()
+def main(config: str, context: int, steps: int, length: int, rounds: int) -> None:
+    with PLACE:
+        settings = transformers.AutoConfig.from_pretrained(config)
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
+    works: dict[str, tuple[Work, int]] = {
+        "decode step, batch 1": (lambda each: decode(each, 1, context, steps), steps),
+        "decode step, batch 16": (lambda each: decode(each, 16, context, steps), steps),
+        f"prefill of {length} tokens": (lambda each: prefill(each, length), 1),
+        "eager generate, a token": (lambda each: generate(each, context, steps), steps),
+    }
+    print(f"{config} on {identify(PLACE)}; torch {torch.__version__}, transformers {transformers.__version__}")
+    for name, (work, count) in works.items():
+        theirs, ours = race(model, work, rounds)
+        before, after = (1e3 * statistics.median(each) / count for each in (theirs, ours))
+        gains = sorted(ratios(theirs, ours))
+        print(
+            f"{name}: {before:.3f} ms unpatched, {after:.3f} ms patched, {statistics.median(gains):.3f}x "
+            f"({gains[0]:.3f}x to {gains[-1]:.3f}x)"
+        )
+    print(f"Choices: {aiter_gemm.stats()['sources']}, {aiter_gemm.stats()['backends']}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config", help="a config.json, its folder, or a name on the Hugging Face Hub")
+    parser.add_argument("--context", type=int, default=128, help="tokens before the first decode step")
+    parser.add_argument("--steps", type=int, default=32, help="decode steps in a round")
+    parser.add_argument("--prefill", dest="length", type=int, default=2048)
+    parser.add_argument("--rounds", type=int, default=10)
+    main(**vars(parser.parse_args()))
