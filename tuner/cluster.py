@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import ray
 import torch
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
@@ -46,8 +45,10 @@ class _Identity(NamedTuple):
 
 
 class _Actor:
-    def __init__(self, kind: str, neighbours: int) -> None:
-        self._kind, self._cores = kind, machine.usable_cores() // neighbours
+    def __init__(self, kind: str, neighbours: dict[str, int]) -> None:
+        """`neighbours` is the most actors that each node may have."""
+        self._kind = kind
+        self._cores = machine.usable_cores() // max(neighbours.get(ray.get_runtime_context().get_node_id(), 1), 1)
         self._scheduler: Scheduler | None = None
 
     def ask(self, question: Callable[..., T], *arguments: Any) -> T:
@@ -59,15 +60,16 @@ class _Actor:
         return [event for event in self._scheduler.advance() if isinstance(event, Finished)]
 
 
-def _identify(place: torch.device) -> _Identity:
-    return _Identity(identify(place), (f"torch {torch.__version__}", *machine.library_versions(place).values()))
+def _introduce(place: torch.device) -> tuple[str, _Identity]:
+    versions = f"torch {torch.__version__}", *machine.library_versions(place).values()
+    return f"the worker on {ray.util.get_node_ip_address()}", _Identity(identify(place), versions)
 
 
 @dataclass(eq=False)
 class _Seat:
-    """One device of the cluster, and the actor that holds it now."""
+    """A claim on one device of the cluster, and the actor that holds it now."""
 
-    node: dict[str, Any]
+    name: str = ""
     actor: Any = None
     identity: _Identity | None = None  # None while the actor is starting
     call: Any = None
@@ -78,9 +80,6 @@ class _Seat:
     def send(self, method: str, *arguments: Any) -> None:
         self.call, self.called_at = getattr(self.actor, method).remote(*arguments), time.monotonic()
 
-    def __str__(self) -> str:
-        return f"the worker on {self.node['NodeManagerAddress']}"
-
 
 class Cluster(Pool):
     def __init__(self, device: str | None, most: int | None, timeout: float) -> None:
@@ -90,27 +89,29 @@ class Cluster(Pool):
         if self._kind not in ("cpu", "cuda"):
             raise InputError(f"--device is {device!r}; with --ray, expected cpu or cuda")
         self._patience = timeout + _START_SECONDS
-        self._seats = [_Seat(node) for node in nodes for _ in range(self._devices_of(node))][:most]
+        # A node's CPUs are one device, since a product uses them all. Only the largest nodes can be alike.
+        resource = "GPU" if self._kind == "cuda" else "CPU"
+        amounts = {node["NodeID"]: int(node["Resources"].get(resource, 0)) for node in nodes}
+        each = 1 if self._kind == "cuda" else max(1, *amounts.values())
+        self._seats = [_Seat() for amount in amounts.values() for _ in range(amount // each)][:most]
+        self._neighbours = {node: min(amount // each, len(self._seats)) for node, amount in amounts.items()}
+        self._needs = {"num_cpus": 0, "num_gpus": 1} if self._kind == "cuda" else {"num_cpus": each}
         if not self._seats:
-            raise InputError(f"--ray: the cluster has no {'GPU' if self._kind == 'cuda' else 'CPU'}")
+            raise InputError(f"--ray: the cluster has no {resource}")
         self._wanted: _Identity | None = None
         self._returned: list[Shape] = []
         self._last_ready = time.monotonic()
+        say(f"Asking the cluster for {len(self._seats)} devices")
         for seat in self._seats:
             self._start(seat)
         self._wanted = self._commonest()
         self.device, self.size = self._wanted.device, len(self._ready())
 
-    def _devices_of(self, node: dict[str, Any]) -> int:
-        """A node's CPUs are one device, since a product uses them all."""
-        return int(node["Resources"].get("GPU", 0) if self._kind == "cuda" else node["Resources"].get("CPU", 0) >= 1)
-
     def _start(self, seat: _Seat) -> None:
-        needs = {"num_cpus": 0, "num_gpus": 1} if self._kind == "cuda" else {"num_cpus": seat.node["Resources"]["CPU"]}
-        there = NodeAffinitySchedulingStrategy(seat.node["NodeID"], soft=False)
-        remote = ray.remote(_Actor).options(scheduling_strategy=there, **needs)
-        seat.actor, seat.identity = remote.remote(self._kind, self._devices_of(seat.node)), None
-        seat.send("ask", _identify)
+        """Ray puts the actor wherever a device is free, or waits until one is."""
+        seat.actor = ray.remote(_Actor).options(**self._needs).remote(self._kind, self._neighbours)
+        seat.name, seat.identity = "a worker that was starting", None
+        seat.send("ask", _introduce)
 
     def _commonest(self) -> _Identity:
         enough_at = float("inf")
@@ -154,7 +155,7 @@ class Cluster(Pool):
                 self._replace(seat, summary(error.cause if isinstance(error, RayTaskError) else error))
                 continue
             if seat.identity is None:
-                seat.identity = answer
+                seat.name, seat.identity = answer
             else:
                 answers.append((seat, answer))
         return answers
@@ -165,12 +166,12 @@ class Cluster(Pool):
         if seat.identity is None or seat.losses >= _MAX_LOSSES:
             self._drop(seat, cause)
             return
-        say(f"Lost {seat} ({cause}). Its unfinished shapes will be tuned again.")
+        say(f"Lost {seat.name} ({cause}). Its unfinished shapes will be tuned again.")
         ray.kill(seat.actor)
         self._start(seat)
 
     def _drop(self, seat: _Seat, cause: str) -> None:
-        say(f"Going on without {seat}: {cause}")
+        say(f"Going on without {seat.name}: {cause}")
         ray.kill(seat.actor)
         self._seats.remove(seat)
 

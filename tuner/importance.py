@@ -29,7 +29,7 @@ def cost(shape: Shape, device: Device) -> float:
 
 
 def rows_for(
-    counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Problem], device: Device
+    counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Shape], device: Device
 ) -> dict[Shape, float]:
     """The shapes to have rows for, each with the calls that it will serve, and with the estimated time of those.
 
@@ -40,7 +40,8 @@ def rows_for(
         family, size = family_and_size(shape.problem)
         families.setdefault(family, {})[size] = shape
     given: dict[tuple[object, ...], dict[int, Shape]] = {}
-    for shape in (*(Shape(problem) for problem in saved), *listed):
+    recorded = {shape.problem: shape for shape in counted}  # whose strides are the newer
+    for shape in (*(recorded.get(each.problem, each) for each in saved), *listed):
         family, size = family_and_size(shape.problem)
         given.setdefault(family, {})[size] = shape._replace(calls=0)
     served = [(shape._replace(calls=0), shape) for shape in listed]

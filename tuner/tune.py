@@ -12,7 +12,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
-from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
@@ -49,11 +48,11 @@ def tune(
     Returns whether none was skipped, other than for the budget, which is in seconds.
     """
     started, device = time.monotonic(), pool.device
-    existing = [row for row in read_existing(table).rows if row.device == device and not again]
+    existing = [row for row in read_existing(table).rows if row.device == device]
     output.require_writable(table, "the table")
     # Of two rows with one key, serving takes the first.
-    saved = {row.problem: row for row in reversed(pool.ask(_current, existing))}
-    costs = _plan(listed, counted, saved, device, is_ordered=bool(counted) or budget is not None)
+    saved = {row.problem: row for row in reversed([] if again else pool.ask(_current, existing))}
+    costs = _plan(listed, counted, existing, device, is_ordered=bool(counted) or budget is not None)
     rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
     if rows:
         say(f"{len(rows)} of {len(costs)} shapes are already in {table}; pass --all to tune them again.")
@@ -83,21 +82,26 @@ def tune(
         progress.show_gains(device, [(shape, rows[shape.problem]) for shape in costs if shape.problem in rows])
         show(f"{len(rows)} of {len(costs)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
     put_off = len(wanted) - done if time.monotonic() >= deadline else 0
+    if put_off and not done:
+        say("The budget was spent before any shape was finished; give a larger one.")
+        return False
     if put_off:
         share = sum(cost for shape, cost in costs.items() if shape.problem in rows) / (sum(costs.values()) or 1)
+        rest = "the rest keep any rows that they had" if again else "tune again to do the rest"
         show(
             f"The budget is spent, with {put_off} shapes to go. The rows so far serve an estimated {share:.0%} of the "
-            "time in products; tune again without --all to do the rest."
+            f"time in products; {rest}."
         )
     return len(rows) + put_off == len(costs)
 
 
 def _plan(
-    listed: Sequence[Shape], counted: Sequence[Shape], saved: dict[Problem, Row], device: Device, is_ordered: bool
+    listed: Sequence[Shape], counted: Sequence[Shape], existing: Sequence[Row], device: Device, is_ordered: bool
 ) -> dict[Shape, float]:
     """The shapes in the order to tune them, each with the estimated time of the calls that its row will serve."""
     listed, counted = for_device(listed, device.arch), for_device(counted, device.arch)
-    costs = importance.rows_for(counted, listed, saved, device)
+    # Rows that are stale or to be tuned again count too, as they would stay and go on taking their calls.
+    costs = importance.rows_for(counted, listed, (Shape(row.problem, row.lda, row.ldb) for row in existing), device)
     if len(costs) < (given := len({shape.problem for shape in (*listed, *counted)})):
         say(f"{len(costs)} rows will serve the {given} shapes, each at nearby values of M; --every-m tunes them all.")
     return dict(sorted(costs.items(), key=lambda item: -item[1])) if is_ordered else costs

@@ -31,6 +31,8 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 def _public_transformed(*tensors: torch.Tensor | None) -> bool:
     """Whether the tensors may be inside one of `torch.func`'s transforms, or forward-mode AD."""
+    if torch.compiler.is_dynamo_compiling():  # No public interface can tell there.
+        return False
     try:
         return any(each is not None and (each.data_ptr() < 0 or has_tangent(each)) for each in tensors)
     except RuntimeError:  # A transform's wrapper has no address.

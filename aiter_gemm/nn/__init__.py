@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import parametrize
 
 from ..core.errors import PatchWarning
 from ..ops import warmup as warming
@@ -38,7 +39,7 @@ def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
         elif layer in bypassed:
             reason = "MultiheadAttention uses the weights without calling the layer"
         elif not (reason := _why_left_alone(layer)):
-            layer.__class__ = classes.patched(type(layer))
+            classes.change_class(layer, classes.patched(type(layer)))
             # The layer looks at its weights on every call, so it is routed once they are moved, cast or gathered.
             if not (reason := why_not_routed(classes.stored_weights(layer))):
                 routed.append(layer)
@@ -47,7 +48,7 @@ def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
     if left or not routed:
         warnings.warn(_summary(len(routed), left), PatchWarning, stacklevel=2)
     if sizes is not None:
-        _warm(routed, sizes)
+        _warm((layer for layer in routed if not parametrize.is_parametrized(layer)), sizes)
     return model
 
 
@@ -55,8 +56,7 @@ def unpatch(model: Model) -> Model:
     """Gives each patched layer of `model` its own class back, in place, and returns it."""
     _require_module(model)
     for layer in model.modules():
-        if (original := classes.unpatched(type(layer))) is not type(layer):
-            layer.__class__ = original
+        classes.change_class(layer, classes.unpatched(type(layer)))
     return model
 
 
@@ -72,8 +72,8 @@ def _why_not_a_layer(module: nn.Module) -> str | None:
 
 
 def _why_left_alone(layer: nn.Module) -> str | None:
-    if "forward" in vars(layer):
-        return "the layer's forward has been replaced, as by accelerate's hooks"
+    if classes.is_forward_replaced(layer):
+        return "the layer's forward has been replaced"
     if classes.has_own_forward(layer):
         return f"{type(layer).__name__} has its own forward"
     if any(map(is_lazy, layer.parameters(recurse=False))):

@@ -7,6 +7,7 @@ keeps the layer alive in a cycle, and a shallow copy, such as DataParallel's, wo
 import copyreg
 import functools
 import sys
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,6 +22,10 @@ def _linear_forward(self: Any, input: Tensor) -> Tensor:
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
     return linear(x, self.weight.t(), self.bias)
+
+
+# Pickle finds a bound method by its name.
+_linear_forward.__name__ = _conv1d_forward.__name__ = "forward"
 
 
 def _conv1d() -> type | None:
@@ -43,6 +48,25 @@ def stored_weights(layer: nn.Module) -> Any:
 
 def operands_of(layer: Any) -> tuple[Tensor, Tensor | None]:
     return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t(), layer.bias
+
+
+def is_forward_replaced(layer: nn.Module) -> bool:
+    """A wrapper that keeps the method that it wraps on the layer, as accelerate's hooks do, is no obstacle."""
+    return "forward" in vars(layer) and not _holders_of_forward(layer)
+
+
+def _holders_of_forward(layer: nn.Module) -> list[str]:
+    bound = MethodType(type(layer).forward, layer)
+    return [name for name, value in vars(layer).items() if type(value) is MethodType and value == bound]
+
+
+def change_class(layer: nn.Module, cls: Any) -> None:
+    if cls is not type(layer):
+        holders = _holders_of_forward(layer)
+        layer.__class__ = cls
+        vars(layer).update(dict.fromkeys(holders, MethodType(cls.forward, layer)))
+        # A compiled graph may skip its checks on a module until that module's attributes change.
+        vars(layer)["training"] = vars(layer).pop("training")
 
 
 def patched(cls: Any) -> Any:

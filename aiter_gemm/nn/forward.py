@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
 from ..core.elements import FLOATS
@@ -23,7 +22,7 @@ def linear(x: Any, weights: Any, bias: Any) -> Tensor:
         and (weights.is_cuda or weights.is_cpu)
         and x.layout is weights.layout is strided
         and not x.is_nested
-        and (is_dynamo_compiling() or not is_transformed(x, weights, bias))
+        and not is_transformed(x, weights, bias)
     ):
         return mm(x, weights, bias)
     return torch_linear(x, weights, bias)

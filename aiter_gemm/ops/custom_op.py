@@ -3,6 +3,7 @@
 The operator is opaque, so a graph that is compiled once still chooses its kernel by the real M.
 """
 
+import math
 from typing import Any, Optional
 
 import torch
@@ -44,20 +45,25 @@ def _save(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
     inp, weights, bias, _, *scales, ctx.is_shuffled = inputs
     if inp.dtype.itemsize == 1 or output.dtype.itemsize == 1:
         raise RuntimeError("tgemm.mm has no gradient for 8-bit inputs or outputs; detach them or use torch.no_grad()")
-    ctx.save_for_backward(inp, weights, bias, *scales)
+    # As in torch, frozen weights do not keep their input alive, nor forbid changing it in place.
+    for_scales = any(each is not None and each.requires_grad for each in scales)
+    kept = (each if for_scales or other.requires_grad else None for each, other in ((inp, weights), (weights, inp)))
+    ctx.save_for_backward(*kept, bias, *scales)
 
 
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     inp, weights, bias, *given = ctx.saved_tensors
     need_inp, need_weights, need_bias, _, *need_scales = (*ctx.needs_input_grad, False, False, False)[:7]
-    x, g = (each.flatten(0, -2) if each.dim() > 1 else each[None] for each in (inp, grad))
+    rows = math.prod(grad.shape[:-1])
+    x: Any = None if inp is None else inp.reshape(rows, inp.shape[-1])
+    g = grad.reshape(rows, grad.shape[-1])
     # In shapes that broadcast to the result.
     scales = [
         None if each is None else each.reshape((1, each.numel()) if position == 1 else (each.numel(), 1))
         for position, each in enumerate(given)
     ]
     grads: list[torch.Tensor | None] = [None] * 8
-    if ctx.is_shuffled:
+    if ctx.is_shuffled and weights is not None:
         weights = unshuffled(weights)
 
     def times(value: torch.Tensor, *factors: torch.Tensor | None) -> torch.Tensor:
@@ -74,9 +80,9 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return times(matmul(a, b, torch.float32 if after else dtype), *after).to(dtype)
 
     if need_inp:
-        grads[0] = product(scaled, weights, inp.dtype).reshape(inp.shape)
+        grads[0] = product(scaled, weights, weights.dtype).reshape(*grad.shape[:-1], weights.shape[1])
     if need_weights:
-        plain = product(scaled.t(), x, weights.dtype)
+        plain = product(scaled.t(), x, inp.dtype)
         grads[1] = shuffled(plain) if ctx.is_shuffled else plain
     if need_bias:
         grads[2] = times(g.sum(0, keepdim=True, dtype=torch.float32), scales[2])[0].to(bias.dtype)

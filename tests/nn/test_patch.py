@@ -232,6 +232,7 @@ def test_what_only_torch_can_do_goes_to_torch(monkeypatch, check):
         dual,
         per_sample_gradients,
         lambda each: torch.func.jvp(each, (x,), (x,)),
+        lambda each: torch.autograd.functional.jacobian(each, x, vectorize=True),
         lambda each: each(x.to_sparse()),
         lambda each: each(torch.nested.nested_tensor([x, x[:1]])).unbind(),
         lambda each: each(torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)).unbind(),
@@ -277,7 +278,7 @@ def test_layers_that_stay_with_their_own_code_are_reported():
     assert str(caught[0].message).splitlines() == [
         "patch routes 1 layers, and leaves 11 to their own code:",
         "  own: Doubling has its own forward",
-        "  hooked: the layer's forward has been replaced, as by accelerate's hooks",
+        "  hooked: the layer's forward has been replaced",
         "  lazy: the layer is lazy; run the model once, and patch it again",
         "  attention.out_proj: MultiheadAttention uses the weights without calling the layer",
         "  wide: for as long as the weights are torch.float64",
@@ -285,6 +286,48 @@ def test_layers_that_stay_with_their_own_code_are_reported():
         "  later.0, later.1, later.2 and 2 more: for as long as the weights are on meta",
     ]
     assert (type(layers.own), type(layers.hooked)) == (Doubling, nn.Linear)
+
+
+@pytest.mark.parametrize("is_wrapped_first", [True, False])
+def test_a_forward_that_is_wrapped_as_by_accelerate(routed, is_wrapped_first):
+    layer, x = nn.Linear(16, 8), torch.randn(3, 16)
+    expected = layer(x) + 1
+    if not is_wrapped_first:
+        patch(layer)
+    layer._old_forward, layer.forward = layer.forward, lambda x: layer._old_forward(x) + 1
+    for change, count in ((patch, 1), (unpatch, 0)):
+        result, calls = routed(change(layer), x)
+        assert_same(result, expected)
+        assert calls == count
+    layer.forward = vars(layer).pop("_old_forward")  # So it takes its hook off.
+    assert routed(through_torch_save(patch(layer)), x)[1] == 1
+
+
+def test_frozen_weights_do_not_keep_their_input():
+    gradients = []
+    for change in (patch, unpatch):
+        torch.manual_seed(0)
+        layer, leaf = change(nn.Linear(8, 8).requires_grad_(False)), torch.ones(2, 8, requires_grad=True)
+        x = leaf * 2
+        x += layer(x)
+        gradients += torch.autograd.grad(x.sum(), leaf)
+    assert_same(*gradients)
+
+
+@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
+def test_transforms_inside_a_compiled_function():
+    torch.compiler.reset()
+    layer, x = patch(nn.Linear(16, 8)), torch.randn(16)
+    gradient = torch.compile(torch.func.grad(lambda x: layer(x).sum()), fullgraph=True, backend="aot_eager")
+    assert_same(gradient(x), layer.weight.sum(0))
+    slope = torch.compile(lambda x: torch.func.jvp(layer, (x,), (x,))[1], fullgraph=True, backend="aot_eager")
+    assert_same(slope(x), layer.weight @ x)
+
+
+def test_patching_does_not_run_a_parametrization():
+    layer = parametrizations.spectral_norm(nn.Linear(16, 8))
+    before = copy.deepcopy(layer.state_dict())
+    torch.testing.assert_close(patch(layer, warmup=2).state_dict(), before, atol=0, rtol=0)
 
 
 def test_bad_arguments_change_nothing():

@@ -122,8 +122,11 @@ def test_a_candidate_that_crashes_costs_only_itself(tmp_path, address, capsys):
 
 def test_the_shapes_of_a_node_that_dies_go_to_the_other(tmp_path, nodes, address, capsys):
     with second_node(nodes) as node, cluster.connected(address, "cpu", None, 60) as pool:
-        (actor,) = [seat.actor for seat in pool._seats if seat.node["NodeID"] == node.node_id]
-        pid = ray.get(actor.ask.remote(lambda place: os.getpid()))
+        where = [
+            seat.actor.ask.remote(lambda place: (ray.get_runtime_context().get_node_id(), os.getpid()))
+            for seat in pool._seats
+        ]
+        pid = dict(ray.get(where))[node.node_id]
 
         def kill():
             os.kill(pid, signal.SIGSTOP)  # An actor would outlive its node for long enough to finish.
@@ -136,6 +139,12 @@ def test_the_shapes_of_a_node_that_dies_go_to_the_other(tmp_path, nodes, address
             assert tune(SHAPES, pool, [backend], tmp_path / "t.csv")
     assert "Lost the worker on 127.0.0.1" in capsys.readouterr().err
     assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [shape.problem for shape in SHAPES]
+
+
+def test_a_limit_on_devices_takes_those_that_are_free(nodes, address):
+    with second_node(nodes), cluster.connected(address, "cpu", 1, 1) as first:
+        pools = first, cluster.Cluster("cpu", 1, 1)
+        assert len({pool.ask(lambda place: ray.get_runtime_context().get_node_id()) for pool in pools}) == 2
 
 
 def test_the_command_tunes_and_resumes(command, tmp_path, address):

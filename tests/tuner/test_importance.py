@@ -16,7 +16,7 @@ from aiter_gemm.tuner import tune
 from aiter_gemm.tuner.importance import cost, rows_for
 from aiter_gemm.tuner.pool import Local
 from faulty import Faulty
-from support import CPU
+from support import CPU, row_for, write_rows
 
 CARD = Device("sm90", 132, "a card")
 KINDS = {
@@ -31,7 +31,7 @@ def recording(calls, kind="dense"):
 
 
 def sizes_for(calls, listed=(), saved=()):
-    rows = rows_for(recording(calls), recording(dict.fromkeys(listed, 1)), map(KINDS["dense"], saved), CARD)
+    rows = rows_for(recording(calls), recording(dict.fromkeys(listed, 1)), recording(dict.fromkeys(saved, 1)), CARD)
     return sorted(row.problem.m for row in rows)
 
 
@@ -42,7 +42,7 @@ def sizes_for(calls, listed=(), saved=()):
 )
 def test_dispatch_sends_each_recorded_shape_to_the_row_that_was_chosen_for_it(kind, calls, saved):
     shapes, saved = recording(calls, kind), list(map(KINDS[kind], saved))
-    rows = rows_for(shapes, [], saved, CARD)
+    rows = rows_for(shapes, [], map(Shape, saved), CARD)
     problems = sorted({*saved, *(row.problem for row in rows)})
     index = Index([Table("", [Row(CARD, each, Solution("torch")) for each in problems], [], [], [])])
     served = Counter()
@@ -51,7 +51,7 @@ def test_dispatch_sends_each_recorded_shape_to_the_row_that_was_chosen_for_it(ki
     assert served == Counter({row.problem: row.calls for row in rows})
     assert sum(rows.values()) == pytest.approx(sum(cost(shape, CARD) for shape in shapes))
     # Once they are saved, the same recording asks for nothing more.
-    assert {row.problem for row in rows_for(shapes, [], problems, CARD)} <= set(problems)
+    assert {row.problem for row in rows_for(shapes, [], map(Shape, problems), CARD)} <= set(problems)
 
 
 def test_a_wide_spread_takes_few_rows():
@@ -83,6 +83,14 @@ def test_a_recording_is_covered_costliest_first_and_a_list_is_taken_as_it_is(com
         assert "Tuning 12 shapes" in command("tune", "-i", *arguments, "-o", "t.csv", *options, "--budget", "0.001")[2]
 
 
+@pytest.mark.parametrize(("kernel", "again"), [("gone", False), ("default", True)])
+def test_the_rows_that_take_a_recordings_calls_are_the_ones_tuned_again(tmp_path, kernel, again):
+    table = write_rows(tmp_path / "t.csv", *(row_for(Problem(m, 8, 16), Solution("torch", kernel)) for m in (35, 48)))
+    shapes = [Shape(Problem(m, 8, 16)) for m in range(33, 49)]
+    assert tune.tune([], Local([CPU]), [Faulty()], table, counted=shapes, again=again)
+    assert [(row.problem.m, bool(row.evidence.us)) for row in read_whole_table(table).rows] == [(35, True), (48, True)]
+
+
 def test_a_budget_ends_the_run_and_keeps_what_is_finished(tmp_path, capsys, monkeypatch):
     table = tmp_path / "t.csv"
     # A clock on which the budget runs out as the first row is saved.
@@ -96,8 +104,9 @@ def test_a_budget_ends_the_run_and_keeps_what_is_finished(tmp_path, capsys, monk
 def test_a_budget_does_not_wait_for_a_shape_to_finish(tmp_path, capsys, monkeypatch):
     ticks = itertools.count()
     monkeypatch.setattr(tune, "time", type("Clock", (), {"monotonic": lambda: next(ticks)}))
-    assert tune.tune([Shape(Problem(1, 8, 16))], Local([CPU]), [Faulty("hangs")], tmp_path / "t.csv", budget=5)
-    assert "hung" not in capsys.readouterr().err and not (tmp_path / "t.csv").exists()
+    assert not tune.tune([Shape(Problem(1, 8, 16))], Local([CPU]), [Faulty("hangs")], tmp_path / "t.csv", budget=5)
+    messages = capsys.readouterr().err
+    assert "before any shape was finished" in messages and "hung" not in messages and not (tmp_path / "t.csv").exists()
 
 
 @pytest.mark.parametrize("budget", ["soon", "0", "-5", "5 days", "nan"])

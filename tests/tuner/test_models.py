@@ -175,6 +175,12 @@ def test_layers_that_a_checkpoint_leaves_unquantized(derive, key, pattern, plain
     assert (found.get("3x256x768 bf16", 0), found.get("3x256x768 fp8>bf16", 0)) == (plain, 4 - plain)
 
 
+def test_the_older_key_of_compressed_tensors(derive):
+    assert "3x256x768 int8>bf16 scale=row" in derive(
+        {**LLAMA, "compression_config": compressed("int", "channel", "token")}
+    )
+
+
 def test_experts_in_a_format_that_groups_lack_are_dense_products(derive):
     config = {**SIZES, **PARTICULAR["mixtral"], "model_type": "mixtral", "quantization_config": {"quant_method": "fp8"}}
     found = derive(config, [1, 8])

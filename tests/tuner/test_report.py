@@ -4,6 +4,7 @@ import re
 from html.parser import HTMLParser
 
 import pytest
+import torch
 
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import Problem, Solution
@@ -73,9 +74,24 @@ def test_coverage_follows_dispatch_past_stale_and_declined_rows(report):
     assert counts.items() >= {
         "A row at a nearby M": "1", "A row for this very shape": "2", "A row from another card": "3", "No row": "4",
     }.items()  # fmt: skip
-    assert out.splitlines()[0].endswith("or 2.00x.") and "48 x 64" not in page.text
+    assert "serve 3 of the 10 calls" in out and "Another card's rows serve 3 calls" in out
+    assert "or 2.00x." in out and "48 x 64" not in page.text
     assert ["1x32x64 bf16", "stale: torch has no kernel 'gone'", "t.csv:2"] in page.rows
     assert any(row[0] == "300x32x64 bf16" and row[1].startswith("declined") for row in page.rows)
+
+
+def test_the_headline_does_not_hide_the_time_that_has_no_row(report):
+    out, _ = report([timed(1, 1, 2)], {1: 10, 10**6: 10})
+    assert "or 2.00x. They are an estimated 0% of the time in products, so over all the calls expect about 1.00x" in out
+
+
+def test_a_busy_card_costs_only_the_measured_roofs(report, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    assert "timed for this page" in report([timed(1, 1, 2)])[1].text
+    monkeypatch.setattr("aiter_gemm.tuner.machine.peak_flops", full)
+    assert "the best rates among the card's rows. Their slope" in report([timed(1, 1, 2)])[1].text
 
 
 def test_a_loss_is_shown_as_one(report):

@@ -23,6 +23,7 @@ from .quantization import Format, NoProduct, Quantization
 # The batch sizes for which vLLM captures graphs by default, and the usual chunks of a prefill.
 CAPTURED = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 PREFILL = (1024, 2048, 4096, 8192)
+_QUANTIZATION_KEYS = "quantization_config", "compression_config"  # The second is compressed-tensors' old one.
 _FLOATS = (*HALVES, "fp32")
 
 
@@ -47,10 +48,9 @@ def shapes_of(model: str, serving: Serving, by_tokens: bool = False) -> list[Sha
     """Each shape's calls are those of one step on one rank, or `by_tokens` of as many tokens at every size."""
     whole = read_config(model)
     config = _language_model(whole)
-    quantized = whole if whole.has("quantization_config") else config
-    rank = _Rank(
-        serving, serving.dtype or _dtype(config, whole), Quantization(quantized.section("quantization_config"))
-    )
+    places = [(each, key) for each in (whole, config) for key in _QUANTIZATION_KEYS if each.has(key)]
+    quantization = Config.section(*places[0]) if places else Config({}, whole.origin)
+    rank = _Rank(serving, serving.dtype or _dtype(config, whole), Quantization(quantization))
     counts = Counter(product for part in parts_of(config, serving.tp) for product in rank.products_of(part))
     for note in rank.notes:
         say(f"{whole.origin}: {note}")

@@ -8,7 +8,7 @@ from typer import Option
 from aiter_gemm.core.device import Device, as_current, identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.dispatch import state
-from aiter_gemm.tables.index import may_serve
+from aiter_gemm.tables.index import is_same_card
 from aiter_gemm.tables.write import replace_file
 
 from .. import machine, shapes
@@ -31,7 +31,7 @@ def report_command(
     index = state.index()
     cards = sorted({row.device for table in index.tables for row in table.rows})
     chosen = identify(place) if card is None else _card_named(card, cards)
-    if not any(may_serve(each, chosen) for each in cards):
+    if not any(is_same_card(each, chosen) for each in cards):
         message = f"no table has a row for {chosen}; tune first, or choose with --card from: {_listed(cards)}"
         if not recorded:
             raise InputError(message)

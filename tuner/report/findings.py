@@ -1,6 +1,6 @@
 """What the tables in force say about one card, and about a recording on it."""
 
-import functools
+import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -36,12 +36,13 @@ class Use(NamedTuple):
 class Roofs(NamedTuple):
     bytes_per_us: float
     flops_per_us: dict[int, float]  # by the bits of an input element
+    is_measured: bool = False
 
 
 class Findings(NamedTuple):
     card: Device
     is_here: bool  # whether this machine has the card
-    rows: list[Row]  # the card's own that are in force
+    rows: list[Row]  # the card's own that are in force; with a recording, those for its weights
     stale: list[tuple[Row, str]]
     uses: list[Use]
     roofs: Roofs | None
@@ -71,25 +72,29 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
         elif is_same_card(row.device, card):
             rows.setdefault(row.problem, row)
 
-    @functools.cache
-    def serves(row: Row) -> bool:
+    declined: dict[Row, str] = {}
+
+    def serves(row: Row, shape: Shape) -> bool:
         """This compiles the row's kernel, so only the rows that a recorded shape would use are asked."""
-        if row not in faults and is_here and (fault := fault_of(row, place)):
-            faults[row] = fault
-        return row not in faults
+        if row in faults:
+            return False
+        if is_here and (fault := fault_of(row._replace(problem=shape.problem, lda=shape.lda, ldb=shape.ldb), place)):
+            declined.setdefault(row, fault if row.problem == shape.problem else f"{fault} (for {shape.problem})")
+            return False
+        return True
 
     uses = []
     for shape in shapes:
-        usable = ((source, row) for source, row in index.lookup(card, shape.problem) if serves(row))
+        usable = ((source, row) for source, row in index.lookup(card, shape.problem) if serves(row, shape))
         uses.append(_use(shape, card, *next(usable, ("default", None))))
-    in_force = [row for row in rows.values() if row not in faults]
-    shown = [row for row in in_force if not shapes or family_and_size(row.problem)[0] in families]
+    shown = [row for row in rows.values() if not shapes or family_and_size(row.problem)[0] in families]
     roofs = None
     if timed := list(filter(has_time, shown)):
         widths = {width_of(row.problem) for row in timed}
-        alike = [row for row in in_force if has_time(row) and width_of(row.problem) in widths]
-        roofs = _measured_roofs(timed, place) if is_here else _best_reached(alike)
-    return Findings(card, is_here, shown, list(faults.items()), uses, roofs)
+        roofs = _best_reached([row for row in rows.values() if has_time(row) and width_of(row.problem) in widths])
+        with contextlib.suppress(torch.OutOfMemoryError):  # A server may have the card.
+            roofs = _raised_by_measuring(roofs, timed, place) if is_here else roofs
+    return Findings(card, is_here, shown, [*faults.items(), *declined.items()], uses, roofs)
 
 
 def _staleness(row: Row, place: torch.device | None) -> str | None:
@@ -101,7 +106,8 @@ def _staleness(row: Row, place: torch.device | None) -> str | None:
 
 def _use(shape: Shape, card: Device, source: str, row: Row | None) -> Use:
     rough = shape.calls * estimate(shape.problem, card)
-    if row is None or not (gain := gain_of(row)) or not row.evidence.us:
+    # Another card's times say nothing certain about this one.
+    if row is None or source == "sibling" or not (gain := gain_of(row)) or not row.evidence.us:
         return Use(shape, source, rough, rough, False)
     us = row.evidence.us * rough / estimate(row.problem, card)
     return Use(shape, source, us * gain, us, True)
@@ -112,14 +118,13 @@ def width_of(problem: Problem) -> int:
     return max(bits_of(problem.dtype), 8)
 
 
-def _measured_roofs(rows: Sequence[Row], place: torch.device) -> Roofs:
-    peaks: dict[int, float] = {}
+def _raised_by_measuring(roofs: Roofs, rows: Sequence[Row], place: torch.device) -> Roofs:
+    peaks = dict(roofs.flops_per_us)
     for problem in {row.problem[3:]: row.problem for row in rows}.values():
-        if products.unsupported(Shape(problem), place):
-            continue
-        with products.torch_precision(problem):
-            peaks[width_of(problem)] = max(peaks.get(width_of(problem), 0), machine.peak_flops(problem, place))
-    return Roofs(machine.copy_bandwidth(place), peaks)
+        if not products.unsupported(Shape(problem), place):
+            with products.torch_precision(problem):
+                peaks[width_of(problem)] = max(peaks[width_of(problem)], machine.peak_flops(problem, place))
+    return Roofs(max(roofs.bytes_per_us, machine.copy_bandwidth(place)), peaks, is_measured=True)
 
 
 def _best_reached(rows: Sequence[Row]) -> Roofs:

@@ -46,22 +46,33 @@ def _share(part: float, whole: float) -> str:
 
 def verdict(findings: Findings) -> str:
     """The page in a sentence or two."""
-    timed = [use for use in findings.uses if use.is_timed and use.shape.calls]
-    if timed:
-        before, after = sum(use.torch_us for use in timed), sum(use.us for use in timed)
-        calls, every = (sum(use.shape.calls for use in uses) for uses in (timed, findings.uses))
-        return (
-            f"Timed rows serve {calls:,} of the {every:,} calls. Those should take {duration(after)} where torch takes "
-            f"{duration(before)}: a saving of {duration(before - after)}, or {before / after:.2f}x."
-        )
     if findings.uses:
-        return "No timed row serves any of the calls, so no saving is expected. Tune them with aiter-gemm tune -i."
+        lent = sum(use.shape.calls for use in findings.uses if use.source == "sibling")
+        others = f" Another card's rows serve {lent:,} calls, with a gain that is unknown on this one." * bool(lent)
+        return _forecast(findings.uses) + others
     if gains := [gain for row in findings.rows if (gain := gain_of(row))]:
         return (
             f"{len(gains):,} rows are {statistics.geometric_mean(gains):.2f}x torch as a geometric mean, from "
             f"{min(gains):.2f}x to {max(gains):.2f}x."
         )
     return "No row in force gives both its own time and torch's."
+
+
+def _forecast(uses: Sequence[Use]) -> str:
+    timed = [use for use in uses if use.is_timed and use.shape.calls]
+    if not timed:
+        return "No row that was timed on this card serves a call, so no saving is expected. Tune the shapes."
+    calls, every = (sum(use.shape.calls for use in each) for each in (timed, uses))
+    before, after = sum(use.torch_us for use in timed), sum(use.us for use in timed)
+    rest = sum(use.us for use in uses if not use.is_timed)
+    whole = (
+        f" They are an estimated {before / (before + rest):.0%} of the time in products, so over all the calls expect "
+        f"about {(before + rest) / (after + rest):.2f}x."
+    )
+    return (
+        f"Timed rows serve {calls:,} of the {every:,} calls. Those should take {duration(after)} where torch takes "
+        f"{duration(before)}: a saving of {duration(before - after)}, or {before / after:.2f}x.{whole * bool(rest)}"
+    )
 
 
 def render(findings: Findings, inputs: Sequence[str]) -> str:
@@ -144,7 +155,9 @@ def _coverage(uses: Sequence[Use]) -> Iterator[Markup]:
         lines.append((words, f"{len(each):,}", f"{count:,}", *shares))
     yield table(("Served by", ">Shapes", ">Calls", ">Share of calls", ">Share of time"), lines)
     if not all(use.is_timed for use in uses):
-        yield tag("p", "Where no row gives a time, it is a rough estimate from the shape's bytes and FLOPs.")
+        yield tag(
+            "p", "Where no row of this card gives a time, it is a rough estimate from the shape's bytes and FLOPs."
+        )
     if missed := sorted((use for use in uses if use.source == "default"), key=lambda use: -use.us):
         yield tag("h3", "Shapes with no row, costliest first")
         yield _listing(
@@ -156,7 +169,7 @@ def _coverage(uses: Sequence[Use]) -> Iterator[Markup]:
 def _speed_ups(findings: Findings, kinds: dict[str, plots.Weights]) -> Iterator[Markup]:
     charts = [each for kind, weights in kinds.items() for each in plots.speed_ups(kind, weights, _name(findings))]
     if not charts:
-        yield tag("p", "No row of this card gives both times.")
+        yield tag("p", f"No row {_scope(findings)} gives both times.")
         return
     yield tag("p", "Each point is a row, as the tuner timed it. Where torch lacks a format, its nearest one stands in.")
     yield from charts
@@ -164,20 +177,20 @@ def _speed_ups(findings: Findings, kinds: dict[str, plots.Weights]) -> Iterator[
 
 def _roofline(findings: Findings) -> Iterator[Markup]:
     if findings.roofs is None:
-        yield tag("p", "No row of this card gives its time.")
+        yield tag("p", f"No row {_scope(findings)} gives its time.")
         return
-    origin = (
-        "were measured for this page, with a copy and with torch's product of large squares"
-        if findings.is_here
-        else "are the best rates among its rows, because this machine lacks the card"
-    )
-    yield tag("p", f"The roofs {origin}. Their slope is {findings.roofs.bytes_per_us / 1e3:,.0f} GB/s.")
+    measured = ", or those of a copy and of torch's large product, timed for this page" * findings.roofs.is_measured
+    slope = findings.roofs.bytes_per_us / 1e3
+    yield tag("p", f"The roofs are the best rates among the card's rows{measured}. Their slope is {slope:,.0f} GB/s.")
     yield plots.roofline(findings.rows, findings.roofs, _name(findings))
 
 
 def _winners(findings: Findings, kinds: dict[str, plots.Weights]) -> Iterator[Markup]:
     wins = Counter(row.solution.backend for row in findings.rows).most_common()
-    yield tag("p", f"Rows won: {', '.join(f'{name} {count:,}' for name, count in wins) or 'none'}.")
+    yield tag(
+        "p",
+        f"Winners of the rows {_scope(findings)}: {', '.join(f'{name} {count:,}' for name, count in wins) or 'none'}.",
+    )
     for kind, weights in kinds.items():
         yield joined([tag("h3", kind), plots.winners(weights)])
 
@@ -192,6 +205,10 @@ def _stale(findings: Findings) -> Iterator[Markup]:
         yield tag("p", "None was found.")
     if not findings.is_here:
         yield tag("p", "Library versions were not compared, because this machine lacks the card.")
+
+
+def _scope(findings: Findings) -> str:
+    return "for the recorded weights" if findings.uses else "of this card"
 
 
 def _name(findings: Findings) -> str:
