@@ -67,8 +67,6 @@ def main(name: str, folder: Path, budget: str, count: int) -> None:
         generate(model, prompt, count)
     table = folder / "table.csv"
     command("tune", "-i", recording, "-o", table, "--budget", budget)
-    if not table.exists():
-        sys.exit(f"No shape was finished within {budget}; give a larger --budget.")
     command("report", "-i", recording, "--table", table, "-o", folder / "report.html")
     aiter_gemm.load_tables(table)
 

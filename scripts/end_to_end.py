@@ -18,7 +18,7 @@ import transformers
 
 import aiter_gemm
 from aiter_gemm.core.device import identify
-from aiter_gemm.testing.timer import captured, ratios
+from aiter_gemm.testing.timer import alternating, captured, ratios
 
 PLACE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 Runs = tuple[Callable[[], Any], Callable[[], Any]]  # what to do before each timed run, and that run
@@ -74,14 +74,13 @@ def race(model: Any, work: Work, rounds: int) -> list[list[float]]:
     changes = aiter_gemm.unpatch, aiter_gemm.patch
     sides = [work(change(model)) for change in changes]
     times: list[list[float]] = [[], []]
-    for turn in range(rounds):
-        for side in (0, 1)[:: -1 if turn % 2 else 1]:
-            changes[side](model)
-            prepare, run = sides[side]
-            prepare()
-            start = now()
-            run()
-            times[side].append(now() - start)
+    for side in alternating(len(sides), rounds):
+        changes[side](model)
+        prepare, run = sides[side]
+        prepare()
+        start = now()
+        run()
+        times[side].append(now() - start)
     return times
 
 

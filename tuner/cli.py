@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from aiter_gemm.core.device import identify
-from aiter_gemm.core.elements import HALVES, is_scaled_anyway
+from aiter_gemm.core.elements import FLOAT_NAMES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import GROUPED, K_GROUPED, Problem
 from aiter_gemm.dispatch import state
@@ -130,7 +130,7 @@ def explain_command(
         raise InputError(f"--op is {op!r}; expected one of {', '.join(OPERATIONS)}")
     operands = dtype_named(dtype, "--dtype")
     weights = dtype_named(wdtype, "--wdtype") if wdtype else operands
-    is_narrow = operands not in (*HALVES, "fp32")
+    is_narrow = operands not in FLOAT_NAMES
     result = dtype_named(outdtype, "--outdtype") if outdtype else "bf16" if is_narrow else operands
     scale = "none/1x128" if weights == "int4" else "tensor" if scaled or is_scaled_anyway(operands) else "none"
     problem = Problem(

@@ -194,8 +194,8 @@ class Cluster(Pool):
             ready = self._ready()
             for seat in (seat for seat in ready if seat.call is None):
                 # Near the end, one seat must not hold several shapes while another has none.
-                room = (_SHAPES_HELD if len(queue) > _SHAPES_HELD * len(ready) else 1) - len(seat.shapes)
-                new = [queue.popleft() for _ in range(min(room, 1, len(queue)))]
+                most = _SHAPES_HELD if len(queue) > _SHAPES_HELD * len(ready) else 1
+                new = [queue.popleft()] if queue and len(seat.shapes) < most else []
                 seat.shapes += new
                 if seat.shapes:
                     seat.send("advance", new, backends, timeout)

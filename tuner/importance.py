@@ -17,10 +17,15 @@ _STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
 _OWN_ROW = 0.1
 
 
+def width_of(problem: Problem) -> int:
+    """The bits at which the matrix units multiply it."""
+    return max(bits_of(problem.dtype), 8)
+
+
 def estimate(problem: Problem, device: Device) -> float:
     """Microseconds a call on a typical GPU or CPU, for weighing shapes against each other."""
     start, bandwidth, flops = (3, 3e6, 7e8) if device.is_gpu else (5, 3e4, 3e5)
-    rate = flops * 16 / max(bits_of(problem.dtype), 8)
+    rate = flops * 16 / width_of(problem)
     return start + max(products.bytes_moved(problem) / bandwidth, products.flops(problem) / rate)
 
 
@@ -35,23 +40,25 @@ def rows_for(
 
     Every shape in `listed` is one. A shape in `counted` may be left to another, or to a row that is already `saved`.
     """
-    families: dict[tuple[object, ...], dict[int, Shape]] = {}
-    for shape in counted:
-        family, size = family_and_size(shape.problem)
-        families.setdefault(family, {})[size] = shape
-    given: dict[tuple[object, ...], dict[int, Shape]] = {}
     recorded = {shape.problem: shape for shape in counted}  # whose strides are the newer
-    for shape in (*(recorded.get(each.problem, each) for each in saved), *listed):
-        family, size = family_and_size(shape.problem)
-        given.setdefault(family, {})[size] = shape._replace(calls=0)
+    settled = *(recorded.get(each.problem, each) for each in saved), *listed
+    given = _by_family(shape._replace(calls=0) for shape in settled)
     served = [(shape._replace(calls=0), shape) for shape in listed]
-    for family, shapes in families.items():
+    for family, shapes in _by_family(counted).items():
         served += _cover(shapes, given.get(family, {}), device)
     calls, costs = Counter[Shape](), dict.fromkeys((row for row, _ in served), 0.0)
     for row, shape in served:
         calls[row] += shape.calls
         costs[row] += cost(shape, device)
     return {row._replace(calls=calls[row]): time for row, time in costs.items()}
+
+
+def _by_family(shapes: Iterable[Shape]) -> dict[tuple[object, ...], dict[int, Shape]]:
+    families: dict[tuple[object, ...], dict[int, Shape]] = {}
+    for shape in shapes:
+        family, size = family_and_size(shape.problem)
+        families.setdefault(family, {})[size] = shape
+    return families
 
 
 def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) -> list[tuple[Shape, Shape]]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from aiter_gemm.core.elements import HALVES, is_scaled_anyway
+from aiter_gemm.core.elements import FLOAT_NAMES, is_scaled_anyway
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_shape_list, read_shapes
@@ -57,7 +57,7 @@ def overridden(
             scale = "none" if problem.scale == "tensor" and is_scaled_anyway(problem.dtype) else problem.scale
             problem = problem._replace(
                 dtype=dtype, wdtype=dtype, tf32=problem.tf32 and dtype == "fp32",
-                outdtype=dtype if follows and dtype in (*HALVES, "fp32") else problem.outdtype,
+                outdtype=dtype if follows and dtype in FLOAT_NAMES else problem.outdtype,
                 scale="tensor" if scale == "none" and is_scaled_anyway(dtype) else scale,
             )  # fmt: skip
         problem = problem._replace(outdtype=outdtype or problem.outdtype, preshuffled=preshuffle or problem.preshuffled)

@@ -54,6 +54,14 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
     return clean
 
 
+def why_stale(row: Row, place: torch.device | None) -> str | None:
+    """As `staleness`, but a library that cannot be asked is a reason too."""
+    try:
+        return staleness(row, place)
+    except Declined as error:
+        return str(error)
+
+
 def fault_of(row: Row, place: torch.device) -> str | None:
     """Whether a row is stale or declined, and why. For a row that may serve here, this compiles its kernel."""
     applies = may_serve(row.device, identify(place))

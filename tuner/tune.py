@@ -11,8 +11,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device
-from aiter_gemm.core.errors import Declined
-from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
@@ -23,6 +21,7 @@ from .output import say, show
 from .pool import Pool
 from .schedule import Compiled, Event, Finished
 from .shapes import for_device
+from .table_tools import why_stale
 
 
 def default_table(device: Device) -> Path:
@@ -128,11 +127,7 @@ def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress) -> I
 
 
 def _current(place: torch.device, rows: Sequence[Row]) -> list[Row]:
-    current = []
-    for row in rows:
-        with contextlib.suppress(Declined):
-            current += [row] * (staleness(row, place) is None)
-    return current
+    return [row for row in rows if why_stale(row, place) is None]
 
 
 def _tunable(

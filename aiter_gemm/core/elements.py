@@ -12,6 +12,7 @@ TORCH_TYPES: dict[str, torch.dtype] = {
 NAMES: dict[torch.dtype, str] = {dtype: name for name, dtype in TORCH_TYPES.items()}
 FP8 = ("e4m3fn", "e4m3fnuz")
 HALVES = ("bf16", "fp16")
+FLOAT_NAMES = (*HALVES, "fp32")
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # Operands may also be integers, or 4-bit values packed into integers.
 STORED_TYPES = {**TORCH_TYPES, "int8": torch.int8, "fp4": torch.int8, "int4": torch.int32}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.device import identify
-from ..core.elements import FP8, HALVES, TORCH_TYPES, bits_of
+from ..core.elements import FLOAT_NAMES, FP8, HALVES, TORCH_TYPES, bits_of
 from ..core.operands import AWQ, Operands
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
@@ -19,8 +19,6 @@ from ..tables.rows import Shape
 from . import groups
 from .reference import CHUNK
 from .tensors import Maker, pairs_of
-
-_FLOATS = (*HALVES, "fp32")
 
 
 def unsupported(shape: Shape, place: torch.device) -> str | None:
@@ -51,18 +49,18 @@ def _not_dense(problem: Problem) -> str | None:
         or problem.outdtype not in TORCH_TYPES
     ):
         return f"without block scales, both operands are int8 or one of {', '.join(TORCH_TYPES)}, and so is the result"
-    is_plain = problem.outdtype in _FLOATS and not problem.bias and problem.dtype != "int8"
+    is_plain = problem.outdtype in FLOAT_NAMES and not problem.bias and problem.dtype != "int8"
     if problem.batch > 1 and not (is_plain and problem.scale == "none"):
-        return f"batches are only for {', '.join(_FLOATS)}, with no bias or scales"
+        return f"batches are only for {', '.join(FLOAT_NAMES)}, with no bias or scales"
     if problem.accumulate and not (is_plain and problem.scale == ("tensor" if problem.dtype in FP8 else "none")):
-        return f"accumulation is into {', '.join(_FLOATS)}, with no bias, int8 or scales other than block scales"
+        return f"accumulation is into {', '.join(FLOAT_NAMES)}, with no bias, int8 or scales other than block scales"
     return None
 
 
 def _not_in_blocks(problem: Problem) -> str | None:
     formats, blocks = {problem.dtype, problem.wdtype}, problem.blocks
-    if not blocks or not formats <= {*FP8, "fp4"} or formats == {*FP8} or problem.outdtype not in _FLOATS:
-        return f"block scales are for two operands in fp4 or one fp8 format, and a result in {', '.join(_FLOATS)}"
+    if not blocks or not formats <= {*FP8, "fp4"} or formats == {*FP8} or problem.outdtype not in FLOAT_NAMES:
+        return f"block scales are for two operands in fp4 or one fp8 format, and a result in {', '.join(FLOAT_NAMES)}"
     if problem.batch > 1 or problem.bias or (problem.preshuffled and problem.wdtype == "fp4"):
         return "block-scaled products have no batches, bias or shuffled fp4"
     sides = (problem.dtype, problem.a_major, problem.m), (problem.wdtype, problem.b_major, problem.n)
@@ -99,7 +97,7 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     make, batch = Maker(problem, place, seed), (problem.batch,) if problem.batch > 1 else ()
     # What is added is as large as the sums, so that a missing or misplaced one cannot hide in their rounding.
     bias_type = (
-        problem.dtype if problem.dtype in _FLOATS else problem.outdtype if problem.outdtype in HALVES else "bf16"
+        problem.dtype if problem.dtype in FLOAT_NAMES else problem.outdtype if problem.outdtype in HALVES else "bf16"
     )
     bias = make.values(bias_type, n, size=k**0.5) if problem.bias else None
     addend = make.values(problem.outdtype, *batch, m, n, size=k**0.5) if problem.accumulate else None

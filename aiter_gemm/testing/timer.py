@@ -49,7 +49,7 @@ def _copies(weights: Weights) -> list[Weights]:
     return [weights, *(tuple(map(replica, weights)) for _ in range(count - 1))]
 
 
-def _alternating(count: int, rounds: int) -> list[int]:
+def alternating(count: int, rounds: int) -> list[int]:
     """Forwards, then backwards, so that a drifting clock favours no position."""
     return [side for turn in range(rounds) for side in range(count)[:: -1 if turn % 2 else 1]]
 
@@ -66,7 +66,7 @@ class CpuTimer:
 
     def race(self, loaded: Sequence[Any], rounds: int) -> list[list[float]]:
         times: list[list[float]] = [[] for _ in loaded]
-        for side in _alternating(len(loaded), rounds):
+        for side in alternating(len(loaded), rounds):
             times[side].append(_wall_microseconds(*loaded[side]))
         return times
 
@@ -113,7 +113,7 @@ class GpuTimer:
     def race(self, loaded: Sequence[Any], rounds: int) -> list[list[float]]:
         """Microseconds a call, for each graph in each round."""
         graphs, rotations, _ = zip(*loaded, self._spacers, strict=True)
-        order = _alternating(len(graphs), rounds)
+        order = alternating(len(graphs), rounds)
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in order]
         for side, (start, end) in zip(order, events, strict=True):
             # Whatever ran before, each timed replay follows a cleared cache and one replay of itself.

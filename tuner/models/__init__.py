@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from aiter_gemm.core.elements import HALVES, cdiv
+from aiter_gemm.core.elements import FLOAT_NAMES, cdiv
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import BY_IDS, MASKED, Problem
 from aiter_gemm.tables import cells
@@ -24,7 +24,6 @@ from .quantization import Format, NoProduct, Quantization
 CAPTURED = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 PREFILL = (1024, 2048, 4096, 8192)
 _QUANTIZATION_KEYS = "quantization_config", "compression_config"  # The second is compressed-tensors' old one.
-_FLOATS = (*HALVES, "fp32")
 
 
 class Serving(NamedTuple):
@@ -91,11 +90,11 @@ def _dtype(*configs: Config) -> str:
 
 def float_named(name: str) -> str:
     try:
-        if cells.dtype(name) in _FLOATS:
+        if cells.dtype(name) in FLOAT_NAMES:
             return cells.dtype(name)
     except ValueError:
         pass
-    raise InputError(f"--dtype is {name!r}; expected one of {', '.join(_FLOATS)}")
+    raise InputError(f"--dtype is {name!r}; expected one of {', '.join(FLOAT_NAMES)}")
 
 
 class _Rank:

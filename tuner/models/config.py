@@ -76,13 +76,12 @@ def read_config(model: str) -> Config:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
-        if len(content) > _MAX_BYTES:
-            raise InputError(f"{origin}: this is too large for a config; name the model's folder or its config.json")
-        values = json.loads(content)
     except OSError as error:
         raise InputError(f"{origin}: cannot read the model's config ({error.strerror})") from None
-    except InputError:
-        raise
+    if len(content) > _MAX_BYTES:
+        raise InputError(f"{origin}: this is too large for a config; name the model's folder or its config.json")
+    try:
+        values = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin}: this is not JSON ({error})") from None
     if not isinstance(values, dict):

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from aiter_gemm.core.elements import cdiv
+
 from .markup import Markup, tag
 
 COLOURS = (
@@ -37,7 +39,7 @@ class Axis(NamedTuple):
         return lambda value: start + (end - start) * (math.log(value) - low) / (high - low)
 
     def labelled(self) -> Iterator[tuple[float, str]]:
-        for tick in self.ticks[:: -(-len(self.ticks) // _MAX_TICKS)]:
+        for tick in self.ticks[:: cdiv(len(self.ticks), _MAX_TICKS)]:
             yield tick, f"{tick:,.0f}{self.unit}" if 1000 <= tick < 1e7 else f"{tick:g}{self.unit}"
 
 

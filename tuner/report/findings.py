@@ -7,18 +7,15 @@ from typing import NamedTuple
 import torch
 
 from aiter_gemm.core.device import Device, identify
-from aiter_gemm.core.elements import bits_of
-from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem
-from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables.index import Index, family_and_size, is_same_card, may_serve
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import products
 
 from .. import machine
-from ..importance import estimate
+from ..importance import cost, estimate, width_of
 from ..shapes import for_device
-from ..table_tools import fault_of
+from ..table_tools import fault_of, why_stale
 
 _PLAUSIBLE_US = 1e-3, 1e12
 
@@ -67,7 +64,7 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
     rows: dict[Problem, Row] = {}
     families = {family_and_size(shape.problem)[0] for shape in shapes}
     for row in (row for table in index.tables for row in table.rows if may_serve(row.device, card)):
-        if reason := _staleness(row, place if is_here else None):
+        if reason := why_stale(row, place if is_here else None):
             faults[row] = f"stale: {reason}"
         elif is_same_card(row.device, card):
             rows.setdefault(row.problem, row)
@@ -97,25 +94,13 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
     return Findings(card, is_here, shown, [*faults.items(), *declined.items()], uses, roofs)
 
 
-def _staleness(row: Row, place: torch.device | None) -> str | None:
-    try:
-        return staleness(row, place)
-    except Declined as error:
-        return str(error)
-
-
 def _use(shape: Shape, card: Device, source: str, row: Row | None) -> Use:
-    rough = shape.calls * estimate(shape.problem, card)
+    rough = cost(shape, card)
     # Another card's times say nothing certain about this one.
     if row is None or source == "sibling" or not (gain := gain_of(row)) or not row.evidence.us:
         return Use(shape, source, rough, rough, False)
     us = row.evidence.us * rough / estimate(row.problem, card)
     return Use(shape, source, us * gain, us, True)
-
-
-def width_of(problem: Problem) -> int:
-    """The bits at which the matrix units multiply it."""
-    return max(bits_of(problem.dtype), 8)
 
 
 def _raised_by_measuring(roofs: Roofs, rows: Sequence[Row], place: torch.device) -> Roofs:

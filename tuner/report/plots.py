@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.elements import cdiv
 from aiter_gemm.core.problem import K_GROUPED, Problem
 from aiter_gemm.tables.index import family_and_size
 from aiter_gemm.tables.rows import Row
@@ -58,7 +59,7 @@ def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
         for name, rows in weights.items()
     }
     names = [name for name in points if points[name]]
-    count = -(-len(names) // len(COLOURS))
+    count = cdiv(len(names), len(COLOURS))
     for part in range(count):
         shown = names[part * len(names) // count : (part + 1) * len(names) // count]
         xs, ys, _ = zip(*(point for name in shown for point in points[name]), strict=True)
