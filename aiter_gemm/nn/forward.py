@@ -8,11 +8,13 @@ from torch.nn.functional import linear as torch_linear
 
 from ..core.elements import FLOATS
 from ..core.torch_internals import is_transformed
+from ..ops import shortcut
 from ..ops.direct import PLAIN
 from ..ops.linear import mm
 
 
-def linear(x: Any, weights: Any, bias: Any) -> Tensor:
+@shortcut.tried_first  # Only what `mm` has served has an entry, so a call that finds one needs none of these tests.
+def linear(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
     # `why_not_routed` has the same tests of the weights. They are written out here to save host time.
     if (
         type(x) in PLAIN

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from ..core.torch_internals import beyond_guards, intercepted
+from ..core.torch_internals import intercepted
 from ..dispatch import state
 from ..dispatch.select import Explanation
-from ..dispatch.state import shortcuts
-from . import custom_op, eager
+from . import custom_op, eager, shortcut
 from .arguments import check_kinds
 from .describe import describe
 from .direct import PLAIN, is_plain
 
 
+@shortcut.tried_first
 def mm(
     inp: Tensor,
     weights: Tensor,
@@ -40,14 +40,6 @@ def mm(
     """
     if not is_dynamo_compiling() and type(inp) in PLAIN and type(weights) in PLAIN:
         simple = scale_a is scale_b is scale_c is out is None
-        if simple and (otype is None or type(otype) is torch.dtype):
-            # See `shortcut`. Written out here because each Python call adds 1% to a route through torch.
-            key = inp.numel(), weights.numel(), bias is None, otype, is_grad_enabled()
-            for matches, run in shortcuts.get(key, ()):
-                if matches(inp, weights) if bias is None else matches(inp, weights, bias) and not bias.data_ptr() & 15:
-                    misaligned = (inp.data_ptr() | weights.data_ptr()) & 15
-                    if not (misaligned or getattr(weights, "is_shuffled", False) or beyond_guards()):
-                        return run(inp, weights, bias)
         if (
             not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)
             and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())

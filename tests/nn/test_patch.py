@@ -240,6 +240,23 @@ def test_what_only_torch_can_do_goes_to_torch(monkeypatch, check):
         assert_same(use(layer), use(plain))
 
 
+@torch.no_grad()
+def test_a_warm_layer_still_leaves_to_torch_what_only_torch_can_do():
+    plain, x = nn.Linear(16, 8).bfloat16(), torch.randn(4, 16).bfloat16()
+    layer = patch(copy.deepcopy(plain))
+    for _ in range(3):
+        layer(x)
+    assert state.shortcuts or torch_internals.make_guard is None
+    for use in (
+        lambda each: torch.func.vmap(each)(torch.stack([x, -x])),
+        lambda each: torch.func.jvp(each, (x,), (x,)),
+        lambda each: torch.func.grad(lambda x: each(x).sum())(x),
+        lambda each: each(torch.nested.nested_tensor([x[:1], x[1:]])).unbind(),
+        lambda each: each.double()(x.double()),
+    ):
+        assert_same(use(layer), use(plain))
+
+
 @pytest.mark.parametrize("first", ["patch", "parametrize"])
 @pytest.mark.parametrize("undone_first", ["patch", "parametrize"])
 def test_parametrizations_come_and_go_in_any_order(routed, first, undone_first):

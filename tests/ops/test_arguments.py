@@ -79,6 +79,19 @@ def test_a_warm_call_still_notices_every_change(place):
         tgemm.mm(x, w)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ["inp", "weights", "bias"])
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda each: torch.nested.nested_tensor([*each])]
+)
+def test_a_warm_call_refuses_tensors_without_strides(place, name, convert):
+    arguments = dict(zip(("inp", "weights", "bias"), inputs_for(place, 4, 16, 16, bias=True), strict=False))
+    for _ in range(3):
+        tgemm.mm(**arguments)
+    with pytest.raises(TypeError, match=f"{name} is sparse or nested"):
+        tgemm.mm(**arguments | {name: convert(arguments[name].view(2, -1))})
+
+
 def test_a_shortcut_made_without_grad_is_not_taken_with_it(place):
     x, w, *_ = inputs_for(place, 4, 16, 16)
     w = torch.nn.Parameter(w)
