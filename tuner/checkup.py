@@ -54,6 +54,7 @@ PROBLEMS = (
 class Finding(NamedTuple):
     verdict: str  # "right", "declined", "unavailable", "wrong", "failed", "crashed" or "hung"
     detail: str = ""
+    usable_rows: int = 0  # of a table
 
 
 def check_backend(backend: Backend, problem: Problem, place: torch.device) -> Iterator[Finding]:
@@ -103,18 +104,20 @@ def library_version(backend: Backend, place: torch.device) -> Iterator[Finding]:
 
 def count_rows(rows: list[Row], place: torch.device) -> Iterator[Finding]:
     """How a table's rows stand on this device, in words."""
-    counts = Counter(_standing(row, place) for row in rows)
-    yield Finding("right", "; ".join(f"{count} {standing}" for standing, count in counts.most_common()) or "no rows")
+    device, faults = identify(place), [_why_unused(row, place) for row in rows]
+    counts = Counter(
+        fault or ("for this card" if is_same_card(row.device, device) else f"borrowed from {row.device}")
+        for row, fault in zip(rows, faults, strict=True)
+    )
+    words = "; ".join(f"{count} {standing}" for standing, count in counts.most_common())
+    yield Finding("right", words or "no rows", faults.count(None))
 
 
-def _standing(row: Row, place: torch.device) -> str:
-    device = identify(place)
+def _why_unused(row: Row, place: torch.device) -> str | None:
     if is_aiter_only(row.solution):
         return "for kernels that only aiter has"
-    if not may_serve(row.device, device):
+    if not may_serve(row.device, identify(place)):
         return f"for another card, {row.device}"
     # Compiling every Triton row would take minutes, and a vendor's library answers at once.
     fault = staleness(row, place) if row.solution.backend == "triton" else fault_of(row, place)
-    if fault:
-        return "unusable (`aiter-gemm table check` says why)"
-    return "for this card" if is_same_card(row.device, device) else f"borrowed from {row.device}"
+    return "unusable (`aiter-gemm table check` says why)" if fault else None

@@ -107,7 +107,7 @@ def _in_child(worker: Worker, job: Callable[..., Any], *arguments: Any) -> Findi
 
 def _examine_backend(worker: Worker, backend: Backend, place: torch.device) -> bool:
     device = identify(place)
-    if isinstance(backend, VendorBackend) and not backend.runs_on(device):
+    if not backend.runs_on(device):
         _line(backend.name, "not for this device")
         return True
     problems = [problem.on(device.arch) for problem in checkup.PROBLEMS]
@@ -152,7 +152,7 @@ def _examine_tables(worker: Worker, place: torch.device) -> bool:
             if table.errors:
                 _line("MALFORMED", f"{len(table.errors)} rows, such as {table.errors[0]}", 2)
             is_well = is_well and finding.verdict == "right" and not table.errors
-            is_covered = is_covered or "for this card" in finding.detail or "borrowed" in finding.detail
+            is_covered = is_covered or finding.usable_rows > 0
     if not is_covered:
         _line("", "No row serves this device, so calls take torch's time. `aiter-gemm tune` makes a table.")
     return is_well

@@ -10,7 +10,7 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from aiter_gemm.core.backend import Backend
-from aiter_gemm.core.device import Device
+from aiter_gemm.core.device import Device, identify
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
@@ -154,7 +154,7 @@ def _tunable(
         f"Skipped {first.problem}{f' and {len(others)} more' if others else ''}: {reason}"
         for reason, (first, *others) in skipped.items()
     ]
-    for name, each in refusals.items():
-        if each and all(each) and place.type == "cuda" and "does not run on" not in str(each[0]):
-            remarks.append(f"Not trying {name}: {each[0]}")
+    for backend in backends:
+        if (each := refusals[backend.name]) and all(each) and place.type == "cuda" and backend.runs_on(identify(place)):
+            remarks.append(f"Not trying {backend.name}: {each[0]}")
     return tunable, remarks

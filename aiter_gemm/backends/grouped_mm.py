@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..core.backend import Backend, bad_parameters
+from ..core.backend import Backend
 from ..core.call import GROUPS, Call, Plan
 from ..core.device import Device
 from ..core.problem import BY_ENDS, Solution
@@ -30,11 +30,6 @@ def _extent(call: Call) -> int:
 
 class GroupedMm(Backend):
     name = "grouped_mm"
-
-    def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel != "default":
-            return f"grouped_mm has no kernel {solution.kernel!r}"
-        return bad_parameters(solution, {})
 
     def declines(self, call: Call) -> str | None:
         problem, (_, n, k) = call.problem, call.sizes

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ..core import libraries
+from ..core.backend import Parameters
 from ..core.call import ADDEND, FACTORS, Call
 from ..core.device import identify
 from ..core.errors import Declined, Unavailable
@@ -65,10 +66,8 @@ class RocBlas(RocmBackend[Library]):
         self.library.check("get_version_string", text, len(text))
         return f"{self.name}-{text.value.decode(errors='replace').strip('. ').lower()}"
 
-    def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel != "default":
-            return f"rocblas has no kernel {solution.kernel!r}"
-        return super().invalid(solution)
+    def parameters(self, kernel: str) -> Parameters | None:
+        return super().parameters(kernel) if kernel == "default" else None
 
     def unsuited(self, call: Call) -> str | None:
         problem = call.problem

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..core.backend import Backend, bad_parameters
+from ..core.backend import Backend
 from ..core.call import ALIGNMENT, ROW_SCALES, Call, Operand, Plan
 from ..core.elements import HALVES
 from ..core.problem import Solution
@@ -16,11 +16,6 @@ _WITH_ROW_SCALES = ("sm90", "gfx942", "gfx950")
 
 class ScaledMm(Backend):
     name = "scaled_mm"
-
-    def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel != "default":
-            return f"scaled_mm has no kernel {solution.kernel!r}"
-        return bad_parameters(solution, {})
 
     def declines(self, call: Call) -> str | None:
         problem, arch = call.problem, call.device.arch

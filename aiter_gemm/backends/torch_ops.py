@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear
 
-from ..core.backend import Backend, bad_parameters
+from ..core.backend import Backend, Parameters
 from ..core.call import ADDEND, BATCHES, FACTORS, NO_COPY_UP_TO_M, Call, Operand, Plan
 from ..core.errors import Declined
 from ..core.problem import Problem, Solution
@@ -24,10 +24,8 @@ _KERNELS = ("default", "fp32", "swap", "swap_fp32")
 class TorchOps(Backend):
     name = "torch"
 
-    def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel not in _KERNELS:
-            return f"torch has no kernel {solution.kernel!r}"
-        return bad_parameters(solution, {})
+    def parameters(self, kernel: str) -> Parameters | None:
+        return {} if kernel in _KERNELS else None
 
     def declines(self, call: Call) -> str | None:
         return None

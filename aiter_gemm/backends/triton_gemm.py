@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..core.backend import Backend, bad_parameters
+from ..core.backend import Backend, Parameters
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.elements import FP8
 from ..core.errors import Declined
@@ -58,13 +58,13 @@ class TritonGemm(Backend):
     def version(self, place: torch.device) -> str:
         return "no triton" if unavailable() else f"triton-{kernels('triton_internals').VERSION}"
 
+    def parameters(self, kernel: str) -> Parameters | None:
+        if kernel not in _OPERATIONS:
+            return None
+        return {**(_IN_GLUON.get(kernel) or kernels(kernel).PARAMETERS), TRANSPOSED: (0, 1)}
+
     def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel not in _OPERATIONS:
-            return f"triton has no kernel {solution.kernel!r}"
-        if reason := unavailable():
-            return reason
-        allowed = _IN_GLUON.get(solution.kernel) or kernels(solution.kernel).PARAMETERS
-        return bad_parameters(solution, {**allowed, TRANSPOSED: (0, 1)})
+        return unavailable() or super().invalid(solution)
 
     def declines(self, call: Call) -> str | None:
         problem, device = call.problem, call.device

@@ -9,11 +9,17 @@ from .call import Call, Plan
 from .device import Device
 from .problem import Solution
 
+Parameters = dict[str, range | tuple[int, ...]]  # the values that each may take
+
 
 class Backend(Protocol):
     """A source of kernels. Instances hold no state, so the tuner can send them to its workers."""
 
     name: str
+
+    def runs_on(self, device: Device) -> bool:
+        """False for another vendor's library, whose absence is then not worth a remark."""
+        return True
 
     def version(self, place: torch.device) -> str:
         """The library build that solutions depend on; empty if they hold for any. May raise `Declined`."""
@@ -26,8 +32,21 @@ class Backend(Protocol):
             return f"tuned with {libver or 'an unnamed library version'}, but this machine has {version}"
         return None
 
+    def parameters(self, kernel: str) -> Parameters | None:
+        """None if there is no such kernel."""
+        return {} if kernel == "default" else None
+
     def invalid(self, solution: Solution) -> str | None:
         """Why no call could use this solution: an unknown kernel, or a parameter out of range."""
+        if (allowed := self.parameters(solution.kernel)) is None:
+            return f"{self.name} has no kernel {solution.kernel!r}"
+        for name, value in solution.params:
+            if (values := allowed.get(name)) is None:
+                return f"{self.name} kernel {solution.kernel!r} has no parameter {name!r}"
+            if value not in values:
+                expected = f"{values[0]} to {values[-1]}" if isinstance(values, range) else f"one of {values}"
+                return f"parameter {name} is {value}; expected {expected}"
+        return None
 
     def declines(self, call: Call) -> str | None:
         """Why no solution could serve this call with every argument honoured."""
@@ -48,15 +67,3 @@ class Backend(Protocol):
     def build(self, call: Call, solution: Solution) -> None:
         """Compile one of `builds` into a cache on disk that other processes will find."""
         return None
-
-
-def bad_parameters(solution: Solution, allowed: dict[str, range | tuple[int, ...]]) -> str | None:
-    """The first parameter of `solution` that is unknown or outside its allowed values, described."""
-    for name, value in solution.params:
-        values = allowed.get(name)
-        if values is None:
-            return f"{solution.backend} kernel {solution.kernel!r} has no parameter {name!r}"
-        if value not in values:
-            expected = f"{values[0]} to {values[-1]}" if isinstance(values, range) else f"one of {values}"
-            return f"parameter {name} is {value}; expected {expected}"
-    return None

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...core.backend import bad_parameters
+from ...core.backend import Parameters
 from ...core.call import ADDEND, ALIGNMENT, BATCHES, BLOCK_SCALES, FACTORS, ROW_SCALES, Call, Operand
 from ...core.device import Device
 from ...core.elements import cdiv
@@ -99,10 +99,8 @@ class CublasLt(VendorBackend[Library]):
     def version(self, place: torch.device) -> str:
         return f"{self.name}-{self.library.functions['GetVersion']()}"
 
-    def invalid(self, solution: Solution) -> str | None:
-        if solution.kernel != "default":
-            return f"cublaslt has no kernel {solution.kernel!r}"
-        return bad_parameters(solution, _PARAMETERS)
+    def parameters(self, kernel: str) -> Parameters | None:
+        return _PARAMETERS if kernel == "default" else None
 
     def unsuited(self, call: Call) -> str | None:
         if reason := call.beyond(self.name, *_FEATURES) or beyond_blaslt(self.name, DIALECT, call):
