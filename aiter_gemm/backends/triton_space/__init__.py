@@ -7,7 +7,7 @@ from ...core.call import Call
 from ...core.problem import Solution
 from ...core.scratch import MAX_COUNTERS
 from ..transposing import TRANSPOSED, k_major
-from . import amd, gluon, grouped, nvidia
+from . import amd, few_rows, gluon, grouped, nvidia
 from .common import Params, power_of_two
 
 
@@ -20,6 +20,8 @@ def defaults(call: Call) -> Iterator[Solution]:
         yield from map(_after_transposing, defaults(copied))
     if call.problem.op == "awq":
         yield _solution("awq_pairs", gluon.awq_pairs_default(call))
+    elif few_rows.applies(call):
+        yield _solution(*few_rows.default(call))
     elif call.problem.m > 32 and call.problem.dtype == "e4m3fn":
         yield from (_solution("hopper", params) for params in gluon.hopper_defaults(call))
     portable = default(call)
