@@ -5,6 +5,7 @@ import pytest
 from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.write import table_text
+from aiter_gemm.tuner.models import Serving, shapes_of
 from aiter_gemm.tuner.shapes import BENCHMARK_SUITES, for_device, from_suite
 from support import ROOT
 
@@ -16,6 +17,27 @@ def test_the_shipped_list_covers_the_benchmark_suites():
     shipped = set(from_suite("shipped"))
     assert all(set(from_suite(name)) <= shipped for name in BENCHMARK_SUITES)
     assert not set(from_suite("between")) & shipped
+
+
+def test_the_models_suite_has_the_dense_layers_of_the_configs():
+    ranks = {"llama-3-8b": (1, 8), "llama-3-70b": (1, 8), "qwen2.5-0.5b": (1,), "qwen2.5-7b": (1,), "deepseek-v3": (8,)}
+    wanted = {
+        shape.problem
+        for name, each in ranks.items()
+        for tp in each
+        for shape in shapes_of(str(ROOT / f"scripts/models/{name}.json"), Serving(tp, tokens=(1, 16, 32, 64, 128)))
+        if not shape.problem.is_grouped
+    }
+    listed = {shape.problem for shape in from_suite("models")}
+    assert wanted <= listed and {each[1:] for each in listed} == {each[1:] for each in wanted}
+
+
+def test_no_table_has_the_weights_on_which_defaults_are_judged():
+    tuned, unseen = (
+        {shape.problem[1:] for name in names for shape in from_suite(name)}
+        for names in (("shipped", "models"), ("unseen",))
+    )
+    assert unseen and not unseen & tuned
 
 
 @pytest.mark.triton

@@ -85,6 +85,13 @@ def test_the_headline_does_not_hide_the_time_that_has_no_row(report):
     assert "or 2.00x. They are an estimated 0% of the time in products, so over all the calls expect about 1.00x" in out
 
 
+def test_the_roofs_are_measured_on_the_card_in_hand(command, tmp_path, place):
+    row = row_for(Problem(1, 32, 64), Solution("torch"), place)._replace(evidence=Evidence(10, 10))
+    status, _, err = command("report", "--table", write_rows(tmp_path / "t.csv", row), "--device", place.type)
+    assert status == 0, err
+    assert "torch's large product, timed for this page" in Page(tmp_path / "report.html").text
+
+
 def test_a_busy_card_costs_only_the_measured_roofs(report, monkeypatch):
     def full(*arguments):
         raise torch.OutOfMemoryError
