@@ -59,6 +59,10 @@ empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Te
 # sizes, strides and `requires_grad`, under the same autocast and tracing state. Callers can do without it.
 make_guard: Callable[..., Callable[..., bool]] | None = None
 
+# True where `torch.compile` has given up on the calling function, but would still trace those that it calls. It must
+# be a built-in, or it would be traced too. There is no public form, so `bool` stands in and says False.
+compiles_callees: Callable[[], object] = bool
+
 
 def beyond_guards() -> bool:
     """Whether a dispatch mode or forward-mode AD is on, which a guard does not see. Only for use with one."""
@@ -84,6 +88,7 @@ if _HOST_TESTED:
     intercepted = _private_intercepted
     is_transformed = _private_transformed
     make_guard = _private_guard
+    compiles_callees = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 if _GPU_TESTED:
     current_stream = torch._C._cuda_getCurrentRawStream

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from ..core.torch_internals import intercepted
+from ..core.torch_internals import compiles_callees, intercepted
 from ..dispatch import state
 from ..dispatch.select import Explanation
 from . import custom_op, eager, shortcut
@@ -38,7 +38,7 @@ def mm(
         scale_c: The same, with one element.
         out: A tensor `[..., N]` to write into and return.
     """
-    if not is_dynamo_compiling() and type(inp) in PLAIN and type(weights) in PLAIN:
+    if not (is_dynamo_compiling() or compiles_callees()) and type(inp) in PLAIN and type(weights) in PLAIN:
         simple = scale_a is scale_b is scale_c is out is None
         if (
             not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)

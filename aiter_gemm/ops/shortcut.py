@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor, dtype, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
-from ..core.torch_internals import beyond_guards, make_guard
+from ..core.torch_internals import beyond_guards, compiles_callees, make_guard
 from ..dispatch.state import keep_shortcut, shortcuts
 from .direct import PLAIN
 
@@ -24,13 +24,12 @@ def tried_first(general: Product) -> Product:
     It is a wrapper, and not a function for that one to call, because each Python call adds 1% to a warm product.
     """
 
-    @functools.wraps(general)
     def product(
         inp: Any, weights: Any, bias: Any = None, otype: Any = None,
         scale_a: Any = None, scale_b: Any = None, scale_c: Any = None, *, out: Any = None,
     ) -> Tensor:  # fmt: skip
         if (
-            not is_dynamo_compiling()
+            not (is_dynamo_compiling() or compiles_callees())
             and scale_a is scale_b is scale_c is out is None
             and type(inp) in PLAIN
             and type(weights) in PLAIN
@@ -46,7 +45,9 @@ def tried_first(general: Product) -> Product:
                         return run(inp, weights, bias)
         return general(inp, weights, bias, otype, scale_a, scale_b, scale_c, out=out)
 
-    return cast(Product, product)
+    # The compiler keeps its verdicts and its count of graphs on the code, so each wrapper needs its own.
+    product.__code__ = product.__code__.replace(co_name=general.__name__)
+    return cast(Product, functools.wraps(general)(product))
 
 
 def add(inp: Tensor, weights: Tensor, bias: Tensor | None, otype: Any, plan_key: Any) -> None:

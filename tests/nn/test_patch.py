@@ -388,3 +388,29 @@ def test_gpt2s_layers(routed):
     result, calls = routed(through_torch_save(patch(model, warmup=2)), tokens)
     assert_same(result.logits, expected)
     assert calls == 9
+
+
+@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
+@pytest.mark.parametrize("mishap", ["nested", "wrong K"])
+@torch.no_grad()
+def test_a_compiler_that_has_given_up_on_one_call_traces_no_plan_later(mishap):
+    torch.compiler.reset()
+    layer, x, graphs = patch(nn.Linear(16, 8).bfloat16()), torch.randn(4, 16).bfloat16(), []
+    operands = x, layer.weight, layer.bias
+
+    def compiled(function):
+        return torch.compile(function, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
+
+    with state.forcing(Solution("torch", "swap")):
+        for _ in range(3):
+            layer(x)
+        if mishap == "nested":
+            compiled(layer)(torch.nested.nested_tensor([x, x]))
+        else:
+            with pytest.raises(Exception, match="inp has shape"):
+                compiled(layer)(x[:, :8])
+        graphs.clear()
+        assert_right(compiled(layer)(x), operands)
+        assert_right(compiled(aiter_gemm.tgemm.mm)(*operands), operands)
+    torch.compiler.reset()
+    assert not any("addmm" in code for code in graphs), graphs
