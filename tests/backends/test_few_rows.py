@@ -38,6 +38,12 @@ def test_its_kernel_takes_it_and_its_stages_fit(m, n, eighth_of_k, units):
     assert params.get("stages", 0) * (params["block_m"] + params["block_n"]) * params["block_k"] * 2 <= 227 << 10
 
 
+@pytest.mark.parametrize("problem", [Problem(8, 2112, 7168), Problem(16, 2112, 7168), Problem(16, 128256, 4096)])
+def test_its_stages_fit_a_card_with_less_shared_memory(problem):
+    params = dict(TRITON.default(call_on(Device("sm120", 170, ""), problem)).params)
+    assert params["stages"] * (params["block_m"] + params["block_n"]) * params["block_k"] * 2 <= 99 << 10
+
+
 @pytest.mark.parametrize(
     ("sizes", "kernel", "block_n", "split"),
     [((1, 72, 1096), "gemv", 1, None), ((7, 66, 8), "gemv", 1, None),

@@ -1,7 +1,8 @@
 """The configuration for a 16-bit linear layer of up to 16 rows on Hopper, fitted to the winners on an H200."""
 
 from ...core.call import Call
-from .common import Params, power_of_two
+from .common import Params, power_of_two, splits_for
+from .nvidia import stages_for
 
 _LONG_K = 4096
 
@@ -18,12 +19,15 @@ def default(call: Call) -> tuple[str, Params]:
         return "gemv", _gemv(m, n, k)
     # Narrow tiles fill the device without parts of K, and so without a last sum.
     if m <= 8 and k >= _LONG_K and units // 2 <= (tiles := call.problem.tiles(8, 16)) <= 2 * units:
-        stages = 8 if tiles <= units else 4
-        return "split_k", {"block_m": 8, "block_n": 16, "block_k": 512, "split": 1, "stages": stages, "warp_k": 1}
-    tiles = call.problem.tiles(16, 64)
-    split = max(1, min(units // tiles, k // 512, 16))
-    stages = 5 if tiles <= 2 * units else 3
-    return "split_k", {"block_m": 16, "block_n": 64, "block_k": 128, "split": split, "stages": stages}
+        tile = {"block_m": 8, "block_n": 16, "block_k": 512, "split": 1, "warp_k": 1}
+        sharing = 1 if tiles <= units else 2
+    else:
+        tiles = call.problem.tiles(16, 64)
+        (split,) = splits_for(call, tiles, k // 512, (1,), most=16)
+        tile = {"block_m": 16, "block_n": 64, "block_k": 128, "split": split}
+        sharing = 2 if tiles <= 2 * units else 3
+    stage_bytes = (tile["block_m"] + tile["block_n"]) * tile["block_k"] * call.x.dtype.itemsize
+    return "split_k", tile | {"stages": max(2, min(stages_for(call, stage_bytes, sharing), 8))}
 
 
 def _gemv(m: int, n: int, k: int) -> Params:
