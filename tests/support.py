@@ -142,6 +142,11 @@ def inputs_for(place, m, n, k, dtype="bf16", outdtype=None, seed=0, **fields):
     return make_inputs(Shape(problem), place, seed)
 
 
+def call_on(device, problem):
+    """As on a card that this machine need not have."""
+    return products.call_for(Shape(problem), CPU)._replace(device=device)
+
+
 def scalar(value, place):
     return torch.tensor([value], dtype=torch.float32, device=place)
 

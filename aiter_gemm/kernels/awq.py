@@ -9,6 +9,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ..core.backend import Parameters
 from ..core.call import Call, Operand
 from .common import load_k, multiply_add
 from .launch import Launch
@@ -16,7 +17,7 @@ from .parts import joined_parts, part_constants, part_offsets
 from .product import AMD_PARAMETERS, product_launch
 from .result import store_result
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
+PARAMETERS: Parameters = {
     "block_m": (16, 32, 64, 128),
     "block_n": (32, 64, 128, 256),
     "block_k": (32, 64, 128),

@@ -7,6 +7,7 @@ sum across blocks, which is what a short split-K launch spends most of its time 
 import triton
 import triton.language as tl
 
+from ..core.backend import Parameters
 from ..core.call import Call
 from ..core.errors import Declined
 from .blocks import load_block_scales
@@ -16,7 +17,7 @@ from .product import AMD_PARAMETERS, must_decode, product_launch
 from .result import load_factor, store_result
 from .shuffled import shuffled_offsets
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
+PARAMETERS: Parameters = {
     "block_m": (1, 2, 4, 8),
     "block_n": (1, 2, 4, 8, 16),
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),

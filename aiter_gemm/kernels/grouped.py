@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..core.backend import Parameters
 from ..core.call import FLAT_MULTIPLE, Call
 from ..core.errors import Declined
 from .blocks import sum_scaled_tile
@@ -12,7 +13,7 @@ from .product import AMD_PARAMETERS, must_decode, product_launch, rows_apart
 from .result import store_result
 from .schedule import RUN_TIME, clear_padding, form_of, locate, most_jobs, next_piece, read_groups, schedule_sizes
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
+PARAMETERS: Parameters = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (32, 64, 128, 256, 512),

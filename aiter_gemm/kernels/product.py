@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..core.backend import Parameters
 from ..core.call import BATCHES, Call, Operand
 from ..core.device import Device
 from ..core.elements import FP8
@@ -13,7 +14,7 @@ from ..core.problem import K_GROUPED
 from ..core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
 from .launch import INTERPRETED, Floats, Launch, Tiles
 
-AMD_PARAMETERS: dict[str, range | tuple[int, ...]] = {
+AMD_PARAMETERS: Parameters = {
     "mfma": (16, 32),  # the matrix instruction's height and width
     "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
     "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers

@@ -7,6 +7,7 @@ parts to give every compute unit a block; see `parts`.
 import triton
 import triton.language as tl
 
+from ..core.backend import Parameters
 from ..core.call import Call
 from ..core.errors import Declined
 from .blocks import sum_scaled_tile
@@ -17,7 +18,7 @@ from .product import AMD_PARAMETERS, product_launch
 from .result import load_factor, store_result
 from .shuffled import sum_shuffled_tile
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
+PARAMETERS: Parameters = {
     "block_m": (8, 16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (32, 64, 128, 256, 512, 1024),

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..core.backend import Parameters
 from ..core.call import Call
 from .blocks import sum_scaled_tile
 from .common import enter_batch, grouped_by_chiplet, grouped_tile, sum_tile, wait_for_inputs
@@ -11,7 +12,7 @@ from .product import AMD_PARAMETERS, product_launch
 from .result import load_factor, store_result
 from .shuffled import sum_shuffled_tile
 
-PARAMETERS: dict[str, range | tuple[int, ...]] = {
+PARAMETERS: Parameters = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (32, 64, 128, 256),

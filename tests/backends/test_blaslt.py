@@ -7,13 +7,11 @@ from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of, describe
-from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.products import call_for
 from support import (
-    CPU,
     GPU,
     IS_HOPPER,
     ROOT,
+    call_on,
     checked,
     checked_mm,
     column_major,
@@ -35,7 +33,7 @@ def test_reductions_in_the_outputs_type_are_out_of_range(scheme):
 
 
 def test_other_vendors_devices_are_declined():
-    call = call_for(Shape(Problem(16, 64, 64)), CPU)._replace(device=Device("gfx942", 304, "MI300X"))
+    call = call_on(Device("gfx942", 304, "MI300X"), Problem(16, 64, 64))
     assert LT.declines(call) == "cublaslt does not run on gfx942"
 
 

@@ -9,17 +9,11 @@ from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
-from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.products import call_for
 from aiter_gemm.tuner.shapes import from_suite
-from support import CPU, GPU, TRITON_PLACE, checked_mm, inputs_for, make_inputs
+from support import GPU, TRITON_PLACE, call_on, checked_mm, inputs_for, make_inputs
 
 pytestmark = pytest.mark.triton
 TRITON, H200 = BACKENDS["triton"], Device("sm90", 132, "NVIDIA H200")
-
-
-def call_on(device, problem):
-    return call_for(Shape(problem), CPU)._replace(device=device)
 
 
 def up_to_a_power_of_two(most):

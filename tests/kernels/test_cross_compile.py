@@ -9,11 +9,10 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 from aiter_gemm.tuner.search import SCREEN_ABOVE
 from aiter_gemm.tuner.shapes import for_device, from_suite
-from support import CPU, run_python
+from support import CPU, call_on, run_python
 
 pytestmark = pytest.mark.triton
 SHARED_KIB = {"sm90": 227, "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1201": 64}
@@ -79,7 +78,7 @@ def test_chiplets(arch, units, count):
 
 @pytest.mark.parametrize(("device", "params"), [(Device("sm90", 132, ""), {"mfma": 16}), (AMD_CARDS[2], {"kpack": 2})])
 def test_another_cards_option_is_declined(device, params):
-    call = call_for(Shape(Problem(128, 128, 128)), CPU)._replace(device=device)
+    call = call_on(device, Problem(128, 128, 128))
     with pytest.raises(Declined, match=next(iter(params))):
         triton_gemm.describe(call, Solution.of("triton", "tiled", **params))
 

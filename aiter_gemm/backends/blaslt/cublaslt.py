@@ -39,7 +39,7 @@ DIALECT = Dialect(
 )  # fmt: skip
 # Reduction schemes 1 and 4 add partial sums in the output's type, which would change the answer.
 _FP32_REDUCTION = 2
-_PARAMETERS: dict[str, range | tuple[int, ...]] = {
+_PARAMETERS: Parameters = {
     "solidx": range(2**16), "tile": range(2**16), "split": range(-16, 2**12), "reduction": (0, _FP32_REDUCTION),
     "swizzle": (0, 1), "custom": range(2**31), "stages": range(2**16), "inner": range(2**16),
     "cluster": range(2**16),

@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.elements import cdiv
 from .common import Params, power_of_two, splits_for
 
 # Not in the kernels' files, which only some releases of Triton can import.
-PARAMETERS: dict[str, dict[str, range | tuple[int, ...]]] = {
+PARAMETERS: dict[str, Parameters] = {
     "hopper": {
         "block_m": (64, 128, 256),
         "block_n": (16, 32, 64, 128),
