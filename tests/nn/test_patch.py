@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`, with the rest of torch."""
+"""`patch` and `unpatch`: which layers they route, and what they leave as it was."""
 
 import copy
 import gc
@@ -13,67 +13,15 @@ from torch.nn.utils import parametrizations, parametrize
 
 import aiter_gemm
 from aiter_gemm import patch, unpatch
-from aiter_gemm.core import torch_internals
 from aiter_gemm.core.errors import PatchWarning
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.dispatch import state
-from aiter_gemm.tuner.shapes import from_files
+from small_model import Initialised, Model, assert_same
 from support import assert_right, row_for, run_python, write_rows
-
-
-class Initialised(nn.Linear):
-    def reset_parameters(self):
-        nn.init.normal_(self.weight, std=0.1)
-        nn.init.ones_(self.bias)
 
 
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x)
-
-
-class Model(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding = nn.Embedding(40, 32)
-        self.body = nn.Sequential(nn.Linear(32, 64), nn.ReLU(inplace=True), Initialised(64, 32))
-        self.head = nn.Linear(32, 40, bias=False)
-        self.head.weight = self.embedding.weight
-
-    def forward(self, tokens):
-        return self.head(self.body(self.embedding(tokens)))
-
-
-@pytest.fixture
-def plain(place):
-    return Model().to(place)
-
-
-@pytest.fixture
-def model(plain):
-    return patch(copy.deepcopy(plain))
-
-
-@pytest.fixture
-def tokens(place):
-    return torch.randint(40, (2, 5), device=place)
-
-
-@pytest.fixture
-def routed(tmp_path_factory):
-    """Runs a function, and gives its result and the number of products that the dispatcher saw."""
-
-    def run(function, *arguments):
-        folder = tmp_path_factory.mktemp("recording")
-        with aiter_gemm.record(folder):
-            result = function(*arguments)
-        return result, sum(shape.calls for shape in from_files(list(folder.glob("*.csv"))))
-
-    return run
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_layers_are_routed_and_then_given_back(plain, tokens, routed):
@@ -189,74 +137,6 @@ def test_training_follows_the_unpatched_model(plain, model, tokens, reentrant):
     assert_same(model.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_compiling_makes_one_graph_that_is_routed(plain, model, tokens, routed, backend):
-    torch.compiler.reset()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
-    for each in (tokens, tokens.repeat(2, 3)):
-        with torch.no_grad():
-            result, calls = routed(compiled, each)
-        assert_same(result, plain(each))
-        assert calls == 3
-    for each in (compiled, plain):
-        each(tokens).square().mean().backward()
-    assert_same([each.grad for each in model.parameters()], [each.grad for each in plain.parameters()])
-
-
-def test_a_compiled_model_notices_patch_and_unpatch(plain, tokens, routed):
-    torch.compiler.reset()
-    compiled = torch.compile(plain, fullgraph=True, backend="aot_eager")
-    assert [routed(change(compiled), tokens)[1] for change in (unpatch, patch, unpatch)] == [0, 3, 0]
-
-
-def test_export_and_symbolic_tracing(plain, model, tokens):
-    for traced in (torch.export.export(model, (tokens,)).module(), torch.fx.symbolic_trace(model)):
-        assert_same(traced(tokens), plain(tokens))
-
-
-@pytest.mark.parametrize("check", [torch_internals.is_transformed, torch_internals._public_transformed])
-def test_what_only_torch_can_do_goes_to_torch(monkeypatch, check):
-    monkeypatch.setattr("aiter_gemm.nn.forward.is_transformed", check)
-    plain, x = nn.Linear(16, 8), torch.randn(3, 16)
-    layer = patch(copy.deepcopy(plain))
-
-    def dual(each):
-        with torch.autograd.forward_ad.dual_level():
-            return torch.autograd.forward_ad.unpack_dual(each(torch.autograd.forward_ad.make_dual(x, x))).tangent
-
-    def per_sample_gradients(each):
-        loss = torch.func.grad(lambda values, row: torch.func.functional_call(each, values, row).square().sum())
-        return torch.func.vmap(loss, (None, 0))(dict(each.named_parameters()), x)
-
-    for use in (
-        dual,
-        per_sample_gradients,
-        lambda each: torch.func.jvp(each, (x,), (x,)),
-        lambda each: torch.autograd.functional.jacobian(each, x, vectorize=True),
-        lambda each: each(x.to_sparse()),
-        lambda each: each(torch.nested.nested_tensor([x, x[:1]])).unbind(),
-        lambda each: each(torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged)).unbind(),
-    ):
-        assert_same(use(layer), use(plain))
-
-
-@torch.no_grad()
-def test_a_warm_layer_still_leaves_to_torch_what_only_torch_can_do():
-    plain, x = nn.Linear(16, 8).bfloat16(), torch.randn(4, 16).bfloat16()
-    layer = patch(copy.deepcopy(plain))
-    for _ in range(3):
-        layer(x)
-    assert state.shortcuts or torch_internals.make_guard is None
-    for use in (
-        lambda each: torch.func.vmap(each)(torch.stack([x, -x])),
-        lambda each: torch.func.jvp(each, (x,), (x,)),
-        lambda each: torch.func.grad(lambda x: each(x).sum())(x),
-        lambda each: each(torch.nested.nested_tensor([x[:1], x[1:]])).unbind(),
-        lambda each: each.double()(x.double()),
-    ):
-        assert_same(use(layer), use(plain))
-
-
 @pytest.mark.parametrize("first", ["patch", "parametrize"])
 @pytest.mark.parametrize("undone_first", ["patch", "parametrize"])
 def test_parametrizations_come_and_go_in_any_order(routed, first, undone_first):
@@ -331,16 +211,6 @@ def test_frozen_weights_do_not_keep_their_input():
     assert_same(*gradients)
 
 
-@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
-def test_transforms_inside_a_compiled_function():
-    torch.compiler.reset()
-    layer, x = patch(nn.Linear(16, 8)), torch.randn(16)
-    gradient = torch.compile(torch.func.grad(lambda x: layer(x).sum()), fullgraph=True, backend="aot_eager")
-    assert_same(gradient(x), layer.weight.sum(0))
-    slope = torch.compile(lambda x: torch.func.jvp(layer, (x,), (x,))[1], fullgraph=True, backend="aot_eager")
-    assert_same(slope(x), layer.weight @ x)
-
-
 def test_patching_does_not_run_a_parametrization():
     layer = parametrizations.spectral_norm(nn.Linear(16, 8))
     before = copy.deepcopy(layer.state_dict())
@@ -358,28 +228,6 @@ def test_bad_arguments_change_nothing():
     assert type(layer) is nn.Linear
 
 
-def test_warmup_meets_each_kind_of_layer_at_each_size(monkeypatch):
-    seen, select = [], state.select_and_report
-    monkeypatch.setattr(state, "select_and_report", lambda call: seen.append(call.problem[:3]) or select(call))
-    patch(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 4)), warmup=iter([1, 5]))
-    assert seen == [(1, 8, 8), (5, 8, 8), (1, 4, 8), (5, 4, 8)]
-
-
-@torch.inference_mode()
-def test_after_warmup_ten_thousand_sizes_compile_nothing_and_take_bounded_memory(place, monkeypatch):
-    is_gpu = place.type == "cuda"
-    n, k = (576, 7168) if is_gpu else (8, 8)  # A weight that the shipped table has rows for.
-    layer = patch(nn.Linear(k, n, bias=False, device=place, dtype=torch.bfloat16), warmup=10_000)
-    x = torch.ones(10_000, k, device=place, dtype=torch.bfloat16)
-    if is_gpu:
-        monkeypatch.setattr("triton.compile", lambda *arguments, **keywords: pytest.fail("compiled"))
-        before = torch.cuda.memory_allocated()
-    for m in range(1, 10_001):
-        layer(x[:m])
-    assert sum(aiter_gemm.stats()["sources"].values()) == 10_000 > aiter_gemm.stats()["plans"]
-    assert not is_gpu or torch.cuda.memory_allocated() <= before
-
-
 def test_gpt2s_layers(routed):
     transformers = pytest.importorskip("transformers")
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2)).eval()
@@ -388,29 +236,3 @@ def test_gpt2s_layers(routed):
     result, calls = routed(through_torch_save(patch(model, warmup=2)), tokens)
     assert_same(result.logits, expected)
     assert calls == 9
-
-
-@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
-@pytest.mark.parametrize("mishap", ["nested", "wrong K"])
-@torch.no_grad()
-def test_a_compiler_that_has_given_up_on_one_call_traces_no_plan_later(mishap):
-    torch.compiler.reset()
-    layer, x, graphs = patch(nn.Linear(16, 8).bfloat16()), torch.randn(4, 16).bfloat16(), []
-    operands = x, layer.weight, layer.bias
-
-    def compiled(function):
-        return torch.compile(function, backend=lambda graph, inputs: graphs.append(graph.code) or graph)
-
-    with state.forcing(Solution("torch", "swap")):
-        for _ in range(3):
-            layer(x)
-        if mishap == "nested":
-            compiled(layer)(torch.nested.nested_tensor([x, x]))
-        else:
-            with pytest.raises(Exception, match="inp has shape"):
-                compiled(layer)(x[:, :8])
-        graphs.clear()
-        assert_right(compiled(layer)(x), operands)
-        assert_right(compiled(aiter_gemm.tgemm.mm)(*operands), operands)
-    torch.compiler.reset()
-    assert not any("addmm" in code for code in graphs), graphs
