@@ -15,7 +15,7 @@ TABLES = sorted((ROOT / "configs/tables").glob("*.csv"))
 def test_the_shipped_list_covers_the_benchmark_suites():
     assert TABLES
     shipped = set(from_suite("shipped"))
-    assert all(set(from_suite(name)) <= shipped for name in BENCHMARK_SUITES)
+    assert all(set(from_suite(name)) <= shipped for name in (*BENCHMARK_SUITES, "models"))
     assert not set(from_suite("between")) & shipped
 
 
@@ -33,10 +33,7 @@ def test_the_models_suite_has_the_dense_layers_of_the_configs():
 
 
 def test_no_table_has_the_weights_on_which_defaults_are_judged():
-    tuned, unseen = (
-        {shape.problem[1:] for name in names for shape in from_suite(name)}
-        for names in (("shipped", "models"), ("unseen",))
-    )
+    tuned, unseen = ({shape.problem[1:] for shape in from_suite(name)} for name in ("shipped", "unseen"))
     assert unseen and not unseen & tuned
 
 
