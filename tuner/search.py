@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from aiter_gemm.backends import BACKENDS
-from aiter_gemm.backends.torch_ops import may_round_twice
+from aiter_gemm.backends.torch_ops import is_native, may_round_twice
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.errors import Declined, Unavailable
 from aiter_gemm.core.operands import Operands
@@ -84,7 +84,8 @@ class _Search:
         self.call = call_of(self.inputs)
         self.expected = reference(self.inputs, shape.problem.tf32)
         self.timer = timer_for(self.weights, products.flops(shape.problem))
-        self.baseline = by_default(self.call).solution
+        # Even where the default rule leaves torch, a row must not be slower than torch's own product.
+        self.baseline = Solution("torch") if is_native(self.call) else by_default(self.call).solution
         self.challengers = [backend for backend in backends if backend.declines(self.call) is None]
         self.backends = {backend.name: backend for backend in (BACKENDS[self.baseline.backend], *self.challengers)}
 

@@ -9,10 +9,11 @@ import torch
 
 from ..backends import BACKENDS
 from ..backends.torch_ops import is_native, may_round_twice
+from ..backends.triton_space import few_rows
 from ..core.backend import Backend
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.errors import Declined, NotDuringCapture, Stale, Unavailable
-from ..core.problem import Solution
+from ..core.problem import Problem, Solution
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
 from ..tables.rows import Row
@@ -91,7 +92,7 @@ def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> t
 
 
 def _default_order(call: Call) -> tuple[str, ...]:
-    """The back ends to try before torch, which comes first wherever one of its own products serves the call."""
+    """The back ends to try before torch. Where it has the product, only one that has been measured to beat it."""
     problem, device = call.problem, call.device
     if not device.is_gpu or (problem.op == "awq" and problem.m > NO_COPY_UP_TO_M):
         return ()
@@ -101,8 +102,16 @@ def _default_order(call: Call) -> tuple[str, ...]:
         return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
     is_general = bool(call.features) or (may_round_twice(call) and not call.bias)
     if device.is_nvidia and is_general and problem.scale == "none" and not is_native(call):
-        return "cublaslt", "triton"
+        return ("triton", "cublaslt") if few_rows.applies(call) else ("cublaslt", "triton")
+    if few_rows.applies(call):
+        return ("triton",)
     return ("scaled_mm", "triton") if device.multiplies_fp8(problem.dtype) else ()
+
+
+def only_torch_serves(m: int, n: int, k: int, index: Index) -> bool:
+    """Whether a dense linear layer and its gradients get torch's own products, in every float type on every card."""
+    products = Problem(m, n, k), Problem(m, k, n), Problem(n, k, m)
+    return m > few_rows.MAX_M and (n | k) % 8 == 0 and not any(map(index.has_rival_to_torch, products))
 
 
 def by_default(call: Call) -> Choice:

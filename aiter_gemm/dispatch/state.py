@@ -31,6 +31,8 @@ _SHORTCUTS_PER_KEY = 8
 plans: dict[Hashable, Plan] = {}
 # The same plans as functions of (x, w, bias), under a coarser key, each with a guard that recognises its calls.
 shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., torch.Tensor]], ...]] = {}
+# Whether a patched layer's call may go straight to torch, by its sizes.
+bypasses: dict[Hashable, bool] = {}
 _lock = threading.Lock()
 _layers = Layers()
 _epoch = 0  # changes with the tables, so that a plan chosen under the old ones is not kept
@@ -105,12 +107,26 @@ def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], 
             shortcuts[key] = (*entries, (make_guard(), run))
 
 
+def keep_bypass(key: Hashable, judge: Callable[[], bool]) -> bool:
+    """Keeps the verdict of `judge` under `key`. A recording, or a forced back end, must see every call."""
+    _record_if_asked()
+    epoch = _epoch
+    verdict = not (recording.active or forced()) and judge()
+    with _lock:
+        if epoch == _epoch:
+            if len(bypasses) >= MAX_PLANS:
+                bypasses.clear()
+            bypasses[key] = verdict
+    return verdict
+
+
 def drop_plans() -> None:
     global _epoch
     with _lock:
         _epoch += 1
         plans.clear()
         shortcuts.clear()
+        bypasses.clear()
 
 
 def load_tables(*paths: str | os.PathLike[str]) -> None:

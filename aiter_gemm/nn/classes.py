@@ -17,11 +17,12 @@ from .forward import linear
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    return linear(input, self.weight, self.bias)
+    return linear(input, self.weight, self.bias, self.out_features, self.in_features)
 
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight.t(), self.bias)
+    weights = self.weight.t()
+    return linear(x, weights, self.bias, weights.size(0), weights.size(1))
 
 
 # Pickle finds a bound method by its name.

@@ -1,20 +1,34 @@
-"""What a patched layer computes: `tgemm.mm` where that can stand in for `F.linear`, and else `F.linear` itself."""
+"""What a patched layer computes: `tgemm.mm` where that can improve on `F.linear`, and else `F.linear` itself."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
 from ..core.elements import FLOATS
-from ..core.torch_internals import is_transformed
+from ..core.torch_internals import compiles_callees, is_transformed
 from ..ops import shortcut
+from ..ops.bypass import judge, verdicts
 from ..ops.direct import PLAIN
 from ..ops.linear import mm
 
 
+def linear(x: Any, weights: Any, bias: Any, n: int, k: int) -> Tensor:
+    """`n` and `k` are the layer's own record of its sizes, which is quicker to read than the weights' shape."""
+    if not is_dynamo_compiling() and type(x) is Tensor:
+        key = n, k, x.numel()
+        is_for_torch = verdicts.get(key)
+        if is_for_torch is None and not compiles_callees():
+            is_for_torch = judge(*key)
+        if is_for_torch and not getattr(weights, "is_shuffled", False):
+            return torch_linear(x, weights, bias)
+    return _routed(x, weights, bias)
+
+
 @shortcut.tried_first  # Only what `mm` has served has an entry, so a call that finds one needs none of these tests.
-def linear(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
+def _routed(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
     # `why_not_routed` has the same tests of the weights. They are written out here to save host time.
     if (
         type(x) in PLAIN

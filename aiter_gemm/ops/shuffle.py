@@ -76,6 +76,10 @@ def _mark_storage(weights: torch.Tensor) -> None:
         state.drop_plans()
 
 
+def has_shuffled() -> bool:
+    return _has_shuffled
+
+
 def refuse_lost_mark(w: torch.Tensor) -> None:
     """Raises if weights that pass for plain are a view of shuffled ones.
 

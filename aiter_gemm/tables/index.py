@@ -1,12 +1,14 @@
 """Finds the rows that may serve a problem, in order of preference."""
 
+import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..core.device import ANY_AMD, Device
-from ..core.problem import K_GROUPED, Problem
+from ..core.elements import FLOAT_NAMES
+from ..core.problem import K_GROUPED, Problem, Solution
 from .rows import Row, Table
 
 _SMALL_M = 256
@@ -79,6 +81,20 @@ class Index:
                 yield "exact" if m == size else "neighbour", row
             elif may_serve(row.device, device):
                 yield "sibling", row
+
+    def has_rival_to_torch(self, problem: Problem) -> bool:
+        """Whether a row for float operands of these sizes, of any kind or card, names other than torch's product."""
+        low, high = reach(problem)
+        return any(low <= m <= high for m in self._rivals.get(problem[1:3], ()))
+
+    @functools.cached_property
+    def _rivals(self) -> dict[tuple[Any, ...], set[int]]:
+        found: dict[tuple[Any, ...], set[int]] = {}
+        for row in itertools.chain.from_iterable(table.rows for table in self.tables):
+            problem = row.problem
+            if problem.op == "gemm" and problem.dtype in FLOAT_NAMES and row.solution != Solution("torch"):
+                found.setdefault(problem[1:3], set()).add(problem.m)
+        return found
 
 
 def _equivalents(problem: Problem) -> list[Problem]:

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
-from aiter_gemm.core.device import Device
+from aiter_gemm.backends.triton_space import few_rows
+from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
+from aiter_gemm.dispatch.select import by_default
 from aiter_gemm.tuner.shapes import from_suite
-from support import GPU, TRITON_PLACE, call_on, checked_mm, inputs_for, make_inputs
+from support import GPU, HAS_GPU, IS_HOPPER, TRITON_PLACE, call_on, checked_mm, inputs_for, make_inputs
 
 pytestmark = pytest.mark.triton
 TRITON, H200 = BACKENDS["triton"], Device("sm90", 132, "NVIDIA H200")
@@ -21,50 +23,67 @@ def up_to_a_power_of_two(most):
 
 
 @settings(max_examples=400)
-@given(st.integers(1, 16), up_to_a_power_of_two(18), up_to_a_power_of_two(13), st.sampled_from([16, 78, 132, 148]))
-def test_its_kernel_takes_it_and_its_stages_fit(m, n, eighth_of_k, units):
-    call = call_on(H200._replace(cu_num=units), Problem(m, n, 8 * eighth_of_k))
+@given(st.integers(1, 16), up_to_a_power_of_two(18), up_to_a_power_of_two(12), st.sampled_from([16, 78, 114, 132]))
+def test_its_kernel_takes_it_and_its_stages_fit(m, n, sixteenths, units):
+    call = call_on(H200._replace(cu_num=units), Problem(m, n, 496 + 16 * sixteenths))
     solution = TRITON.default(call)
     params = dict(solution.params)
-    assert solution == next(triton_space.defaults(call)) and TRITON.invalid(solution) is None
+    assert few_rows.applies(call) and solution == next(triton_space.defaults(call))
+    assert TRITON.invalid(solution) is None
     tiles, parts = triton_gemm.describe(call, solution).grid
     assert parts == 1 or tiles * parts <= units
     assert params.get("stages", 0) * (params["block_m"] + params["block_n"]) * params["block_k"] * 2 <= 227 << 10
 
 
-@pytest.mark.parametrize("problem", [Problem(8, 2112, 7168), Problem(16, 2112, 7168), Problem(16, 128256, 4096)])
-def test_its_stages_fit_a_card_with_less_shared_memory(problem):
-    params = dict(TRITON.default(call_on(Device("sm120", 170, ""), problem)).params)
-    assert params["stages"] * (params["block_m"] + params["block_n"]) * params["block_k"] * 2 <= 99 << 10
-
-
 @pytest.mark.parametrize(
-    ("sizes", "kernel", "block_n", "split"),
-    [((1, 72, 1096), "gemv", 1, None), ((7, 66, 8), "gemv", 1, None),
-     ((7, 300, 4104), "split_k", 16, 1), ((15, 140, 2056), "split_k", 64, 4), ((3, 1700, 136), "split_k", 64, 1)],
+    ("sizes", "wanted"),
+    [((1, 26, 1104), "gemv block_k=2048 block_m=1 block_n=1 warps=8"),
+     ((1, 50, 1104), "gemv block_k=2048 block_m=1 block_n=1 warps=4"),
+     ((1, 70, 1536), "gemv block_k=512 block_m=1 block_n=4 warps=2"),
+     ((3, 5, 4112), "gemv block_k=4096 block_m=4 block_n=1 warps=8"),
+     ((15, 27, 528), "split_k block_k=256 block_m=8 block_n=16 stages=5 warp_k=1"),
+     ((15, 50, 528), "split_k block_k=256 block_m=16 block_n=16 stages=5 warp_k=1"),
+     ((7, 70, 4112), "split_k block_k=512 block_m=8 block_n=16 stages=4 warp_k=1"),
+     ((15, 70, 4112), "split_k block_k=128 block_m=16 block_n=64 split=2 stages=5"),
+     ((1, 70, 1104), "split_k block_k=256 block_m=16 block_n=64 stages=5 tma=1"),
+     ((3, 300, 528), "split_k block_k=128 block_m=16 block_n=64 stages=4 tma=1"),
+     ((9, 901, 528), "split_k block_k=128 block_m=16 block_n=64 stages=2")],
 )  # fmt: skip
-def test_each_kind_is_right_on_ragged_sizes(sizes, kernel, block_n, split):
-    solution = TRITON.default(call_on(H200._replace(cu_num=12), Problem(*sizes, "fp16", "fp16", "fp16")))
-    assert (solution.kernel, *map(dict(solution.params).get, ("block_n", "split"))) == (kernel, block_n, split)
+def test_each_kind_is_right_on_ragged_sizes(sizes, wanted):
+    solution = TRITON.default(call_on(H200._replace(cu_num=4), Problem(*sizes, "fp16", "fp16", "fp16")))
+    assert str(solution) == f"triton {wanted}"
+    if "tma" in wanted and HAS_GPU and not IS_HOPPER:
+        pytest.skip("needs TMA")
     with state.forcing(solution):
         checked_mm(*inputs_for(TRITON_PLACE, *sizes, "fp16", bias=True))
 
 
 @pytest.mark.parametrize(
     ("device", "problem"),
-    [(Device("gfx942", 304, ""), Problem(1, 4096, 4096)), (Device("sm80", 108, ""), Problem(1, 4096, 4096)),
-     (H200, Problem(17, 32, 4096)), (H200, Problem(1, 4096, 4099)), (H200, Problem(1, 4096, 4096, b_major="mn")),
-     (H200, Problem(1, 4096, 4096, preshuffled=True)), (H200, Problem(1, 4096, 4096, "fp32", "fp32", "fp32"))],
+    [*((Device(arch, 132, ""), Problem(1, 4096, 4096)) for arch in ("gfx942", "sm80", "sm120")),
+     (H200, Problem(17, 32, 4096)), (H200, Problem(1, 4096, 4104)), (H200, Problem(1, 4096, 496)),
+     (H200, Problem(1, 4096, 4096, b_major="mn")), (H200, Problem(1, 4096, 4096, "fp32", "fp32", "fp32"))],
 )  # fmt: skip
-def test_what_it_was_not_fitted_to_keeps_the_portable_default(device, problem):
+def test_what_it_was_not_fitted_to_stays_with_torch(device, problem):
     call = call_on(device, problem)
     assert TRITON.default(call) == triton_space.default(call)
+    assert by_default(call).solution.backend == "torch"
 
 
-@pytest.mark.gpu
-def test_it_is_right_on_the_weights_of_other_models(monkeypatch):
-    monkeypatch.setenv("AITER_GEMM_BACKEND", "triton")
+@pytest.mark.parametrize("problem", [Problem(16, 4096, 512), Problem(1, 4099, 4096), Problem(1, 99, 512, bias=True)])
+def test_the_default_rule_asks_triton_first(monkeypatch, problem):
+    asked = []
+    for name in ("triton", "cublaslt"):
+        monkeypatch.setattr(BACKENDS[name], "declines", lambda call, name=name: asked.append(name) or "it is away")
+    assert by_default(call_on(H200, problem)).solution.backend == "torch" and asked[0] == "triton"
+
+
+@pytest.mark.skipif(not (HAS_GPU and identify(GPU).arch == "sm90"), reason="needs a Hopper GPU")
+@pytest.mark.parametrize("weight", sorted({shape.problem[1:3] for shape in from_suite("unseen")}), ids=str)
+def test_it_serves_the_weights_of_other_models(weight):
     for shape in from_suite("unseen"):
-        inputs = make_inputs(shape, GPU)
-        checked_mm(*inputs)
-        assert tgemm.explain(*inputs).backend == "triton"
+        if shape.problem[1:3] == weight:
+            inputs = make_inputs(shape, GPU)
+            checked_mm(*inputs)
+            route = tgemm.explain(*inputs)
+            assert (route.backend, route.source) == ("triton", "default")

@@ -66,7 +66,7 @@ def _small_tiles(call: Call) -> Iterator[Params]:
     m, n, _ = call.problem[:3]
     if m * n > 32 * 4096 or call.problem.blocks:
         return
-    heights = [8] if m <= 8 else [8, 16] if n <= 64 else [16] if m <= 16 else [16, 32]
+    heights = [8] if m <= 8 else [8, 16] if n <= 64 or m <= 16 else [16, 32]
     block_n = 16
     for block_m, row_bytes in itertools.product(heights, (512, 1024)):
         if call.problem.tiles(block_m, block_n) > 4 * call.device.cu_num:
@@ -84,9 +84,15 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
     tiles = call.problem.tiles(block_m, block_n)
     steps = cdiv(call.problem.k * call.x.dtype.itemsize, row_bytes)
     # Many parts make the last sum slow, so then half as many are tried too.
-    for split in splits_for(call, tiles, steps, (0.5, 1, 2) if units >= 8 * tiles else (1, 2)):
-        if split * block_m * block_n > 48 * 1024 or tiles * split < min(units // 4, tiles * min(steps, 8)):
-            continue
+    splits = [
+        split
+        for split in splits_for(call, tiles, steps, (0.5, 1, 2) if units >= 8 * tiles else (1, 2))
+        if split * block_m * block_n <= 48 * 1024 and tiles * split >= min(units // 4, tiles * min(steps, 8))
+    ]
+    # A last sum takes about as long as a few steps, and a third of the units can draw most of the bandwidth.
+    if 1 not in splits and (steps <= 4 or 3 * tiles >= units) and block_m * block_n <= 48 * 1024:
+        splits.append(1)
+    for split in splits:
         residents = cdiv(tiles * split, units)
         for sharing in {min(residents, 3), 2 if residents < 3 else 4}:
             stages = stages_for(call, (block_m + block_n) * row_bytes, sharing)

@@ -1,0 +1,93 @@
+"""The calls that a patched layer hands straight to torch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import aiter_gemm
+from aiter_gemm import patch
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.shuffle import shuffle_weight
+from aiter_gemm.testing.accuracy import same_bits
+from small_model import assert_same
+from support import assert_right, row_for, write_rows
+
+SWAP = Solution("torch", "swap")
+
+
+@pytest.fixture
+def layer():
+    return patch(nn.Linear(64, 32, bias=False).bfloat16())
+
+
+def is_dispatched(layer, m=40):
+    x = torch.randn(m, layer.in_features).bfloat16()
+    before = sum(aiter_gemm.stats()["sources"].values())
+    assert_right(layer(x), (x, layer.weight))
+    return sum(aiter_gemm.stats()["sources"].values()) > before
+
+
+def test_the_result_is_the_unpatched_layers_whatever_came_before(place):
+    plain = nn.Linear(64, 32, device=place).bfloat16()
+    layer, x = patch(copy.deepcopy(plain)), torch.randn(5, 8, 65, device=place).bfloat16()
+    for each in (x[..., 1:], x[..., 1:].contiguous(), x[..., 1:], x[..., :64].transpose(0, 1)):
+        assert same_bits(layer(each).detach(), plain(each).detach())
+    assert aiter_gemm.stats()["sources"] == {}
+
+
+def test_what_a_default_rule_may_serve_is_dispatched(layer):
+    assert [is_dispatched(layer, m) for m in (1, 16, 17)] == [True, True, False]
+    assert all(is_dispatched(patch(nn.Linear(*sizes, bias=False).bfloat16())) for sizes in ((60, 32), (64, 30)))
+
+
+@pytest.mark.parametrize(
+    ("problem", "solution", "is_rival"),
+    [(Problem(40, 32, 64), SWAP, True), (Problem(80, 32, 64), SWAP, True), (Problem(81, 32, 64), SWAP, False),
+     (Problem(40, 64, 32, b_major="mn"), SWAP, True), (Problem(32, 64, 40, a_major="mn", b_major="mn"), SWAP, True),
+     (Problem(40, 32, 64), Solution("torch"), False), (Problem(40, 32, 128), SWAP, False),
+     (Problem(40, 32, 64, "e4m3fn", "e4m3fn", scale="tensor"), SWAP, False)],
+)  # fmt: skip
+def test_a_row_for_the_layer_or_its_gradients_ends_the_bypass(layer, tmp_path, problem, solution, is_rival):
+    assert not is_dispatched(layer)
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(problem, solution)))
+    assert is_dispatched(layer) == is_rival
+
+
+def test_recording_and_forcing_see_every_call(layer, routed, monkeypatch, tmp_path):
+    assert not is_dispatched(layer)
+    assert routed(layer, torch.ones(40, 64).bfloat16())[1] == 1
+    assert not is_dispatched(layer)
+    for name, value in (("AITER_GEMM_RECORD", str(tmp_path)), ("AITER_GEMM_BACKEND", "torch")):
+        with monkeypatch.context() as environment:
+            environment.setenv(name, value)
+            state.reset()
+            assert is_dispatched(layer)
+
+
+@torch.no_grad()
+def test_shuffled_weights_never_reach_torch(layer, monkeypatch):
+    x = torch.randn(40, 64).bfloat16()
+    operands = x, layer.weight.clone()
+    layer(x)
+    layer.weight = nn.Parameter(shuffle_weight(layer.weight.data))
+    with pytest.raises(ValueError, match="lost the attribute"):
+        layer(x)
+    layer.weight.is_shuffled = True
+    monkeypatch.setattr("aiter_gemm.ops.shuffle._has_shuffled", False)  # As if aiter had shuffled them.
+    state.drop_plans()
+    assert_right(layer(x), operands)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_tracers_leave_no_verdict(layer):
+    x = torch.randn(40, 64).bfloat16()
+    rows = {"input": {0: torch.export.Dim("rows")}}
+    for traced in (
+        torch.jit.trace(layer, x, check_trace=False),
+        torch.export.export(layer, (x,), dynamic_shapes=rows).module(),
+    ):
+        assert_same(traced(x[:24]), nn.functional.linear(x[:24], layer.weight))
+    assert not state.bypasses
