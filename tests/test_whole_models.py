@@ -43,6 +43,8 @@ def test_the_end_to_end_benchmark_runs(tmp_path):
         "vocab_size": 80,
     }
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    done = run_python(ROOT / "scripts/end_to_end.py", tmp_path, "--context=4", "--steps=3", "--prefill=8", "--rounds=2")
+    done = run_python(
+        ROOT / "scripts/end_to_end.py", tmp_path, "--context=4", "--steps=3", "--prefill=8", "--seconds=0"
+    )
     assert len(re.findall(r"ms patched, \d+\.\d+x", done.stdout)) == 4, done.stderr
     assert "Choices: {'default'" in done.stdout
