@@ -110,7 +110,7 @@ def _default_order(call: Call) -> tuple[str, ...]:
 
 def only_torch_serves(m: int, n: int, k: int, index: Index) -> bool:
     """Whether a dense linear layer and its gradients get torch's own products, in every float type on every card."""
-    products = Problem(m, n, k), Problem(m, k, n), Problem(n, k, m)
+    products = Problem(m, n, k), *(Problem(*sizes, b_major="mn") for sizes in ((m, n, k), (m, k, n), (n, k, m)))
     return m > few_rows.MAX_M and (n | k) % 8 == 0 and not any(map(index.has_rival_to_torch, products))
 
 

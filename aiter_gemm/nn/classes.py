@@ -13,20 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .forward import linear
-
-
-def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    return linear(input, self.weight, self.bias, self.out_features, self.in_features)
-
-
-def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    weights = self.weight.t()
-    return linear(x, weights, self.bias, weights.size(0), weights.size(1))
-
-
-# Pickle finds a bound method by its name.
-_linear_forward.__name__ = _conv1d_forward.__name__ = "forward"
+from .forward import conv1d_forward, linear_forward
 
 
 def _conv1d() -> type | None:
@@ -39,7 +26,7 @@ def kind_of(layer: nn.Module) -> type | None:
 
 
 def has_own_forward(layer: nn.Module) -> bool:
-    return type(layer).forward not in (kind_of(layer).forward, _linear_forward, _conv1d_forward)  # type: ignore[union-attr]
+    return type(layer).forward not in (kind_of(layer).forward, linear_forward, conv1d_forward)  # type: ignore[union-attr]
 
 
 def stored_weights(layer: nn.Module) -> Any:
@@ -99,7 +86,7 @@ def _subclass(base: Any) -> type:
         return (new_layer, (base,), *state) if is_usual else (make, arguments, *state)
 
     members = {
-        "forward": _linear_forward if issubclass(base, nn.Linear) else _conv1d_forward,
+        "forward": linear_forward if issubclass(base, nn.Linear) else conv1d_forward,
         "extra_repr": lambda self: ", ".join(filter(None, (base.extra_repr(self), "patched"))),
         "__reduce_ex__": reduce,
         "_class_before_patch": base,

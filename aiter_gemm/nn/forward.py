@@ -15,20 +15,28 @@ from ..ops.direct import PLAIN
 from ..ops.linear import mm
 
 
-def linear(x: Any, weights: Any, bias: Any, n: int, k: int) -> Tensor:
-    """`n` and `k` are the layer's own record of its sizes, which is quicker to read than the weights' shape."""
-    if not is_dynamo_compiling() and type(x) is Tensor:
-        key = n, k, x.numel()
+def linear_forward(self: Any, input: Tensor) -> Tensor:
+    weights = self.weight
+    if not is_dynamo_compiling() and type(input) is Tensor:
+        key = self.out_features, self.in_features, input.numel()  # These are quicker to read than the weights' shape.
         is_for_torch = verdicts.get(key)
         if is_for_torch is None and not compiles_callees():
             is_for_torch = judge(*key)
         if is_for_torch and not getattr(weights, "is_shuffled", False):
-            return torch_linear(x, weights, bias)
-    return _routed(x, weights, bias)
+            return torch_linear(input, weights, self.bias)
+    return linear(input, weights, self.bias)
+
+
+def conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    return linear(x, self.weight.t(), self.bias)
+
+
+# Pickle finds a bound method by its name.
+linear_forward.__name__ = conv1d_forward.__name__ = "forward"
 
 
 @shortcut.tried_first  # Only what `mm` has served has an entry, so a call that finds one needs none of these tests.
-def _routed(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
+def linear(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
     # `why_not_routed` has the same tests of the weights. They are written out here to save host time.
     if (
         type(x) in PLAIN

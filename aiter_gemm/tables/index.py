@@ -83,9 +83,9 @@ class Index:
                 yield "sibling", row
 
     def has_rival_to_torch(self, problem: Problem) -> bool:
-        """Whether a row for float operands of these sizes, of any kind or card, names other than torch's product."""
+        """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""
         low, high = reach(problem)
-        return any(low <= m <= high for m in self._rivals.get(problem[1:3], ()))
+        return any(low <= m <= high for m in self._rivals.get((problem.n, problem.k, problem.b_major), ()))
 
     @functools.cached_property
     def _rivals(self) -> dict[tuple[Any, ...], set[int]]:
@@ -93,7 +93,7 @@ class Index:
         for row in itertools.chain.from_iterable(table.rows for table in self.tables):
             problem = row.problem
             if problem.op == "gemm" and problem.dtype in FLOAT_NAMES and row.solution != Solution("torch"):
-                found.setdefault(problem[1:3], set()).add(problem.m)
+                found.setdefault((problem.n, problem.k, problem.b_major), set()).add(problem.m)
         return found
 
 

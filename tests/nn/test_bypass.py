@@ -47,7 +47,7 @@ def test_what_a_default_rule_may_serve_is_dispatched(layer):
     ("problem", "solution", "is_rival"),
     [(Problem(40, 32, 64), SWAP, True), (Problem(80, 32, 64), SWAP, True), (Problem(81, 32, 64), SWAP, False),
      (Problem(40, 64, 32, b_major="mn"), SWAP, True), (Problem(32, 64, 40, a_major="mn", b_major="mn"), SWAP, True),
-     (Problem(40, 32, 64), Solution("torch"), False), (Problem(40, 32, 128), SWAP, False),
+     (Problem(40, 32, 64), Solution("torch"), False), (Problem(40, 64, 32), SWAP, False),
      (Problem(40, 32, 64, "e4m3fn", "e4m3fn", scale="tensor"), SWAP, False)],
 )  # fmt: skip
 def test_a_row_for_the_layer_or_its_gradients_ends_the_bypass(layer, tmp_path, problem, solution, is_rival):
