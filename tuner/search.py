@@ -84,13 +84,15 @@ class _Search:
         self.call = call_of(self.inputs)
         self.expected = reference(self.inputs, shape.problem.tf32)
         self.timer = timer_for(self.weights, products.flops(shape.problem))
-        # Even where the default rule leaves torch, a row must not be slower than torch's own product.
-        self.baseline = Solution("torch") if is_native(self.call) else by_default(self.call).solution
+        # Where the default rule leaves torch's own product, a row must be slower than neither.
+        self.default = by_default(self.call).solution
+        self.baseline = Solution("torch") if is_native(self.call) else self.default
         self.challengers = [backend for backend in backends if backend.declines(self.call) is None]
-        self.backends = {backend.name: backend for backend in (BACKENDS[self.baseline.backend], *self.challengers)}
+        self.backends = {**BACKENDS, **{backend.name: backend for backend in self.challengers}}
 
     def run(self, trials: dict[Solution, Trial]) -> Iterator[Running | Trial | Skipped | Row]:
-        yield from self._attempt(self.baseline, self._check_and_time, trials)
+        for solution in (self.baseline, self.default):
+            yield from self._attempt(solution, self._check_and_time, trials)
         for backend in self.challengers:
             yield from self._challenge(backend, trials)
         passed = sorted((trial for trial in trials.values() if trial.verdict == "ok"), key=lambda trial: trial.us)

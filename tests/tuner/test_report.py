@@ -108,7 +108,7 @@ def test_a_loss_is_shown_as_one(report):
 @pytest.mark.parametrize("us", [None, 0, -1, float("inf"), 1e-300, 1e300])
 def test_rows_without_usable_times_promise_nothing(report, us):
     for rows in ([timed(1, us, 5)], [timed(1, 5, us)]):
-        assert "no saving is expected" in report(rows, {1: 5})[0]
+        assert "no saving can be estimated" in report(rows, {1: 5})[0]
 
 
 def test_names_from_files_stay_text(command, tmp_path):

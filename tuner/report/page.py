@@ -61,7 +61,7 @@ def verdict(findings: Findings) -> str:
 def _forecast(uses: Sequence[Use]) -> str:
     timed = [use for use in uses if use.is_timed and use.shape.calls]
     if not timed:
-        return "No row that was timed on this card serves a call, so no saving is expected. Tune the shapes."
+        return "No row that was timed on this card serves a call, so no saving can be estimated. Tune the shapes."
     calls, every = (sum(use.shape.calls for use in each) for each in (timed, uses))
     before, after = sum(use.torch_us for use in timed), sum(use.us for use in timed)
     rest = sum(use.us for use in uses if not use.is_timed)
