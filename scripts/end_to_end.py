@@ -108,7 +108,8 @@ def main(config: str, context: int, steps: int, length: int, seconds: float) -> 
     print(f"{config} on {identify(PLACE)}; torch {torch.__version__}, transformers {transformers.__version__}")
     for name, (work, count) in works.items():
         # A replayed graph does not feel the host's noise, and so needs few rounds.
-        theirs, ours = race([work(model), work(patched)], 0 if name.startswith("decode") else seconds)
+        is_graph = name.startswith("decode") and PLACE.type == "cuda"
+        theirs, ours = race([work(model), work(patched)], 0 if is_graph else seconds)
         before, after = (1e3 * statistics.median(each) / count for each in (theirs, ours))
         gains = ratios(theirs, ours)
         low, high = interval(gains)

@@ -16,15 +16,20 @@ from ..ops.linear import mm
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
-    weights = self.weight
+    weights, bias = self.weight, self.bias
     if not is_dynamo_compiling() and type(input) is Tensor:
-        key = self.out_features, self.in_features, input.numel()  # These are quicker to read than the weights' shape.
+        key = getattr(self, "in_features", 0), weights.numel(), input.numel()  # quicker to read than any shape
         is_for_torch = verdicts.get(key)
         if is_for_torch is None and not compiles_callees():
-            is_for_torch = judge(*key)
-        if is_for_torch and not getattr(weights, "is_shuffled", False):
-            return torch_linear(input, weights, self.bias)
-    return linear(input, weights, self.bias)
+            is_for_torch = judge(key, weights)
+        if (
+            is_for_torch
+            and not getattr(weights, "is_shuffled", False)
+            # For other inputs torch rounds the product before it adds the bias.
+            and (bias is None or (input.layout is strided and input.is_contiguous()))
+        ):
+            return torch_linear(input, weights, bias)
+    return linear(input, weights, bias)
 
 
 def conv1d_forward(self: Any, x: Tensor) -> Tensor:

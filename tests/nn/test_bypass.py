@@ -24,18 +24,43 @@ def layer():
 
 
 def is_dispatched(layer, m=40):
-    x = torch.randn(m, layer.in_features).bfloat16()
+    x = torch.randn(m, layer.weight.shape[1]).bfloat16()
     before = sum(aiter_gemm.stats()["sources"].values())
     assert_right(layer(x), (x, layer.weight))
     return sum(aiter_gemm.stats()["sources"].values()) > before
 
 
-def test_the_result_is_the_unpatched_layers_whatever_came_before(place):
-    plain = nn.Linear(64, 32, device=place).bfloat16()
-    layer, x = patch(copy.deepcopy(plain)), torch.randn(5, 8, 65, device=place).bfloat16()
-    for each in (x[..., 1:], x[..., 1:].contiguous(), x[..., 1:], x[..., :64].transpose(0, 1)):
-        assert same_bits(layer(each).detach(), plain(each).detach())
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("leading", [(40,), (5, 8), (5, 2, 4)])
+def test_the_result_is_the_unpatched_layers(place, bias, leading):
+    plain = nn.Linear(64, 32, bias, device=place).bfloat16()
+    x = torch.randn(*leading, 64, device=place).bfloat16()
+    assert same_bits(patch(copy.deepcopy(plain))(x).detach(), plain(x).detach())
     assert aiter_gemm.stats()["sources"] == {}
+
+
+@torch.no_grad()
+def test_a_bias_is_still_added_before_rounding(place):
+    layer = patch(nn.Linear(64, 32, device=place).bfloat16())
+    layer.weight.zero_()[:, :2] = torch.tensor([2048, 1])
+    layer.bias.fill_(-2048)
+    x = torch.ones(8, 5, 64, device=place).bfloat16()
+    assert all((layer(each) == 1).all() for each in (x, x.transpose(0, 1)))
+
+
+def test_sparse_inputs_work_as_before():
+    layer, x = patch(nn.Linear(64, 32)), torch.randn(40, 64)
+    for each in (x.to_sparse(), x.to_sparse_csr()):
+        assert_same(layer(each), layer(x))
+
+
+def test_the_weights_count_and_not_the_layers_record_of_them(layer):
+    assert not is_dispatched(layer)
+    for shape, m in (((32, 1024), 2), ((30, 64), 40)):
+        layer.weight = nn.Parameter(torch.randn(shape).bfloat16())
+        assert is_dispatched(layer, m)
+    del layer.in_features, layer.out_features
+    assert is_dispatched(layer, 48)
 
 
 def test_what_a_default_rule_may_serve_is_dispatched(layer):

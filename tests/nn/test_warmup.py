@@ -16,6 +16,7 @@ def test_warmup_meets_each_kind_of_layer_at_each_size(monkeypatch):
     assert seen == [(1, 8, 8), (5, 8, 8), (1, 4, 8), (5, 4, 8)]
 
 
+@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 @torch.inference_mode()
 def test_after_warmup_ten_thousand_sizes_compile_nothing_and_take_bounded_memory(place, monkeypatch):
     is_gpu = place.type == "cuda"
