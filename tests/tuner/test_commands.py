@@ -1,5 +1,6 @@
 """The commands, as a user runs them."""
 
+import functools
 import json
 import os
 import signal
@@ -13,6 +14,9 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Evidence
 from support import LIBRARIES, child_environment, row_for, write_rows
+
+# A shell's background jobs ignore it. This is bound now, because the `command` fixture replaces `signal.signal`.
+HEED_CTRL_C = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
 
 
 def torch_row(m, kernel="fp32", **device_fields):
@@ -57,7 +61,7 @@ def test_tuning_resumes_after(command, tmp_path, stop, status):
     arguments = ["tune", "-i", "shapes.csv", "-o", "t.csv", "--device", "cpu"]
     with subprocess.Popen(
         [sys.executable, "-m", "aiter_gemm.tuner", *arguments], cwd=tmp_path, env=child_environment(), text=True,
-        stderr=subprocess.PIPE, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stderr=subprocess.PIPE, start_new_session=True, preexec_fn=HEED_CTRL_C,
     ) as process:  # fmt: skip
         next(line for line in process.stderr if line.startswith(f"[1/{count}]"))
         # A terminal sends Ctrl-C to the whole group; a kill reaches the parent alone.
