@@ -70,6 +70,12 @@ def test_what_it_was_not_fitted_to_stays_with_torch(device, problem):
     assert by_default(call).solution.backend == "torch"
 
 
+@pytest.mark.parametrize("problem", [Problem(1, 4096, 4099), Problem(1, 4096, 4096, preshuffled=True)])
+def test_odd_or_shuffled_weights_keep_the_portable_default(problem):
+    call = call_on(H200, problem)
+    assert TRITON.default(call) == triton_space.default(call)
+
+
 @pytest.mark.parametrize("problem", [Problem(16, 4096, 512), Problem(1, 4099, 4096), Problem(1, 99, 512, bias=True)])
 def test_the_default_rule_asks_triton_first(monkeypatch, problem):
     asked = []
