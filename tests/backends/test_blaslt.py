@@ -59,6 +59,14 @@ def test_every_candidate_is_right(m, dtype, outdtype, bias):
 
 
 @needs_hopper
+def test_the_heuristics_tiles_are_also_tried_with_other_splits():
+    candidates = LT.candidates(describe(*inputs_for(GPU, 128, 256, 7168), None))
+    offered, varied = ([dict(each.params) for each in part] for part in (candidates[:8], candidates[8:]))
+    assert varied and {each["tile"] for each in varied} <= {each["tile"] for each in offered}
+    assert max(each.get("split", 1) for each in varied) == 16
+
+
+@needs_hopper
 def test_an_unknown_algorithm_is_declined():
     call = describe(*inputs_for(GPU, 16, 576, 7168), None)
     for solution in (Solution.of("cublaslt", solidx=60000), Solution.of("cublaslt")):

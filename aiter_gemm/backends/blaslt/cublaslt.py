@@ -1,8 +1,10 @@
 """cuBLASLt. An algorithm has no index, so a solution holds the settings from which it is rebuilt."""
 
+import contextlib
 import ctypes
 import functools
 import math
+from collections.abc import Iterator
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -52,8 +54,17 @@ _CONFIG: dict[str, tuple[int, Any, int]] = {
 }  # fmt: skip
 _REDUCTION_MASK, _ALIGNMENT_LIMITS = 3, (5, 6, 7, 8)  # the heuristic's preferences
 _ALIGNMENT_CAPABILITIES = (16, 17, 18, 19)
-_SUGGESTIONS = 32
+_LAST_CUSTOM, _NO_CLUSTER = 7, 2
+_SUGGESTIONS = 32  # It gives at most eight.
+_VARIED_M = range(17, 257)  # With fewer rows our own kernels win, and with more the heuristic does.
 _FEATURES = BATCHES, ADDEND, FACTORS, ROW_SCALES, BLOCK_SCALES
+
+
+class _Verdict(ctypes.Structure):
+    _fields_ = (
+        ("algorithm", c_uint64 * 8), ("workspace_bytes", c_size_t), ("state", c_int), ("waves", ctypes.c_float),
+        ("reserved", c_int * 4),
+    )  # fmt: skip
 
 
 class _NarrowAddendProduct(Product):
@@ -118,24 +129,51 @@ class CublasLt(VendorBackend[Library]):
             )
         return None
 
-    def listed(self, call: Call, wanted: int = _SUGGESTIONS) -> list[Solution]:
+    def listed(self, call: Call) -> list[Solution]:
         product = self._product(call)
+        offered = self._offered(call, product, _SUGGESTIONS)
+        if call.problem.m not in _VARIED_M:
+            return offered
+        return offered + [each for solution in offered for each in self._variants(product, solution)]
+
+    def _variants(self, product: Product, solution: Solution) -> Iterator[Solution]:
+        """The same tile without a cluster, in each of its kernels, with K split to fill the device."""
+        params = {**dict(solution.params), "cluster": _NO_CLUSTER}
+        with contextlib.suppress(Declined):
+            algorithm, _ = self._checked(product, dict(solution.params))
+            for custom in range(min(self._read("MatmulAlgoCapGetAttribute", algorithm, _LAST_CUSTOM, c_int), 7) + 1):
+                with contextlib.suppress(Declined):
+                    whole = params | {"custom": custom, "split": 1, "reduction": 0}
+                    waves = self._checked(product, whole)[1].waves
+                    filling = min(int(1 / waves), 16) if waves > 0 else 1
+                    split = {"split": filling, "reduction": _FP32_REDUCTION} if filling > 1 else {}
+                    yield self._named(self._checked(product, whole | split)[0])
+
+    def _offered(self, call: Call, product: Product, wanted: int) -> list[Solution]:
         limits = {_REDUCTION_MASK: _FP32_REDUCTION} | dict(zip(_ALIGNMENT_LIMITS, _alignments(call), strict=True))
         offered = product.suggestions(wanted, self.pool.capacity, {key: c_uint32(each) for key, each in limits.items()})
         return [self._named(each) for each in offered]
 
     def suggested(self, call: Call) -> Solution:
-        for solution in self.listed(call, 1):
+        for solution in self._offered(call, self._product(call), 1):
             return solution
         raise Declined("cublaslt has no algorithm for this call")
 
     def launcher(self, call: Call, solution: Solution) -> tuple[Launcher, int]:
-        library, params = self.library, dict(solution.params)
+        params = dict(solution.params)
         if "solidx" not in params:
             raise Declined("the row has no solidx")
         product = self._product(call)
-        handle = product.handles.first
-        algorithm = (c_uint64 * (DIALECT.algorithm_bytes // 8))()
+        algorithm, verdict = self._checked(product, params)
+        # That check never sees a pointer.
+        for number, alignment in zip(_ALIGNMENT_CAPABILITIES, _alignments(call), strict=True):
+            if self._read("MatmulAlgoCapGetAttribute", algorithm, number, c_uint32) > alignment:
+                raise Declined(f"the algorithm needs rows aligned to more than {alignment} bytes")
+        return product.launcher(algorithm, verdict.workspace_bytes), verdict.workspace_bytes
+
+    def _checked(self, product: Product, params: dict[str, int]) -> tuple[Algorithm, _Verdict]:
+        library, handle = self.library, product.handles.first
+        algorithm, verdict = (c_uint64 * (DIALECT.algorithm_bytes // 8))(), _Verdict()
         scale_type = DIALECT.types[torch.float32]
         library.check(
             "MatmulAlgoInit", handle, product.compute, scale_type, *product.types, params["solidx"], algorithm
@@ -143,14 +181,8 @@ class CublasLt(VendorBackend[Library]):
         for name, (number, kind, default) in _CONFIG.items():
             if name != "solidx":
                 library.set("MatmulAlgoConfig", algorithm, number, kind(params.get(name, default)))
-        result = (c_uint64 * (DIALECT.result_bytes // 8))()
-        library.check("MatmulAlgoCheck", handle, product.descriptor, *product.layouts, algorithm, result)
-        # The check above never sees a pointer.
-        for number, alignment in zip(_ALIGNMENT_CAPABILITIES, _alignments(call), strict=True):
-            if self._read("MatmulAlgoCapGetAttribute", algorithm, number, c_uint32) > alignment:
-                raise Declined(f"the algorithm needs rows aligned to more than {alignment} bytes")
-        workspace_bytes = result[DIALECT.algorithm_bytes // 8]
-        return product.launcher(algorithm, workspace_bytes), workspace_bytes
+        library.check("MatmulAlgoCheck", handle, product.descriptor, *product.layouts, algorithm, byref(verdict))
+        return algorithm, verdict
 
     def _product(self, call: Call) -> Product:
         kind = _NarrowAddendProduct if call.addend and call.y.dtype.itemsize == 2 else Product
