@@ -20,7 +20,9 @@ def launching_plan(
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     borrow = scratch_on(call.place, pool).borrow
 
-    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
+    def plan(
+        x: Any, w: Any, added: Any, a: Any = None, b: Any = None, c: Any = None, out: Any = None, extra: Any = None
+    ) -> torch.Tensor:
         if current_device() != index:
             with torch.cuda.device(index):
                 return plan(x, w, added, a, b, c, out, extra)
@@ -39,6 +41,7 @@ def launching_plan(
         launch(0, x, w, y, added, a, b, c, *(scratch if workspace_bytes else (None, None)), extra)
         return y
 
+    plan.needs_only_bias = True  # type: ignore[attr-defined]
     return plan if call.device.is_gpu else interpreted
 
 

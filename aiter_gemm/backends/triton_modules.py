@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import operator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -45,11 +44,7 @@ def bound(launch: "Launch", device: Device, place: torch.device) -> "Runner":
     """Compiles and loads, or raises `Declined`."""
     try:
         with as_current(place):
-            run: Runner = kernels("triton_internals").bind(launch, device, place)
+            return kernels("triton_internals").bind(launch, device, place)  # type: ignore[no-any-return]
     except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
         detail = str(error).strip().splitlines() or [type(error).__name__]
         raise Declined(f"the kernel did not compile or load: {detail[-1]}") from error
-    if launch.picks is None:
-        return run
-    pick = operator.itemgetter(*launch.picks)
-    return lambda stream, *buffers: run(stream, *pick(buffers))

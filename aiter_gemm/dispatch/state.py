@@ -103,8 +103,16 @@ def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], 
         entries = shortcuts.get(key, ())
         if plan_key in plans and len(entries) < _SHORTCUTS_PER_KEY:
             plan = plans[plan_key]
-            run = linear if plan is linear_plan else lambda x, w, bias: plan(x, w, bias, None, None, None, None)
-            shortcuts[key] = (*entries, (make_guard(), run))
+            shortcuts[key] = (*entries, (make_guard(), _with_only_bias(plan)))
+
+
+def _with_only_bias(plan: Plan) -> Callable[..., torch.Tensor]:
+    """Where it can be helped, without one more Python call."""
+    if plan is linear_plan:
+        return linear
+    if hasattr(plan, "needs_only_bias"):
+        return plan
+    return lambda x, w, bias: plan(x, w, bias, None, None, None, None)
 
 
 def keep_bypass(key: Hashable, judge: Callable[[], bool]) -> bool:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, mma_v2, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, mma_v2
 
 from ..core.call import Call
 from ..core.errors import Declined
+from . import renamed
 from .awq import awq_launch
 from .launch import Launch, Tiles
 from .parts import joined_parts
@@ -91,7 +92,7 @@ def _fetch_weights(
 ) -> None:
     arrived = buffers[1].index(stage)
     mbarrier.expect(arrived, 2 * C.quads * C.block_k)
-    tma.async_copy_global_to_shared(w, [start, first_quad], arrived, buffers[0].index(stage))
+    renamed.load_by_tma(w, [start, first_quad], arrived, buffers[0].index(stage))
 
 
 @gluon.jit
@@ -101,13 +102,11 @@ def _fetch_others(
     """One step's input, and for each quad the five words that hold its scales and zero points."""
     x_tiles, words = buffers[2], buffers[3]
     x, x_k, x_inside, scales, stride_scales, zeros, stride_zeros, slices = sources
-    async_copy.async_copy_global_to_shared(
-        x_tiles.index(stage), x + start, x_inside if C.even_k else x_inside & (x_k < K - start)
-    )
+    renamed.load_later(x_tiles.index(stage), x + start, x_inside if C.even_k else x_inside & (x_k < K - start))
     group = (gl.minimum(start + slices, K - 1) // C.group).to(gl.int64)
     for position in gl.static_range(4):
-        async_copy.async_copy_global_to_shared(words[position].index(stage), scales + group * stride_scales + position)
-    async_copy.async_copy_global_to_shared(words[4].index(stage), zeros + group * stride_zeros)
+        renamed.load_later(words[position].index(stage), scales + group * stride_scales + position)
+    renamed.load_later(words[4].index(stage), zeros + group * stride_zeros)
 
 
 @gluon.jit
@@ -115,7 +114,7 @@ def _multiply_step(sums: gl.tuple, buffers: gl.tuple, stage: gl.tensor, C: gl.co
     w_tiles, _, x_tiles, words = buffers
     MMA: gl.constexpr = sums[0].type.layout
     TALL: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
-    w_tile = w_tiles.index(stage)._reinterpret(gl.int16, [C.slices, C.depth, C.quads], _shared_layout(C.quads))
+    w_tile = renamed.reinterpret(w_tiles.index(stage), gl.int16, [C.slices, C.depth, C.quads], _shared_layout(C.quads))
     quads = w_tile.permute((0, 2, 1)).load(TALL)
     x_tile = x_tiles.index(stage).permute((0, 2, 1)).load(gl.DotOperandLayout(1, MMA, 2))
     half = gl.arange(0, C.quads, gl.SliceLayout(0, gl.SliceLayout(2, TALL)))[None, :] % 2 * 16
@@ -181,11 +180,12 @@ def _awq_pairs(
         scales.to(gl.pointer_type(gl.int32)) + 4 * word, awq_strides[2] // 2, zeros + word, awq_strides[4],
         gl.arange(0, C.slices, gl.SliceLayout(1, WORD_COPY))[:, None] * C.depth,
     )  # fmt: skip
-    for ahead in gl.static_range(STAGES):
-        if begin + ahead * C.block_k < end:
-            _fetch_others(buffers, sources, ahead, begin + ahead * C.block_k, K, C)
-            if ahead > 0:
-                _fetch_weights(w, buffers, ahead, begin + ahead * C.block_k, first_quad, C)
+    # In the order of use, which is the order of arrival. Unrolled, this would wait for its own instructions.
+    for first in range(STAGES):
+        if begin + first * C.block_k < end:
+            _fetch_others(buffers, sources, first, begin + first * C.block_k, K, C)
+            if first > 0:
+                _fetch_weights(w, buffers, first, begin + first * C.block_k, first_quad, C)
         async_copy.commit_group()
 
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [C.slices, C.quads // 16, 1], [1, 16, 8])
@@ -197,11 +197,11 @@ def _awq_pairs(
         async_copy.wait_group(STAGES - 1)
         sums = _multiply_step(sums, buffers, stage, C)
         if refill < end:
-            gl.thread_barrier()
+            renamed.barrier()
             _fetch_weights(w, buffers, stage, refill, first_quad, C)
             _fetch_others(buffers, sources, stage, refill, K, C)
         async_copy.commit_group()
-    gl.thread_barrier()
+    renamed.barrier()
     for ahead in gl.static_range(STAGES):
         mbarrier.invalidate(arrived.index(ahead))  # Their memory is reused below.
 

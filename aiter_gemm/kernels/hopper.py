@@ -1,170 +1,207 @@
-"""`y = x @ w.T` in fp8 on NVIDIA Hopper, in Gluon, for tiles of 64 rows or more. `hopper_loop` says how."""
+"""`y = x @ w.T` on NVIDIA Hopper, in Gluon, for tiles of 64 rows or more. `hopper_loop` says how."""
 
-import torch
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..core.call import Call
 from ..core.errors import Declined
 from ..core.scratch import MAX_COUNTERS
+from . import hopper_loop as loop
+from . import ptx
 from .common import grouped_tile
-from .hopper_loop import allocate, configured, fetch_operands, fetch_scales, residents, sum_slabs, swizzled
+from .hopper_config import boxes, configured, fitted
+from .hopper_sums import first_cursors, sum_slabs
 from .launch import Launch
 from .parts import joined_parts, part_constants
-from .product import product_launch, stacked
-from .result import load_factor, unrounded_result
+from .product import product_launch
+from .result import load_factor, store_result, unrounded_result
+from .strips import store_slab, wait_until_read
 
 
 @gluon.jit
-def _locate(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr) -> gl.tuple:
-    """A job's first row and column, and its range of steps."""
-    M, N, K, split, group_m = sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]
-    m_tile, n_tile = grouped_tile(job // split, gl.cdiv(M, C.block_m), gl.cdiv(N, C.block_n), group_m)
-    steps, part = gl.cdiv(K, C.block_k), job % split
-    return m_tile * C.block_m, n_tile * C.block_n, steps * part // split, steps * (part + 1) // split
+def _corner(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tuple:
+    """A job's first row and column. The jobs of a pair, or of a tile's parts, are neighbours."""
+    M, N, group_m = sizes[0], sizes[1], sizes[3]
+    HEIGHT: gl.constexpr = C.block_m * (1 + C.shares_w)
+    WIDTH: gl.constexpr = C.block_n * (1 + C.shares_x)
+    tile, m_tiles = job // (C.pair * SPLIT), gl.cdiv(M, HEIGHT)
+    m_tile, n_tile = tile & m_tiles - 1, tile >> m_tiles - 1
+    if m_tiles > 2:  # Small products are spared its divisions.
+        m_tile, n_tile = grouped_tile(tile, m_tiles, gl.cdiv(N, WIDTH), group_m)
+    return m_tile * HEIGHT + job % 2 * (HEIGHT - C.block_m), n_tile * WIDTH + job % 2 * (WIDTH - C.block_n)
 
 
 @gluon.jit
-def _fetch_operands(x: gl.tensor, w: gl.tensor, stages: gl.tuple, sizes: gl.tuple, C: gl.constexpr) -> None:
-    stage, phase = 0, 0
-    for job in range(gl.program_id(0), sizes[5], gl.num_programs(0)):
-        m_start, n_start, first_step, end_step = _locate(job, sizes, C)
-        stage, phase = fetch_operands(x, w, m_start, n_start, 0, None, first_step, end_step, stages, stage, phase, C)
+def _steps(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tuple:
+    steps, part = gl.cdiv(sizes[2], C.block_k), job % SPLIT
+    return steps * part // SPLIT, steps * (part + 1) // SPLIT
+
+
+@gluon.jit
+def _rows(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
+    """Of x in a step. TMA is slow to pad, so with fewer rows than one slab has, the rest keep whatever they held."""
+    return min(sizes[0], 64) if C.slabs == 1 else C.block_m
+
+
+@gluon.jit
+def _head_start(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tensor:
+    """How many steps are fetched before the warps have roles, which takes them a microsecond."""
+    first, end = _steps(gl.program_id(0), sizes, C, SPLIT)
+    return min(end - first, min(C.stages - 1, 2 // C.halves)) if C.pair == 1 else 0
+
+
+@gluon.jit
+def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> None:
+    if ptx.thread() < 32:
+        x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
+        m_start, n_start = _corner(gl.program_id(0), sizes, C, SPLIT)
+        first, zero = _steps(gl.program_id(0), sizes, C, SPLIT)[0], gl.to_tensor(0)
+        end = first + _head_start(sizes, C, SPLIT)
+        loop.fetch_operands(x, w, m_start, n_start, 0, _rows(sizes, C), first, end, zero, zero, C, True, True)
+
+
+@gluon.jit
+def _fetch_operands(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> None:
+    x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
+    loop.meet_partner(C)
+    stage, phase, rows = _head_start(sizes, C, SPLIT), 0, _rows(sizes, C)
+    for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
+        m_start, n_start = _corner(job, sizes, C, SPLIT)
+        first, end = _steps(job, sizes, C, SPLIT)
+        first += gl.where(job == gl.program_id(0), stage, 0)
+        stage, phase = loop.fetch_operands(x, w, m_start, n_start, 0, rows, first, end, stage, phase, C, True)
+    loop.outlast_partner(stage, phase, C)
 
 
 @gluon.jit
 def _fetch_scales(
     scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: gl.tuple,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr,
 ) -> None:  # fmt: skip
+    loop.meet_partner(C)
     if A is not None:
         slot, phase = 0, 0
-        for job in range(gl.program_id(0), sizes[5], gl.num_programs(0)):
-            m_start, n_start, first_step, end_step = _locate(job, sizes, C)
-            slot, phase = fetch_scales(
-                scale_a, scale_b, strides, m_start, n_start, sizes, first_step, end_step, factors, slot, phase, A, B, C
+        for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
+            m_start, n_start = _corner(job, sizes, C, SPLIT)
+            first, end = _steps(job, sizes, C, SPLIT)
+            slot, phase = loop.fetch_scales(
+                scale_a, scale_b, strides, m_start, n_start, sizes, first, end, factors, slot, phase, A, B, C
             )
 
 
 @gluon.jit
 def _finish_slab(
-    sums: gl.tensor, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, staging: gl.tensor, outputs: gl.tuple,
-    strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr,
+    strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, outputs: gl.tuple, strides: gl.tuple,
+    sizes: gl.tuple, SLAB: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr,
     GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
     y, added, scale_a, scale_b, scale_c, partials, counters, extra = outputs
-    M, N, split = sizes[0], sizes[1], sizes[3]
-    rows = gl.arange(0, 64, gl.SliceLayout(1, sums.type.layout))[:, None]
-    columns = gl.arange(0, C.block_n, gl.SliceLayout(0, sums.type.layout))[None, :]
-    m, n = m_start + 64 * SLAB + rows, n_start + columns
-    is_last = True
-    if partials is not None:
-        places, unit = partials + (rows * C.block_n + columns), job // split * C.slabs + SLAB
-        is_last, sums = joined_parts(sums, places, counters, unit, job % split, split, m < M, GATHER, None)
-    if is_last:
-        factor = load_factor(scale_a, m, M, strides.a_m, A) * load_factor(scale_b, n, N, strides.b_n, B)
-        factor_c = load_factor(scale_c, 0, 1, None, None)
-        result = unrounded_result(sums, 0, m, n, M, N, added, extra, strides, factor, factor_c).to(y.dtype)
-        # Split jobs skip stores, so their count says nothing about which of them has read this buffer.
-        tma.store_wait(C.slabs // C.groups - 1 if partials is None else 0)
-        gl.thread_barrier()
-        staging.index(SLAB).store(result)
-        hopper.fence_async_shared()
-        gl.thread_barrier()
-        tma.async_copy_shared_to_global(y, [m_start + 64 * SLAB, n_start], staging.index(SLAB))
+    M, N = sizes[0], sizes[1]
+    rows = gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
+    columns = gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
+    m, n = m_start + rows, n_start + columns
+    factor_a, factor_c = load_factor(scale_a, m, M, strides.a_m, A), load_factor(scale_c, 0, 1, None, None)
+    if SPLIT > 1:
+        places, unit = partials + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
+        factor = factor_a * load_factor(scale_b, n, N, strides.b_n, B)
+        is_last, sums = joined_parts(strips[0], places, counters, unit, job % SPLIT, SPLIT, m < M, GATHER, None)
+        if is_last:
+            store_result(sums, 0, m, n, M, N, y, added, extra, strides, factor, factor_c, None)
+    else:
+        results = ()
+        for at in gl.static_range(len(strips)):
+            factor = factor_a * load_factor(scale_b, n + at * C.strip, N, strides.b_n, B)
+            result = unrounded_result(strips[at], 0, m, n + at * C.strip, M, N, added, extra, strides, factor, factor_c)
+            results += (result,)  # type: ignore[assignment]
+        store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
 
 
 @gluon.jit
 def _multiply(
-    stages: gl.tuple, factors: gl.tuple, staging: gl.tensor, outputs: gl.tuple, strides: gl.tuple, sizes: gl.tuple,
-    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, GATHER: gl.constexpr,
+    factors: gl.tuple, outputs: gl.tuple, strides: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
-    zero = gl.to_tensor(0)
-    cursors = zero, zero, zero, zero
-    for job in range(gl.program_id(0), sizes[5], gl.num_programs(0)):
-        m_start, n_start, first_step, end_step = _locate(job, sizes, C)
-        sums, cursors = sum_slabs(first_step, end_step, stages, factors, cursors, GROUP, C)
-        for own in gl.static_range(len(sums)):
+    OWN: gl.constexpr = C.slabs // C.groups
+    loop.meet_partner(C)
+    cursors = first_cursors(GROUP, C)
+    for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
+        first, end = _steps(job, sizes, C, SPLIT)
+        m_start, n_start = loop.corner(cursors[0], cursors[1])
+        sums, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
+        for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
+            strips = sums[slab % OWN]
             _finish_slab(
-                sums[own],
-                job,
-                m_start,
-                n_start,
-                staging,
-                outputs,
-                strides,
-                sizes,
-                GROUP * len(sums) + own,
-                A,
-                B,
-                C,
-                GATHER,
+                strips, job, m_start + 64 * slab, n_start, outputs, strides, sizes, slab, A, B, C, SPLIT, GATHER
             )
-    tma.store_wait(0)
+    wait_until_read()
 
 
-@gluon.jit(do_not_specialize=["M", "jobs", "split", "group_m"])
+@gluon.jit(do_not_specialize=["M", "jobs", "group_m"])
 def _hopper(
     x: gl.tensor, w: gl.tensor, y: gl.tensor, added: gl.tensor, scale_a: gl.tensor, scale_b: gl.tensor,
     scale_c: gl.tensor, partials: gl.tensor, counters: gl.tensor, extra: gl.tuple,
-    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, jobs: gl.tensor, split: gl.tensor, group_m: gl.tensor,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, GATHER: gl.constexpr,
+    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, jobs: gl.tensor, group_m: gl.tensor,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
-    stages, factors = allocate(x.dtype, C)
-    staging = gl.allocate_shared_memory(y.dtype, [C.slabs, 64, C.block_n], y.layout)
-    hopper.fence_async_shared()
-    sizes = (M, N, K, split, group_m, jobs)
-    outputs = (y, added, scale_a, scale_b, scale_c, partials, counters, extra)
+    """`y` is a pointer if K is split, and else a descriptor."""
+    for position in gl.static_range(2 if SPLIT > 1 else 3):
+        ptx.prefetch(ptx.given_descriptor("_hopper", 5 * position))
+    factors, sizes = loop.set_up(C), (M, N, K, group_m, jobs)
+    if C.pair == 1:
+        _fetch_first_steps(sizes, C, SPLIT)
+    outputs = (y if SPLIT > 1 else None, added, scale_a, scale_b, scale_c, partials, counters, extra)
     HELPERS: gl.constexpr = C.helper_registers
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (stages, factors, staging, outputs, strides, sizes, 0, A, B, C, GATHER)),
-                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
-                (_fetch_operands, (x, w, stages, sizes, C)),
+                (_multiply, (factors, outputs, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
+                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
+                (_fetch_operands, (sizes, C, SPLIT)),
             ],
             [2, 1], [HELPERS, HELPERS],
         )  # fmt: skip
     else:
+        # Warps come in fours, and a pair of blocks would wait for ever for one that had no role.
         gl.warp_specialize(
             [
-                (_multiply, (stages, factors, staging, outputs, strides, sizes, 0, A, B, C, GATHER)),
-                (_multiply, (stages, factors, staging, outputs, strides, sizes, 1, A, B, C, GATHER)),
-                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
-                (_fetch_operands, (x, w, stages, sizes, C)),
+                (_multiply, (factors, outputs, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, outputs, strides, sizes, 1, A, B, C, SPLIT, GATHER)),
+                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
+                (_fetch_operands, (sizes, C, SPLIT)),
+                (loop.meet_partner, (C,)),
             ],
-            [4, 2, 1], [252 - HELPERS // 2, HELPERS, HELPERS],
+            [4, 2, 1, 1], [252 - HELPERS // 2, HELPERS, HELPERS, HELPERS],
         )  # fmt: skip
 
 
 def describe(
     call: Call, *, block_m: int = 128, block_n: int = 128, block_k: int = 128, group_m: int = 8, split: int = 1,
-    stages: int = 16,
+    multicast: int = 0, stages: int = 16,
 ) -> Launch:  # fmt: skip
     m, n, k = call.sizes
-    if call.x.dtype != torch.float8_e4m3fn:
-        raise Declined("hopper needs fp8 operands")
-    result_bytes = block_m * block_n * call.y.dtype.itemsize
-    config = configured(call, (block_m, block_n, block_k), stages, result_bytes)
-    tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(k, block_k))
+    config = configured(call, (block_m, block_n, block_k), multicast, is_split=split > 1)
+    config = fitted(config, stages, call.y.dtype.itemsize * (split == 1))
+    height, width = block_m * (1 + config.shares_w), block_n * (1 + config.shares_x)
+    tiles = call.problem.tiles(height, width) * config.pair
     if split > 1 and tiles * config.slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
     shared = product_launch(
-        _hopper, call, (tiles, split), (64, block_n, 128), 4, 1, 0, 1, {},
+        _hopper, call, (tiles, split), (64, 64, 128), 4, 1, 0, 1, {},
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
-        sizes={"jobs": tiles * split, "split": split, "group_m": min(group_m, triton.cdiv(m, block_m))},
+        sizes={"jobs": tiles * split, "group_m": min(group_m, triton.cdiv(m, height))},
     )  # fmt: skip
-    matrices = (call.x, (m, k), (64, 128)), (call.w, (n, k), (block_n, 128)), (call.y, (m, n), (64, block_n))
+    x, w = (
+        boxes(call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
+        boxes(call.w, 1, (n, k), block_n // (1 + config.shares_w)),
+    )
     return shared._replace(
-        grid=(min(tiles * split, residents(config, result_bytes) * call.device.cu_num), 1),
-        buffers=(*(swizzled(stacked(matrix, 1, *shapes)) for matrix, *shapes in matrices), *shared.buffers[3:]),
+        grid=(min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair), 1),
+        buffers=(x, w, call.y if split > 1 else boxes(call.y, 1, (m, n), 16, config.strip), *shared.buffers[3:]),
         constants={
-            "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "C": config,
+            "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "C": config, "SPLIT": split,
             "GATHER": part_constants(call.device, 64 * block_n, 4, split)["GATHER"],
         },
-        options=config.options,
+        options=config.options, cluster=config.pair, own_bytes=config.own_bytes,
     )  # fmt: skip

@@ -29,6 +29,7 @@ class Tiles(NamedTuple):
     row_stride: int
     block: tuple[int, int]
     layout: Any = None  # in shared memory, which a Gluon kernel chooses for itself
+    height: int = 0  # of the box that TMA moves, if that is not the block's
 
 
 class Floats(NamedTuple):
@@ -47,9 +48,10 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     options: dict[str, Any]
     workspace_bytes: int = 0
-    # Which of a plan's buffers each of the kernel's is, if they are not the same. A kernel that makes descriptors
-    # takes the workspace last.
-    picks: tuple[int, ...] | None = None
+    # Only Gluon kernels have the rest, which Triton's public launch does not take.
+    picks: tuple[int, ...] | None = None  # which of a plan's buffers each of the kernel's is, if they are not the same
+    cluster: int = 1  # neighbours along the grid's first axis that run together and reach each other's memory
+    own_bytes: int = 0  # of shared memory that the kernel lays out itself; see `ptx`
 
 
 class _Placeholder:

@@ -145,10 +145,16 @@ def compile_ahead(launch: Launch, device: Device, place: torch.device) -> None:
             compile_publicly(launch)
 
 
+def shared_bytes(compiled: Any, own_bytes: int) -> int:
+    compilers: int = compiled.metadata.shared
+    return -(-compilers // 1024) * 1024 + own_bytes if own_bytes else compilers
+
+
 @functools.cache
-def _load(binary: Binary, device: Device, index: int) -> Any:
+def _load(binary: Binary, own_bytes: int, device: Device, index: int) -> Any:
     """Never evicted: captured graphs go on using the code, and a process needs few binaries."""
     compiled = _with_lean_launcher(binary, device)
+    compiled.metadata = compiled.metadata._replace(shared=shared_bytes(compiled, own_bytes))
     compiled._init_handles()
     return compiled
 
@@ -158,50 +164,52 @@ def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     if not is_tested(device):
         return bind_publicly(launch)
     binary = binary_of(launch)
-    compiled = _load(binary, device, place.index)
+    compiled = _load(binary, launch.own_bytes, device, place.index)
     start = compiled.run.launch
-    grid_x, grid_y = launch.grid
+    grid_x, grid_y = launch.grid[0] // launch.cluster, launch.grid[1]  # The launcher counts clusters.
+    metadata = compiled.metadata.num_warps, launch.cluster, compiled.metadata.shared
     # After the stream: the function, two launch flags, two scratch buffers, metadata, and three for hooks.
-    flags, hooks = (compiled.function, False, compiled.run.launch_pdl), (compiled.packed_metadata, None, None, None)
-    head = *flags, None, None, *hooks
-    descriptor_bytes = grid_x * compiled.metadata.global_scratch_size  # for those that the kernel makes
-    assert descriptor_bytes <= launch.workspace_bytes
+    head = compiled.function, False, compiled.run.launch_pdl, None, None, metadata, None, None, None
+    assert not compiled.metadata.global_scratch_size
     types = _flat(kind for _, kind in binary.signature[binary.buffers :])
     tail = [size for size, kind in zip(_flat(launch.sizes.values()), types, strict=False) if kind != "constexpr"]
-    described = {position: buffer for position, buffer in enumerate(launch.buffers) if isinstance(buffer, Tiles)}
-    if not described:
-
-        def run(stream: int, *buffers: Any) -> None:
-            values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
-            start(grid_x, grid_y, 1, stream, *head, *values, *tail)
-
-        return run
-
-    # Triton wraps the launcher in a function that encodes every descriptor anew on every call.
-    start = dict(zip(start.__code__.co_freevars, start.__closure__, strict=True))["launcher"].cell_contents
-    layouts = dict(zip(described, compiled.metadata.tensordesc_meta, strict=True))
-    describers = [(at, _describer(described[at], layouts[at], place)) for at in reversed(described)]
-
-    def run_with_descriptors(stream: int, *buffers: Any) -> None:
-        values = [each if each is None or type(each) is tuple else each.data_ptr() for each in buffers]
-        for at, describe in describers:
-            values[at : at + 1] = describe(values[at])
-        start(grid_x, grid_y, 1, stream, *flags, values[-1] if descriptor_bytes else None, None, *hooks, *values, *tail)
-
-    return run_with_descriptors
+    described = [position for position, buffer in enumerate(launch.buffers) if isinstance(buffer, Tiles)]
+    names: dict[str, Any] = {"start": start}
+    if described:
+        # Triton wraps the launcher in a function that encodes every descriptor anew on every call.
+        names["start"] = dict(zip(start.__code__.co_freevars, start.__closure__, strict=True))["launcher"].cell_contents
+        for at, layout in zip(described, compiled.metadata.tensordesc_meta, strict=True):
+            names[f"describe{at}"] = _describer(launch.buffers[at], layout, place)
+    return _written_out(launch, (grid_x, grid_y, 1), head, tail, names)
 
 
-def _describer(tiles: Tiles, layout: dict[str, Any], place: torch.device) -> Callable[[int], tuple[Any, ...]]:
-    """From an address to the launcher's arguments for one descriptor, which holds no reference to memory."""
+def _written_out(
+    launch: Launch, grid: tuple[int, ...], head: tuple[Any, ...], tail: list[int], names: dict[str, Any]
+) -> Runner:
+    """A function that is one call of the launcher. Looping over the buffers would add a tenth to a warm product."""
+    picks = launch.picks or range(len(launch.buffers))
+    arguments = [*map(repr, grid), "stream", *map(repr, head)]
+    for at, (pick, buffer) in enumerate(zip(picks, launch.buffers, strict=True)):
+        if isinstance(buffer, Tiles):
+            arguments += f"describe{at}(b{pick}.data_ptr())", *map(repr, (*buffer.shape, buffer.row_stride, 1))
+        else:
+            arguments.append(f"b{pick}.data_ptr()" if isinstance(buffer, Operand) else f"b{pick}")
+    parameters = ", ".join(f"b{pick}" for pick in range(max(picks) + 1))
+    return eval(f"lambda stream, {parameters}: start({', '.join([*arguments, *map(repr, tail)])})", names)  # type: ignore[no-any-return]
+
+
+def _describer(tiles: Any, layout: dict[str, Any], place: torch.device) -> Callable[[int], Any]:
+    """From an address to a descriptor, which holds no reference to memory."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
     encode = triton.runtime.driver.active.utils.fill_tma_descriptor
     element = layout["swizzle"], layout["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[layout["elem_type"]]
     shape, strides = list(tiles.shape), [tiles.row_stride, 1]
+    box = [tiles.height, tiles.block[1]] if tiles.height else layout["block_size"]
 
     @functools.lru_cache(_DESCRIPTORS_KEPT)
-    def describe(address: int) -> tuple[Any, ...]:
+    def describe(address: int) -> Any:
         torch.cuda.set_device(place)  # The driver needs a context, which a new thread does not have yet.
-        return encode(address, *element, layout["block_size"], shape, strides, 0), *shape, *strides
+        return encode(address, *element, box, shape, strides, 0)
 
     return describe

@@ -211,10 +211,14 @@ def in_gluon(block_m, block_n, block_k, **others):
     [
         ("bf16", "k", in_gluon(128, 256, 64)),
         ("bf16", "mn", in_gluon(256, 128, 64, stages=3, group_m=3)),
-        ("bf16", "k", in_gluon(64, 32, 64, stages=2)),
+        ("bf16", "k", in_gluon(64, 32, 128, stages=2)),
         ("fp8", "k", in_gluon(256, 128, 128)),
-        ("fp8", "k", in_gluon(128, 128, 256)),
+        ("fp8", "k", in_gluon(128, 128, 128)),
         ("fp8", "k", in_gluon(64, 64, 128, stages=4)),
+        ("bf16", "mn", in_gluon(128, 256, 64, multicast=1)),
+        ("fp8", "k", in_gluon(256, 128, 128, multicast=1)),
+        ("fp8", "k", in_gluon(128, 192, 128, multicast=1)),
+        ("fp8", "k", in_gluon(128, 144, 128)),
     ],
     ids=str,
 )
@@ -235,7 +239,10 @@ def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solut
         ("bf16", "tn", in_gluon(256, 128, 64)),
         ("bf16", "nt", in_gluon(64, 64, 64, stages=3)),
         ("fp8", "nt", in_gluon(128, 128, 128)),
-        ("fp8", "nt", in_gluon(128, 64, 256)),
+        ("fp8", "nt", in_gluon(128, 64, 128)),
+        ("bf16", "tn", in_gluon(128, 256, 64, multicast=1)),
+        ("fp8", "nt", in_gluon(128, 160, 128, multicast=1)),
+        ("fp8", "nt", in_gluon(256, 96, 128)),
     ],
     ids=str,
 )

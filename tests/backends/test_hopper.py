@@ -1,4 +1,4 @@
-"""The Gluon kernel for fp8. It has no interpreter, so without a Hopper GPU it is only compiled."""
+"""The dense Gluon kernel. It has no interpreter, so without a Hopper GPU it is only compiled."""
 
 import pytest
 import torch
@@ -19,11 +19,17 @@ BLOCKS = "1x128/128x128"
 @pytest.fixture(
     params=[
         {"block_m": 256, "block_n": 128},
-        {"block_m": 128, "block_n": 128, "block_k": 256, "stages": 2, "group_m": 3},
+        {"block_m": 128, "block_n": 128, "stages": 2, "group_m": 3},
         {"block_m": 128, "block_n": 32, "split": 3},
-        {"block_m": 64, "block_n": 64, "block_k": 256, "split": 2, "stages": 3},
+        {"block_m": 64, "block_n": 64, "split": 2, "stages": 3},
         {"block_m": 128, "block_n": 128},
         {"block_m": 64, "block_n": 16},
+        {"block_m": 256, "block_n": 128, "multicast": 1},
+        {"block_m": 128, "block_n": 192, "multicast": 2},
+        {"block_m": 128, "block_n": 176, "multicast": 1, "stages": 2},
+        {"block_m": 128, "block_n": 144, "multicast": 2, "group_m": 1},
+        {"block_m": 64, "block_n": 112, "stages": 3},
+        {"block_m": 64, "block_n": 96},
     ],
     ids=str,
 )
@@ -53,11 +59,39 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_m"] < 256 and (params["block_n"], params.get("block_k")) != (128, 256)
+    fits = params["block_m"] * params["block_n"] <= 128 * 160
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
         )
+
+
+@pytest.mark.parametrize(("dtype", "outdtype"), [("bf16", "bf16"), ("fp16", "fp32")])
+def test_16_bits(solution, dtype, outdtype):
+    params = dict(solution.params)
+    block_k = 128 if dtype == "fp16" and params["block_m"] < 256 else 64
+    with state.forcing(chosen := Solution.of("triton", "hopper", **params, block_k=block_k)):
+        for m, n, k in ((3, 48, 1424), (321, 592, 2704), (130, 16, 16)):
+            checked(operands_for(GPU, m, n, k, dtype, outdtype, bias=True), served_by=chosen)
+
+
+def test_any_number_of_steps_and_tiles(solution):
+    """The first steps are fetched ahead of the loop, which takes them in runs of four and chunks of eight."""
+    for steps in range(1, 11):
+        checked(
+            operands_for(
+                GPU, 48 * steps, 528 if "split" in dict(solution.params) else 4112, 128 * steps, "fp8", scale=BLOCKS
+            ),
+            served_by=solution,
+        )
+
+
+def test_rows_that_are_not_fetched_do_not_reach_the_result(solution):
+    """An earlier kernel leaves NaN in shared memory, where a small M leaves the rest of a slab as it is."""
+    earlier = operands_for(GPU, 64, 272, 1424, "fp8", scale=BLOCKS)
+    earlier.x.view(torch.uint8).fill_(0x7F)
+    product.run(earlier)
+    checked(operands_for(GPU, 21, 272, 1424, "fp8", scale=BLOCKS), served_by=solution)
 
 
 def test_blocks_that_take_many_tiles_give_the_same_bits_every_time(solution):

@@ -32,10 +32,15 @@ SIZE = 8192
 def cases():
     for kind in ("bf16", "fp8"):
         solution = Solution.of("triton", "hopper_grouped", block_k=64 if kind == "bf16" else 128)
-        yield solution, checked_groups, row_groups(GPU, BY_IDS, [SIZE] * 3, 4096, SIZE, kind)
+        in_pairs = Solution.of("triton", "hopper_grouped", **dict(solution.params), block_m=256, multicast=1)
+        yield in_pairs, checked_groups, row_groups(GPU, BY_IDS, [SIZE] * 3, 4096, SIZE, kind)
         yield solution, checked_groups, depth_groups(GPU, "nt", [SIZE] * 4, 4096, SIZE, kind)
-    for scale in ("row", "1x128/128x128"):
-        yield Solution.of("triton", "hopper"), checked, operands_for(GPU, 3 * SIZE, 4096, 2 * SIZE, "fp8", scale=scale)
+    for scale, params in (("row", {}), ("1x128/128x128", {"block_n": 192, "multicast": 2})):
+        yield (
+            Solution.of("triton", "hopper", **params),
+            checked,
+            operands_for(GPU, 3 * SIZE, 4096, 2 * SIZE, "fp8", scale=scale),
+        )
 
 
 def test_the_bits_do_not_change_when_a_kernel_is_interrupted():

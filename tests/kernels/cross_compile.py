@@ -17,7 +17,7 @@ from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels import awq, casts, launch, packed_scales, transposes
 from aiter_gemm.kernels.product import must_decode
-from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile
+from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 
@@ -46,7 +46,7 @@ def machine_code(described, device):
     code = compiled.asm["ptx" if device.is_nvidia else "amdgcn"]
     spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)
     return {
-        "shared": compiled.metadata.shared,
+        "shared": shared_bytes(compiled, described.own_bytes),
         "spills": int(spills[1]) if spills else 0,
         "matrix": sorted(set(re.findall(r"wgmma|mma\.sync|v_mfma\w+|v_wmma\w+", code))),
         "wide_loads": bool(re.search(r"load_(dwordx4|b128)|ld\.global\S*\.v4|cp\.async", code)),
@@ -61,7 +61,7 @@ def idle_barriers(ir):
     """Those that no role of a kernel takes, so that the compiler may put data in their memory."""
     roles = re.search(r"ttg\.warp_specialize\((.*?)\)", ir)
     barriers = re.findall(r"(%\w+) = ttg\.local_alloc : \(\) -> !ttg\.memdesc<[\dx]+xi64", ir)
-    assert barriers or not roles
+    assert barriers or "ttng.init_barrier" not in ir
     return sorted(set(barriers) - set(roles[1].split(", "))) if roles else []
 
 

@@ -13,17 +13,19 @@ from .common import Params, power_of_two, splits_for
 PARAMETERS: dict[str, Parameters] = {
     "hopper": {
         "block_m": (64, 128, 256),
-        "block_n": (16, 32, 64, 128),
-        "block_k": (128, 256),  # With 256, the first half is scaled while the second is multiplied.
+        "block_n": range(16, 257, 16),
+        "block_k": (64, 128),
         "group_m": range(1, 65),  # see `grouped_tile`
         "split": range(1, 17),
+        "multicast": (0, 1, 2),  # Pairs of blocks share the fetching of x with 1, and of w with 2.
         "stages": range(2, 17),
     },
     "hopper_grouped": {
         "block_m": (64, 128, 256),
-        "block_n": (32, 64, 128, 256),
-        "block_k": (64, 128, 256),
+        "block_n": range(32, 257, 16),
+        "block_k": (64, 128),
         "group_m": range(1, 65),
+        "multicast": (0, 1),
         "stages": range(2, 17),
     },
     "awq_pairs": {
@@ -35,40 +37,63 @@ PARAMETERS: dict[str, Parameters] = {
         "stages": range(1, 17),
     },
 }
-# Each tile, and about how many nanoseconds it takes an H200 for 128 elements of K.
-_HOPPER_TILES = {
-    (256, 128): 930, (128, 128): 490, (128, 64): 300, (64, 128): 270, (128, 32): 250, (64, 64): 175, (64, 32): 150,
-    (64, 16): 140,
-}  # fmt: skip
+_TILES = (
+    (256, 128), *((128, width) for width in (192, 176, 160, 144, 128, 96, 64, 32)),
+    *((64, width) for width in (128, 112, 96, 80, 64, 48, 32, 16)),
+)  # fmt: skip
+_CONTENDS = 1.25  # times the least estimate
 _HALF_SHARED_BYTES = 112 << 10
 
 
+def _estimate(call: Call, tile: tuple[int, int], split: int = 1) -> float:
+    """About how many nanoseconds an H200's busiest compute unit takes: a step multiplies or fetches, a sum waits."""
+    height, width = tile
+    step = 60 + max(0.0235 * height * width, height + width)
+    steps = cdiv(call.problem.k * call.x.dtype.itemsize, 128 * split)
+    last_sum = 1200 + split * height * width / 16 if split > 1 else 0
+    return 2000 + cdiv(call.problem.tiles(*tile) * split, call.device.cu_num) * (steps * step + height * 4) + last_sum
+
+
+def _tiles(call: Call) -> list[tuple[int, int]]:
+    blocks = call.problem.blocks
+    if blocks and blocks.b_rows % 16:  # A scale for each row of w takes registers, and time that tall tiles share.
+        tiles = [(256, 96), *(tile for tile in _TILES if tile[0] * tile[1] <= 128 * 128)]
+    else:
+        tiles = [*_TILES, *[(128, 256)] * (call.x.dtype.itemsize == 2)]
+    return [tile for tile in tiles if tile[0] <= max(64, power_of_two(call.problem.m))]
+
+
 def hopper(call: Call) -> Iterator[Params]:
-    m, _, k = call.problem[:3]
-    if m <= 16 or call.problem.dtype != "e4m3fn":
+    (m, _, k), size, units = call.problem[:3], call.x.dtype.itemsize, call.device.cu_num
+    if m <= 16 or size > 2:
         return
-    units = call.device.cu_num
-    for (block_m, block_n), block_k in itertools.product(_HOPPER_TILES, (128, 256)):
+    estimates = {
+        (tile, split): _estimate(call, tile, split)
+        for tile in _tiles(call)
+        for split in {1, *splits_for(call, call.problem.tiles(*tile), cdiv(k * size, 512), (1,), 8)}
+        if split == 1 or tile[1] == power_of_two(tile[1])
+    }
+    best = sorted(estimates, key=estimates.__getitem__)
+    for (block_m, block_n), split in best[: 6 if m <= 256 else 4]:
+        if estimates[(block_m, block_n), split] > _CONTENDS * estimates[best[0]]:
+            return
+        params = {"block_m": block_m, "block_n": block_n, "block_k": 128 // size, "split": split * (split > 1)}
         tiles = call.problem.tiles(block_m, block_n)
-        if block_m > max(64, power_of_two(m)) or (tiles > 4 * units and block_m * block_n < 128 * 128):
-            continue
-        for split in {1, *splits_for(call, tiles, cdiv(k, 512), (1, 2) if block_m == 64 else (1,), 8)}:
-            if 3 * tiles * split < units:
-                continue
-            params = {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split * (split > 1)}
-            stages = (_HALF_SHARED_BYTES - 64 * (2 * block_n + 96)) // ((64 + block_n) * block_k)
-            if block_m == 64 and tiles * split > units and stages > 2:  # Two blocks then share a compute unit.
-                params["stages"] = stages
-            yield from ({**params, "group_m": group_m} for group_m in ((2, 8, 32) if tiles > 4 * units else (0,)))
+        if block_m > 64 and m > 256 and split == 1:
+            group_m = 2048 // block_m * (tiles > units)
+            yield from (
+                {**params, "multicast": shared, "group_m": group_m}
+                for shared in (0, 2 if m % (2 * block_m) == 0 else 1)
+            )
+        elif block_m == 64 and tiles > units:  # Two blocks then share a compute unit.
+            yield {**params, "stages": (_HALF_SHARED_BYTES - 6144 - 8192) // ((64 + block_n) * 128)}
+        else:
+            yield from ({**params, "block_k": block_k} for block_k in {128 // size, 128})
 
 
 def hopper_defaults(call: Call) -> Iterator[Params]:
-    """By the time that the busiest compute unit would take."""
-    for block_m, block_n in sorted(
-        _HOPPER_TILES, key=lambda tile: cdiv(call.problem.tiles(*tile), call.device.cu_num) * _HOPPER_TILES[tile]
-    ):
-        has_room = block_m * block_n * call.y.dtype.itemsize <= 32 << 10  # for enough long steps
-        yield from ({"block_m": block_m, "block_n": block_n, "block_k": k} for k in (256, 128)[not has_room :])
+    for block_m, block_n in sorted(_tiles(call), key=lambda tile: _estimate(call, tile)):
+        yield {"block_m": block_m, "block_n": block_n}
 
 
 def awq_pairs(call: Call) -> Iterator[Params]:

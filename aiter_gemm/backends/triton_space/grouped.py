@@ -52,17 +52,20 @@ def _hopper_defaults(call: Call) -> Iterator[Params]:
         least = 4 if block_m * block_n > 128 * 128 else 1
         is_filled = problem.m > block_m // 2 and problem.tiles(block_m, block_n) >= least * call.device.cu_num
         if is_filled or block_n == 64:
-            yield from ({"block_m": block_m, "block_n": block_n, "block_k": block_k} for block_k in (256, 128, 64))
+            yield {"block_m": block_m, "block_n": block_n, "block_k": 128 // call.x.dtype.itemsize}
 
 
 def _hopper(call: Call) -> Iterator[Params]:
     problem, units = call.problem, call.device.cu_num
-    for block_m, block_n in ((256, 128), (128, 256), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)):
+    other = (128, 256) if not problem.blocks else (256, 96) if problem.op == K_GROUPED else (128, 192)
+    for block_m, block_n in ((256, 128), other, (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)):
         tiles, is_small = problem.tiles(block_m, block_n), block_m * block_n < 128 * 128
         if block_m > 64 if _has_few_rows(call) else is_small and problem.m > 64 and tiles > 4 * units:
             continue
-        for block_k in (128, 256) if problem.blocks else (64,):
-            yield {"block_m": block_m, "block_n": block_n, "block_k": block_k}
+        params = {"block_m": block_m, "block_n": block_n, "block_k": 128 // call.x.dtype.itemsize}
+        yield params
+        if block_m * block_n > 128 * 128 and not (problem.blocks and problem.op == K_GROUPED):
+            yield {**params, "multicast": 1}
 
 
 def _is_widened(call: Call) -> bool:

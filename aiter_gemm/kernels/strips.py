@@ -1,0 +1,99 @@
+"""How sums leave a Hopper kernel: each warp lays its 16 rows out in shared memory, and TMA takes them from there.
+
+No warp waits for another. `C` is a `hopper_config.Config`.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from . import ptx
+
+
+@gluon.constexpr_function
+def _writing(width: int, size: int, offset: int) -> str:
+    """A thread has pairs of columns from two rows, eight apart. TMA's swizzle mixes a line's number into its pieces."""
+    words, row_bytes = width * size // 8, width * size
+    lines = [
+        "{ .reg .b32 lane, a, b; mov.u32 lane, %laneid;",
+        f"and.b32 a, lane, 15; and.b32 b, lane, 16; mad.lo.u32 a, a, {row_bytes}, b;"
+        if size == 2
+        else f"shr.u32 a, lane, 2; and.b32 b, lane, 3; shl.b32 b, b, 3; mad.lo.u32 a, a, {row_bytes}, b;",
+        f"shr.u32 b, a, 3; and.b32 b, b, {row_bytes - 16}; xor.b32 a, a, b;",
+    ]
+    for at in range(words // 4):
+        first, second = (", ".join(f"${words + 4 * at + half + each}" for each in (0, 1)) for half in (0, 2))
+        lines += [
+            f"xor.b32 b, a, {32 * at}; add.u32 b, b, ${2 * words};",
+            f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [b + {offset}], {{{first}, {second}}};"
+            if size == 2
+            else f"st.shared.v2.b32 [b + {offset}], {{{first}}};"
+            f" st.shared.v2.b32 [b + {offset + 8 * row_bytes}], {{{second}}};",
+        ]
+    return "\n".join([*lines, "}"])
+
+
+@gluon.constexpr_function
+def _registers(width: int, size: int) -> str:
+    words = width * size // 8
+    return ",".join(["=r"] * words + ["r"] * (words + width // 2) + ["~{memory}"])
+
+
+@gluon.constexpr_function
+def _sending(adds: bool, count: int, width: int, size: int) -> str:
+    verb, kind = ("cp.reduce.async", ".add") if adds else ("cp.async", "")
+    copies = " ".join(
+        f"add.s32 n, $2, {at * width};"
+        f" {verb}.bulk.tensor.2d.global.shared::cta{kind}.bulk_group [$1, {{n, $3}}], [$4 + {at * size}];"
+        for at in range(count)
+    )
+    return (
+        "{ .reg .pred p; .reg .b32 n; fence.proxy.async.shared::cta; bar.warp.sync -1;"
+        " elect.sync _|p, -1; @!p bra sent;"
+        f" {copies} cp.async.bulk.commit_group; sent: bar.warp.sync -1; }}"
+    )
+
+
+@gluon.constexpr_function
+def _waiting(unread: int) -> str:
+    return f"cp.async.bulk.wait_group.read {unread}; bar.warp.sync -1;"
+
+
+@gluon.constexpr_function
+def _type(name: str) -> gl.dtype:
+    return gl.dtype(name)
+
+
+@gluon.jit
+def wait_until_read(UNREAD: gl.constexpr = 0) -> None:
+    """A warp calls this before it ends, and when it skips a slab, after which its buffers would be out of turn."""
+    ptx.run(_waiting(UNREAD), ())
+
+
+@gluon.jit
+def store_slab(
+    strips: gl.tuple, descriptor: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, SLAB: gl.constexpr,
+    ADDS: gl.constexpr, C: gl.constexpr,
+) -> None:  # fmt: skip
+    """Rounds the strips, which leave all together if there are buffers enough, and else one by one."""
+    SIZE: gl.constexpr = _type(C.result).primitive_bitwidth // 8
+    BYTES: gl.constexpr = 16 * C.strip * SIZE
+    BATCH: gl.constexpr = len(strips) if C.buffers % len(strips) == 0 else 1
+    first_buffer = ptx.own_memory(C.own_bytes) + C.stages * C.stage_bytes
+    first_buffer += SLAB * C.groups // C.slabs * 4 * C.buffers * BYTES
+    # Each warp's number, in the strips' layout and then once for each thread. With `ptx.thread` here, the assembler
+    # would no longer keep the loop over K to uniform registers.
+    of_rows = gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None] >> 4
+    warps = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) >> 5
+    for first in gl.static_range(0, len(strips), BATCH):
+        wait_until_read(C.buffers // BATCH - 1)
+        for at in gl.static_range(first, first + BATCH):
+            arguments = strips[at].to(_type(C.result)), first_buffer + of_rows * (C.buffers * BYTES)
+            gl.inline_asm_elementwise(
+                _writing(C.strip, SIZE, (SLAB * len(strips) + at) % C.buffers * BYTES), _registers(C.strip, SIZE),
+                arguments, arguments[0].dtype, False, C.strip // 2,
+            )  # fmt: skip
+        source = first_buffer + (warps * C.buffers + (SLAB * len(strips) + first) % C.buffers) * BYTES
+        gl.inline_asm_elementwise(
+            _sending(ADDS, BATCH, C.strip, BYTES), "=r,l,r,r,r,~{memory}",
+            (descriptor, n_start + first * C.strip, m_start + 16 * warps, source), gl.int32, False, 1,
+        )  # fmt: skip

@@ -1,0 +1,64 @@
+"""Compiles each form of the Gluon kernels for sm90, on any release of Triton, and prints the outcome as JSON."""
+
+import importlib
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from triton import knobs
+
+from aiter_gemm.backends import triton_gemm
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.problem import BY_IDS, K_GROUPED, MASKED, Problem
+from aiter_gemm.kernels.triton_internals import binary_of, cross_compile, is_tested, shared_bytes
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing.products import call_for
+
+HOPPER = Device("sm90", 132, "any")
+FP8 = {"dtype": "e4m3fn", "wdtype": "e4m3fn", "scale": "1x128/128x128", "s_major": "mn"}
+GRADIENT = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
+LARGE = 4096, 4096, 2048
+CASES = [
+    ("hopper", Problem(*LARGE, **FP8), {"block_m": 256, "multicast": 1}),
+    ("hopper", Problem(*LARGE, **FP8), {"block_n": 192, "multicast": 2}),
+    ("hopper", Problem(128, 576, 7168, **FP8), {"block_m": 64, "block_n": 32, "split": 3}),
+    ("hopper", Problem(128, 7168, 2048, bias=True), {"block_m": 64, "block_n": 112, "block_k": 64}),
+    ("hopper_grouped", Problem(*LARGE, op=BY_IDS, batch=8, **FP8), {"block_m": 256, "multicast": 1}),
+    ("hopper_grouped", Problem(20, 4096, 2048, op=MASKED, batch=32, **FP8), {"block_m": 64, "block_n": 64}),
+    ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {"block_m": 256, "block_n": 96}),
+    ("hopper_grouped", Problem(*LARGE, a_major="mn", b_major="mn", **GRADIENT), {"block_n": 256, "block_k": 64}),
+    ("awq_pairs", Problem(16, 4096, 4096, "fp16", "int4", "fp16", scale="none/1x128", op="awq"), {"split": 4}),
+]
+
+
+def assembler_remarks(ptx):
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "kernel.ptx").write_text(ptx)
+        command = knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+
+
+def main():
+    for kernel, problem, params in CASES:
+        call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
+        launch = importlib.import_module(f"aiter_gemm.kernels.{kernel}").describe(call, **params)
+        compiled = cross_compile(binary_of(launch), HOPPER)
+        ptx = compiled.asm["ptx"]
+        remarks = assembler_remarks(ptx) if is_tested(HOPPER) else ""
+        report = {
+            "name": f"{problem}: {kernel} {params}",
+            "default": triton_gemm.TritonGemm().default(call).kernel,
+            "shared": shared_bytes(compiled, launch.own_bytes),
+            "is_serialised": "serialized" in remarks,
+            "spilled_bytes": [int(each) for each in re.findall(r"(\d+) bytes spill stores", remarks)],
+            "descriptors": re.findall(r"\.b8 (\w+_param_\d+)\[128\]", ptx),
+            "used_as_descriptors": re.findall(r"mov\.b64 a, (\w+_param_\d+);", ptx),
+        }
+        print(json.dumps(report), flush=True)
+
+
+if __name__ == "__main__":
+    main()
