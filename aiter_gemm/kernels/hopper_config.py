@@ -77,10 +77,10 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int, is_split
     strip_scales = 0 if not blocks or blocks.b_rows % block_n == 0 else 1 if blocks.b_rows % strip == 0 else strip
     registers = (slabs // groups + (depth == 128) + (strip_scales > 1) / 2) * block_n / 2
     overlaps = slabs < 4 and registers + block_n / 2 <= _REGISTERS
-    if registers > _REGISTERS or block_n > 128 * groups:
+    if registers > _REGISTERS or block_n > (256 if slabs == 2 else 128):
         raise Declined("the tile's sums and scales do not fit in registers")
-    if multicast and (groups == 1 or (multicast == SHARES_W and problem.b_major == "mn")):
-        raise Declined("multicast needs a block_m of 128 or more, and can share w only if that is K-major")
+    if multicast and groups == 1:
+        raise Declined("multicast needs a block_m of 128 or more")
     return Config(
         _ELEMENTS[problem.dtype], problem.outdtype, block_m, block_n, block_k, depth, halves, slabs, groups, overlaps,
         takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,

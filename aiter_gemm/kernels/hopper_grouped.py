@@ -80,7 +80,7 @@ def _take(board: gl.tuple, slot: gl.tensor, phase: gl.tensor, F: gl.constexpr, C
 @gluon.jit
 def _claim(counters: gl.tensor, turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
     """The next job. In a pair the first block claims it, once the second has said that it is ready to hear."""
-    word, barrier = loop.control(384), loop.spare_barrier()
+    word, barrier = loop.spare_word(), loop.spare_barrier()
     if C.pair == 1:
         claimed = gl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
     else:
@@ -136,7 +136,7 @@ def _describe_group(
     HEIGHT: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """One group of K, beyond whose end TMA then reads zeros."""
-    k_start, length, draft = piece[4].to(gl.int64), max(piece[5], 1), loop.control(512)
+    k_start, length, draft = piece[4].to(gl.int64), max(piece[5], 1), loop.descriptor_draft()
     if F.flat_multiple:
         ptx.describe(descriptor, draft, values + k_start * rows, rows, length, length, HEIGHT)
     else:
@@ -287,12 +287,11 @@ def _hopper_grouped(
 
 
 def describe(
-    call: Call, *, block_m: int = 128, block_n: int = 128, block_k: int = 128, group_m: int = 8, multicast: int = 0,
-    stages: int = 16,
-) -> Launch:  # fmt: skip
+    call: Call, *, block_m: int = 128, block_n: int = 128, group_m: int = 8, multicast: int = 0, stages: int = 16
+) -> Launch:
     if (call.x.dtype.itemsize == 1) != bool(call.problem.blocks):
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
-    result_size = call.y.dtype.itemsize
+    result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
     config = fitted(configured(call, (block_m, block_n, block_k), multicast), stages, result_size)
     form = form_of(call, block_m, block_n * config.pair)
     grid = config.pair * min(most_jobs(call, form), config.residents * call.device.cu_num // config.pair)
@@ -325,7 +324,7 @@ def _operands(call: Call, config: Config) -> list[tuple[Operand | Tiles, int]]:
         if problem.op == K_GROUPED:
             operands.append((matrix, 0))
         elif is_mn and (matrix is call.x or k % config.block_k):  # A last step would read on into the next group.
-            raise Declined("hopper_grouped needs a K-major A, and for an MN-major B a K that block_k divides")
+            raise Declined("hopper_grouped needs a K-major A, and for an MN-major B a K that 64 divides")
         else:
             shape, height = ((k, rows), config.depth) if is_mn else ((rows, k), height)
             operands.append((boxes(stored, problem.batch, shape, height), rows_apart(stored)))

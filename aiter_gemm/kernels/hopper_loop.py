@@ -26,40 +26,57 @@ def advanced(slot: gl.tensor, phase: gl.tensor, SLOTS: gl.constexpr) -> gl.tuple
 
 
 @gluon.jit
-def control(OFFSET: gl.constexpr) -> gl.tensor:
-    """An address in the last 1024 bytes of the kernel's own memory. The loop's barriers take the first 304."""
+def _control(OFFSET: gl.constexpr) -> gl.tensor:
+    """An address in the last 1024 bytes of the kernel's own memory. The functions below are a map of them."""
     return ptx.own_memory(1024) + OFFSET
 
 
 @gluon.jit
 def filled(stage: gl.tensor) -> gl.tensor:
-    return control(0) + 8 * stage
+    return _control(0) + 8 * stage
 
 
 @gluon.jit
 def free(stage: gl.tensor) -> gl.tensor:
-    return control(128) + 8 * stage
+    return _control(128) + 8 * stage
 
 
 @gluon.jit
 def factors_filled(slot: gl.tensor) -> gl.tensor:
-    return control(256) + 8 * slot
+    return _control(256) + 8 * slot
 
 
 @gluon.jit
 def factors_free(slot: gl.tensor) -> gl.tensor:
-    return control(272) + 8 * slot
+    return _control(272) + 8 * slot
 
 
 @gluon.jit
 def spare_barrier() -> gl.tensor:
     """For a kernel's own use. It expects one arrival."""
-    return control(288)
+    return _control(288)
 
 
 @gluon.jit
 def idle_barrier() -> gl.tensor:
-    return control(296)
+    return _control(296)
+
+
+@gluon.jit
+def spare_word() -> gl.tensor:
+    return _control(384)
+
+
+@gluon.jit
+def descriptor_draft() -> gl.tensor:
+    """128 bytes."""
+    return _control(512)
+
+
+@gluon.jit
+def _label(stage: gl.tensor) -> gl.tensor:
+    """Two words."""
+    return _control(640) + 8 * stage
 
 
 @gluon.jit
@@ -108,8 +125,8 @@ def fetch_operands(
         if not ARE_FREE:
             ptx.wait(free(stage), phase ^ 1)
         if LABELS:
-            ptx.store_word(control(640) + 8 * stage, m_start)
-            ptx.store_word(control(644) + 8 * stage, n_start)
+            ptx.store_word(_label(stage), m_start)
+            ptx.store_word(_label(stage) + 4, n_start)
         arrived = filled(stage)
         ptx.expect(arrived, (rows + C.block_n) * 128 * C.halves)
         for half in gl.static_range(gl.constexpr(C.halves)):
@@ -134,7 +151,7 @@ def fetch_operands(
 def corner(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
     """The first row and column of a labelled stage's tile. Working them out would keep the matrix units waiting."""
     ptx.wait(filled(stage), phase)
-    return ptx.load_word(control(640) + 8 * stage), ptx.load_word(control(644) + 8 * stage) >> 4 << 4
+    return ptx.load_word(_label(stage)), ptx.load_word(_label(stage) + 4) >> 4 << 4
 
 
 @gluon.jit
@@ -154,7 +171,8 @@ def fetch_scales(
 ) -> gl.tuple:  # fmt: skip
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     chunks = renamed.reinterpret(factors[0], gl.float32, [2 * C.slabs, C.chunk, 64], PLAIN)
-    DEEP: gl.constexpr = C.chunk if C.along_k else 1  # A warp's threads follow the scales' memory.
+    # Threads follow the scales' memory, but each keeps to a few rows, for it holds their addresses in registers.
+    DEEP: gl.constexpr = 2 if C.along_k else 1
     layout: gl.constexpr = gl.BlockedLayout([1, 1], [DEEP, 32 // DEEP], [1, 2], [0, 1])
     depths = 128 * gl.arange(0, C.chunk, gl.SliceLayout(1, layout))[:, None]
     rows = gl.arange(0, 64, gl.SliceLayout(0, layout))[None, :]

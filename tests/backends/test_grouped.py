@@ -200,8 +200,8 @@ def test_torchs_grouped_mm(place, major, sizes):
         checked_groups(operands._replace(w=operands.w[:1].expand(len(sizes), -1, -1)))
 
 
-def in_gluon(block_m, block_n, block_k, **others):
-    return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n, block_k=block_k, **others)
+def in_gluon(block_m, block_n, **others):
+    return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n, **others)
 
 
 @needs_sm90
@@ -209,16 +209,17 @@ def in_gluon(block_m, block_n, block_k, **others):
 @pytest.mark.parametrize(
     ("kind", "major", "solution"),
     [
-        ("bf16", "k", in_gluon(128, 256, 64)),
-        ("bf16", "mn", in_gluon(256, 128, 64, stages=3, group_m=3)),
-        ("bf16", "k", in_gluon(64, 32, 128, stages=2)),
-        ("fp8", "k", in_gluon(256, 128, 128)),
-        ("fp8", "k", in_gluon(128, 128, 128)),
-        ("fp8", "k", in_gluon(64, 64, 128, stages=4)),
-        ("bf16", "mn", in_gluon(128, 256, 64, multicast=1)),
-        ("fp8", "k", in_gluon(256, 128, 128, multicast=1)),
-        ("fp8", "k", in_gluon(128, 192, 128, multicast=1)),
-        ("fp8", "k", in_gluon(128, 144, 128)),
+        ("bf16", "k", in_gluon(128, 256)),
+        ("bf16", "mn", in_gluon(256, 128, stages=3, group_m=3)),
+        ("bf16", "k", in_gluon(64, 32, stages=2)),
+        ("fp8", "k", in_gluon(256, 128)),
+        ("fp8", "k", in_gluon(128, 128)),
+        ("fp8", "k", in_gluon(64, 64, stages=4)),
+        ("bf16", "mn", in_gluon(128, 256, multicast=1)),
+        ("bf16", "mn", in_gluon(128, 192)),
+        ("fp8", "k", in_gluon(256, 128, multicast=1)),
+        ("fp8", "k", in_gluon(128, 192, multicast=1)),
+        ("fp8", "k", in_gluon(128, 144)),
     ],
     ids=str,
 )
@@ -235,14 +236,14 @@ def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solut
 @pytest.mark.parametrize(
     ("kind", "suffix", "solution"),
     [
-        ("bf16", "tn", in_gluon(128, 256, 64)),
-        ("bf16", "tn", in_gluon(256, 128, 64)),
-        ("bf16", "nt", in_gluon(64, 64, 64, stages=3)),
-        ("fp8", "nt", in_gluon(128, 128, 128)),
-        ("fp8", "nt", in_gluon(128, 64, 128)),
-        ("bf16", "tn", in_gluon(128, 256, 64, multicast=1)),
-        ("fp8", "nt", in_gluon(128, 160, 128, multicast=1)),
-        ("fp8", "nt", in_gluon(256, 96, 128)),
+        ("bf16", "tn", in_gluon(128, 256)),
+        ("bf16", "tn", in_gluon(256, 128)),
+        ("bf16", "nt", in_gluon(64, 64, stages=3)),
+        ("fp8", "nt", in_gluon(128, 128)),
+        ("fp8", "nt", in_gluon(128, 64)),
+        ("bf16", "tn", in_gluon(128, 256, multicast=1)),
+        ("fp8", "nt", in_gluon(128, 160, multicast=1)),
+        ("fp8", "nt", in_gluon(256, 96)),
     ],
     ids=str,
 )

@@ -22,6 +22,7 @@ BLOCKS = "1x128/128x128"
         {"block_m": 128, "block_n": 128, "stages": 2, "group_m": 3},
         {"block_m": 128, "block_n": 32, "split": 3},
         {"block_m": 64, "block_n": 64, "split": 2, "stages": 3},
+        {"block_m": 256, "block_n": 96},
         {"block_m": 128, "block_n": 128},
         {"block_m": 64, "block_n": 16},
         {"block_m": 256, "block_n": 128, "multicast": 1},
@@ -59,7 +60,7 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_m"] * params["block_n"] <= 128 * 160
+    fits = params["block_m"] * params["block_n"] <= 128 * 160 or params["block_n"] == 96
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
@@ -73,6 +74,13 @@ def test_16_bits(solution, dtype, outdtype):
     with state.forcing(chosen := Solution.of("triton", "hopper", **params, block_k=block_k)):
         for m, n, k in ((3, 48, 1424), (321, 592, 2704), (130, 16, 16)):
             checked(operands_for(GPU, m, n, k, dtype, outdtype, bias=True), served_by=chosen)
+
+
+@pytest.mark.parametrize("multicast", [0, 1, 2])
+@pytest.mark.parametrize("fields", [{}, {"accumulate": True}, {"accumulate": True, "outdtype": "fp32"}], ids=str)
+def test_the_widest_tile_in_16_bits(multicast, fields):
+    with state.forcing(chosen := Solution.of("triton", "hopper", block_n=256, block_k=64, multicast=multicast)):
+        checked(operands_for(GPU, 321, 592, 2704, **fields), served_by=chosen)
 
 
 def test_any_number_of_steps_and_tiles(solution):

@@ -45,8 +45,8 @@ def grouped_cases():
     def solutions(kind):
         yield triton("grouped")
         yield triton("grouped", block_m=32, block_k=128, swap=1, tma=1)
-        yield triton("hopper_grouped", block_k=64 if kind == "bf16" else 128)
-        yield triton("hopper_grouped", block_k=64 if kind == "bf16" else 128, multicast=1)
+        yield triton("hopper_grouped")
+        yield triton("hopper_grouped", multicast=1)
 
     for kind in ("bf16", "fp8", "fp4"):
         major = "mn" if kind == "fp4" else "k"

@@ -54,8 +54,10 @@ _CONFIG: dict[str, tuple[int, Any, int]] = {
 }  # fmt: skip
 _REDUCTION_MASK, _ALIGNMENT_LIMITS = 3, (5, 6, 7, 8)  # the heuristic's preferences
 _ALIGNMENT_CAPABILITIES = (16, 17, 18, 19)
-_LAST_CUSTOM, _NO_CLUSTER = 7, 2
-_SUGGESTIONS = 32  # It gives at most eight.
+_LAST_CUSTOM_CAPABILITY = 7
+_NO_CLUSTER = 2  # a value of "cluster"
+_CUSTOMS_TRIED = 8
+_SUGGESTIONS = 32  # asked for; cuBLAS 13.1 gives at most eight
 _VARIED_M = range(17, 257)  # With fewer rows our own kernels win, and with more the heuristic does.
 _FEATURES = BATCHES, ADDEND, FACTORS, ROW_SCALES, BLOCK_SCALES
 
@@ -141,7 +143,8 @@ class CublasLt(VendorBackend[Library]):
         params = {**dict(solution.params), "cluster": _NO_CLUSTER}
         with contextlib.suppress(Declined):
             algorithm, _ = self._checked(product, dict(solution.params))
-            for custom in range(min(self._read("MatmulAlgoCapGetAttribute", algorithm, _LAST_CUSTOM, c_int), 7) + 1):
+            last = self._read("MatmulAlgoCapGetAttribute", algorithm, _LAST_CUSTOM_CAPABILITY, c_int)
+            for custom in range(min(last + 1, _CUSTOMS_TRIED)):
                 with contextlib.suppress(Declined):
                     whole = params | {"custom": custom, "split": 1, "reduction": 0}
                     waves = self._checked(product, whole)[1].waves

@@ -23,7 +23,6 @@ PARAMETERS: dict[str, Parameters] = {
     "hopper_grouped": {
         "block_m": (64, 128, 256),
         "block_n": range(32, 257, 16),
-        "block_k": (64, 128),
         "group_m": range(1, 65),
         "multicast": (0, 1),
         "stages": range(2, 17),
@@ -54,9 +53,12 @@ def _estimate(call: Call, tile: tuple[int, int], split: int = 1) -> float:
     return 2000 + cdiv(call.problem.tiles(*tile) * split, call.device.cu_num) * (steps * step + height * 4) + last_sum
 
 
+def _scales_each_column(call: Call) -> bool:
+    return call.problem.blocks is not None and call.problem.blocks.b_rows % 16 != 0
+
+
 def _tiles(call: Call) -> list[tuple[int, int]]:
-    blocks = call.problem.blocks
-    if blocks and blocks.b_rows % 16:  # A scale for each row of w takes registers, and time that tall tiles share.
+    if _scales_each_column(call):  # That takes registers, and time that tall tiles share.
         tiles = [(256, 96), *(tile for tile in _TILES if tile[0] * tile[1] <= 128 * 128)]
     else:
         tiles = [*_TILES, *[(128, 256)] * (call.x.dtype.itemsize == 2)]
@@ -86,7 +88,8 @@ def hopper(call: Call) -> Iterator[Params]:
                 for shared in (0, 2 if m % (2 * block_m) == 0 else 1)
             )
         elif block_m == 64 and tiles > units:  # Two blocks then share a compute unit.
-            yield {**params, "stages": (_HALF_SHARED_BYTES - 6144 - 8192) // ((64 + block_n) * 128)}
+            other_bytes = (22 if _scales_each_column(call) else 14) << 10  # for scales, results and barriers
+            yield {**params, "stages": (_HALF_SHARED_BYTES - other_bytes) // ((64 + block_n) * 128)}
         else:
             yield from ({**params, "block_k": block_k} for block_k in {128 // size, 128})
 

@@ -52,7 +52,7 @@ def _hopper_defaults(call: Call) -> Iterator[Params]:
         least = 4 if block_m * block_n > 128 * 128 else 1
         is_filled = problem.m > block_m // 2 and problem.tiles(block_m, block_n) >= least * call.device.cu_num
         if is_filled or block_n == 64:
-            yield {"block_m": block_m, "block_n": block_n, "block_k": 128 // call.x.dtype.itemsize}
+            yield {"block_m": block_m, "block_n": block_n}
 
 
 def _hopper(call: Call) -> Iterator[Params]:
@@ -62,7 +62,7 @@ def _hopper(call: Call) -> Iterator[Params]:
         tiles, is_small = problem.tiles(block_m, block_n), block_m * block_n < 128 * 128
         if block_m > 64 if _has_few_rows(call) else is_small and problem.m > 64 and tiles > 4 * units:
             continue
-        params = {"block_m": block_m, "block_n": block_n, "block_k": 128 // call.x.dtype.itemsize}
+        params = {"block_m": block_m, "block_n": block_n}
         yield params
         if block_m * block_n > 128 * 128 and not (problem.blocks and problem.op == K_GROUPED):
             yield {**params, "multicast": 1}
