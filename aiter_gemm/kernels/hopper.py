@@ -23,13 +23,12 @@ from .strips import store_slab, wait_until_read
 def _corner(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tuple:
     """A job's first row and column. The jobs of a pair, or of a tile's parts, are neighbours."""
     M, N, group_m = sizes[0], sizes[1], sizes[3]
-    HEIGHT: gl.constexpr = C.block_m * (1 + C.shares_w)
-    WIDTH: gl.constexpr = C.block_n * (1 + C.shares_x)
+    HEIGHT: gl.constexpr = C.block_m * C.pair
     tile, m_tiles = job // (C.pair * SPLIT), gl.cdiv(M, HEIGHT)
     m_tile, n_tile = tile & m_tiles - 1, tile >> m_tiles - 1
     if m_tiles > 2:  # Small products are spared its divisions.
-        m_tile, n_tile = grouped_tile(tile, m_tiles, gl.cdiv(N, WIDTH), group_m)
-    return m_tile * HEIGHT + job % 2 * (HEIGHT - C.block_m), n_tile * WIDTH + job % 2 * (WIDTH - C.block_n)
+        m_tile, n_tile = grouped_tile(tile, m_tiles, gl.cdiv(N, C.block_n), group_m)
+    return m_tile * HEIGHT + job % 2 * (HEIGHT - C.block_m), n_tile * C.block_n
 
 
 @gluon.jit
@@ -183,8 +182,8 @@ def describe(
     split = min(split, triton.cdiv(k, block_k))
     config = configured(call, (block_m, block_n, block_k), multicast, is_split=split > 1)
     config = fitted(config, stages, call.y.dtype.itemsize * (split == 1))
-    height, width = block_m * (1 + config.shares_w), block_n * (1 + config.shares_x)
-    tiles = call.problem.tiles(height, width) * config.pair
+    height = block_m * config.pair
+    tiles = call.problem.tiles(height, block_n) * config.pair
     if split > 1 and tiles * config.slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
     shared = product_launch(
@@ -194,7 +193,7 @@ def describe(
     )  # fmt: skip
     x, w = (
         boxes(call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
-        boxes(call.w, 1, (n, k), block_n // (1 + config.shares_w)),
+        boxes(call.w, 1, (n, k), block_n // config.pair),
     )
     return shared._replace(
         grid=(min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair), 1),

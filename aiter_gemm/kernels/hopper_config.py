@@ -10,7 +10,6 @@ from ..core.errors import Declined
 from .launch import Tiles
 from .product import stacked
 
-SHARES_X, SHARES_W = 1, 2
 _SHARED_BYTES = 227 << 10
 _COMPILERS_BYTES = 1024  # for its own barriers and the roles' arguments
 _CONTROL_BYTES = 1024  # for ours, and for drafts of descriptors
@@ -32,9 +31,7 @@ class Config(NamedTuple):
     overlaps: bool  # whether a group has registers for a second fp8 product
     takes_turns: bool  # whether the two groups are made to alternate at the matrix units
     strip: int  # columns of a slab that leave together
-    pair: int  # 2 if blocks work in pairs, each fetching half of one operand for both, and else 1
-    shares_x: bool
-    shares_w: bool
+    pair: int  # 2 if blocks work in pairs, one above the other, each fetching half of w for both; and else 1
     x_is_mn: bool
     w_is_mn: bool
     is_scaled: bool  # in blocks
@@ -53,7 +50,7 @@ class Config(NamedTuple):
         return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 128}
 
 
-def configured(call: Call, block: tuple[int, int, int], multicast: int, is_split: bool = False) -> Config:
+def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_split: bool = False) -> Config:
     """All but the use of memory, which `fitted` adds."""
     problem, blocks = call.problem, call.problem.blocks
     block_m, block_n, block_k = block
@@ -84,8 +81,7 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int, is_split
     return Config(
         _ELEMENTS[problem.dtype], problem.outdtype, block_m, block_n, block_k, depth, halves, slabs, groups, overlaps,
         takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,
-        strip=strip, pair=2 if multicast else 1, shares_x=multicast == SHARES_X, shares_w=multicast == SHARES_W,
-        x_is_mn=problem.a_major == "mn", w_is_mn=problem.b_major == "mn",
+        strip=strip, pair=1 + multicast, x_is_mn=problem.a_major == "mn", w_is_mn=problem.b_major == "mn",
         is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
         chunk=_CHUNK // 2 if strip_scales > 1 and block_n > 128 else _CHUNK,
         helper_registers=72 if depth == 64 else 56 if groups == 2 else 40,

@@ -6,7 +6,6 @@ that there are no more.
 
 A block claims its next job from a counter, just before it needs one. Jobs differ in length, so if they were dealt out
 in advance, blocks that read the same weights would drift apart, and the cache would no longer serve the second.
-The blocks of a pair share a job and its rows of x, and each takes half of its columns.
 """
 
 import torch
@@ -78,40 +77,20 @@ def _take(board: gl.tuple, slot: gl.tensor, phase: gl.tensor, F: gl.constexpr, C
 
 
 @gluon.jit
-def _claim(counters: gl.tensor, turn: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """The next job. In a pair the first block claims it, once the second has said that it is ready to hear."""
-    word, barrier = loop.spare_word(), loop.spare_barrier()
-    if C.pair == 1:
-        claimed = gl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
-    else:
-        ptx.expect(barrier, 4)
-        if ptx.rank() == 0:
-            claimed = gl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
-            ptx.wait(barrier, turn)
-            ptx.send(claimed, word, barrier, 1)
-        else:
-            ptx.send(0, word, barrier, 0)
-            ptx.wait(barrier, turn)
-            claimed = ptx.load_word(word)
-    return gl.num_programs(0) // C.pair + claimed
-
-
-@gluon.jit
 def _schedule(
     layout: gl.tensor, y: gl.tensor, in_place: gl.tensor, counters: gl.tensor, board: gl.tuple, sizes: gl.tuple,
     strides: gl.tuple, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    loop.meet_partner(C)
     lanes = gl.arange(0, F.lanes, gl.BlockedLayout([1], [32], [1], [0]))
     WIDTH: gl.constexpr = loop.padded_strips(C) * C.strip
     TILE: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [1, 1], [1, 0])
     rows = gl.arange(0, 512 // WIDTH, gl.SliceLayout(1, TILE))[:, None]
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, TILE))[None, :]
     jobs, table = read_groups(layout, lanes, sizes, F)
-    slot, phase, turn, job = 0, 0, 0, gl.program_id(0) // C.pair
+    slot, phase, job = 0, 0, gl.program_id(0)
     while job < jobs:
         located = locate(job, table, lanes, sizes, F)
-        row, n_tile, depth = located[1], located[4] // C.block_n + gl.program_id(0) % C.pair, located[5]
+        row, n_tile, depth = located[1], located[4] // C.block_n, located[5]
         while row < located[3]:
             group, end, padded_end = next_piece(row, located, layout, lanes, sizes, F)
             piece = group, row, end - row, n_tile  # Multiplying shows the column aligned.
@@ -122,7 +101,7 @@ def _schedule(
             clear_padding(y, end, padded_end, rows, n_start + columns, min(sizes[1], n_start + C.block_n), strides, F)
             mbarrier.wait(board[3], slot & 1 ^ 1, pred=has_work)
             row = padded_end
-        job, turn = _claim(counters, turn, C), turn ^ 1
+        job = gl.num_programs(0) + gl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
     _post((0, 0, 0), board, slot, phase)
     # The last block to stop claiming leaves both counters at zero for the next launch.
     if gl.atomic_add(counters + 1, 1, sem="acq_rel", scope="gpu") == gl.num_programs(0) - 1:
@@ -156,7 +135,6 @@ def _fetch_operands(
         of_x, of_w = ptx.given_descriptor("_hopper_grouped", 5), ptx.given_descriptor("_hopper_grouped", 10)
         ptx.prefetch(of_x)
         ptx.prefetch(of_w)
-    loop.meet_partner(C)
     stage, phase = 0, 0
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
     while piece[2] > 0:
@@ -178,7 +156,6 @@ def _fetch_operands(
                     bounds[part + 1], stage, phase, C,
                 )  # fmt: skip
             piece, slot, turn = _take(board, slot, turn, F, C)
-    loop.outlast_partner(stage, phase, C)
 
 
 @gluon.jit
@@ -186,7 +163,6 @@ def _fetch_scales(
     scale_a: gl.tensor, scale_b: gl.tensor, board: gl.tuple, factors: gl.tuple, sizes: gl.tuple, strides: gl.tuple,
     A: gl.constexpr, B: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    loop.meet_partner(C)
     if A is not None:
         buffer, phase = 0, 0
         piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
@@ -233,16 +209,13 @@ def _multiply(
     board: gl.tuple, factors: gl.tuple, outputs: gl.tuple, sizes: gl.tuple, strides: gl.tuple, apart: gl.tuple,
     GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    OWN: gl.constexpr = C.slabs // C.groups
-    loop.meet_partner(C)
     cursors = first_cursors(GROUP, C)
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
     while piece[2] > 0:
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
-        if GROUP == 0 or piece[2] > 64 * OWN:
+        if GROUP == 0 or piece[2] > 64:
             sums, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
-            for own in gl.static_range(OWN):
-                _store_slab(sums[own], piece, outputs, sizes[1], strides, apart, GROUP * OWN + own, C)
+            _store_slab(sums[0], piece, outputs, sizes[1], strides, apart, GROUP, C)
         else:
             cursors = skip_slabs(steps, cursors, C)
         piece, slot, turn = _take(board, slot, turn, F, C)
@@ -286,15 +259,13 @@ def _hopper_grouped(
         )  # fmt: skip
 
 
-def describe(
-    call: Call, *, block_m: int = 128, block_n: int = 128, group_m: int = 8, multicast: int = 0, stages: int = 16
-) -> Launch:
+def describe(call: Call, *, block_m: int = 128, block_n: int = 128, group_m: int = 8, stages: int = 16) -> Launch:
     if (call.x.dtype.itemsize == 1) != bool(call.problem.blocks):
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
-    config = fitted(configured(call, (block_m, block_n, block_k), multicast), stages, result_size)
-    form = form_of(call, block_m, block_n * config.pair)
-    grid = config.pair * min(most_jobs(call, form), config.residents * call.device.cu_num // config.pair)
+    config = fitted(configured(call, (block_m, block_n, block_k)), stages, result_size)
+    form = form_of(call, block_m, block_n)
+    grid = min(most_jobs(call, form), config.residents * call.device.cu_num)
     (x, x_apart), (w, w_apart) = _operands(call, config)
     shared = product_launch(
         _hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, 0, {},
@@ -306,8 +277,7 @@ def describe(
         buffers=(described, x, w, *shared.buffers[2:6], shared.buffers[-1], *scratch),
         picks=(2, 0, 1, 2, 3, 4, 5, 9, 8, 7),
         constants={"A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "F": form, "C": config},
-        options=config.options, workspace_bytes=2 * _DESCRIPTOR_BYTES * grid, cluster=config.pair,
-        own_bytes=config.own_bytes,
+        options=config.options, workspace_bytes=2 * _DESCRIPTOR_BYTES * grid, own_bytes=config.own_bytes,
     )  # fmt: skip
 
 

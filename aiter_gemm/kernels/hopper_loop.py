@@ -52,19 +52,8 @@ def factors_free(slot: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def spare_barrier() -> gl.tensor:
-    """For a kernel's own use. It expects one arrival."""
-    return _control(288)
-
-
-@gluon.jit
 def idle_barrier() -> gl.tensor:
-    return _control(296)
-
-
-@gluon.jit
-def spare_word() -> gl.tensor:
-    return _control(384)
+    return _control(288)
 
 
 @gluon.jit
@@ -91,7 +80,7 @@ def set_up(C: gl.constexpr) -> gl.tuple:
     elif ptx.thread() >> 5 == 2:
         ptx.init_barriers(factors_filled(0), 2, 2)
         ptx.init_barriers(factors_free(0), 2, 4 * C.groups)
-        ptx.init_barriers(spare_barrier(), 2, 1)
+        ptx.init_barriers(idle_barrier(), 1, 1)
         ptx.publish_barriers()
     factors = ()
     if C.is_scaled:
@@ -104,7 +93,7 @@ def set_up(C: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def meet_partner(C: gl.constexpr) -> None:
-    """Every role begins with this."""
+    """Where blocks may be paired, every role begins with this."""
     if C.pair > 1:
         ptx.meet_cluster()
 
@@ -137,12 +126,11 @@ def fetch_operands(
                 for run in gl.static_range(C.block_n // 64):
                     ptx.fetch(w, w_first_k + k, n_start + 64 * run, w_tile + 8192 * run, arrived, False)
             else:
-                row = ptx.rank() * (C.block_n // 2) if C.shares_w else 0
-                ptx.fetch(w, n_start + row, k, w_tile + 128 * row, arrived, C.shares_w)
-            for each in gl.static_range(C.slabs // 2 if C.shares_x else gl.constexpr(C.slabs)):
-                slab = 2 * each + ptx.rank() if C.shares_x else each
+                row = ptx.rank() * (C.block_n // 2) if C.pair > 1 else 0
+                ptx.fetch(w, n_start + row, k, w_tile + 128 * row, arrived, C.pair > 1)
+            for slab in gl.static_range(gl.constexpr(C.slabs)):
                 at = (k, m_start + 64 * slab) if C.x_is_mn else (m_start + 64 * slab, k)
-                ptx.fetch(x, at[0], at[1], x_tile + 8192 * slab, arrived, C.shares_x, 64 * slab < rows)
+                ptx.fetch(x, at[0], at[1], x_tile + 8192 * slab, arrived, False, 64 * slab < rows)
         stage, phase = advanced(stage, phase, C.stages)
     return stage, phase
 

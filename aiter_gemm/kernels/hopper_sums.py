@@ -245,10 +245,9 @@ def skip_slabs(steps: gl.tensor, cursors: gl.tuple, C: gl.constexpr) -> gl.tuple
             slot, slot_phase = _free_factors(slot, slot_phase)
         for _ in range(min(C.chunk, steps - start)):
             ptx.wait(filled(stage), phase)
-            ptx.arrive(free(stage), C.pair)
-            for _own in gl.static_range(C.slabs // 2):
-                _await_turn(1, C)
-                _pass_turn(1, C)
+            ptx.arrive(free(stage))
+            _await_turn(1, C)
+            _pass_turn(1, C)
             stage, phase = advanced(stage, phase, C.stages)
     return stage, phase, slot, slot_phase
 

@@ -104,17 +104,6 @@ def expect(barrier: gl.tensor, size: gl.tensor) -> None:
 
 
 @gluon.jit
-def send(value: gl.tensor, target: gl.tensor, barrier: gl.tensor, block: gl.tensor) -> None:
-    """One word from a warp to another block, whose `barrier` counts its bytes."""
-    run(
-        "{ .reg .pred p; .reg .b32 a, b; elect.sync _|p, -1; mapa.shared::cluster.u32 a, $2, $4;"
-        " mapa.shared::cluster.u32 b, $3, $4;"
-        " @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [a], $1, [b]; }",
-        (value, target, barrier, block),
-    )
-
-
-@gluon.jit
 def load_word(address: gl.tensor) -> gl.tensor:
     return run("ld.shared.b32 $0, [$1];", (address,))
 

@@ -22,13 +22,12 @@ BLOCKS = "1x128/128x128"
         {"block_m": 128, "block_n": 128, "stages": 2, "group_m": 3},
         {"block_m": 128, "block_n": 32, "split": 3},
         {"block_m": 64, "block_n": 64, "split": 2, "stages": 3},
-        {"block_m": 256, "block_n": 96},
         {"block_m": 128, "block_n": 128},
         {"block_m": 64, "block_n": 16},
         {"block_m": 256, "block_n": 128, "multicast": 1},
-        {"block_m": 128, "block_n": 192, "multicast": 2},
+        {"block_m": 128, "block_n": 192, "multicast": 1},
         {"block_m": 128, "block_n": 176, "multicast": 1, "stages": 2},
-        {"block_m": 128, "block_n": 144, "multicast": 2, "group_m": 1},
+        {"block_m": 128, "block_n": 144, "multicast": 1, "group_m": 1},
         {"block_m": 64, "block_n": 112, "stages": 3},
         {"block_m": 64, "block_n": 96},
     ],
@@ -60,7 +59,7 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_m"] * params["block_n"] <= 128 * 160 or params["block_n"] == 96
+    fits = params["block_m"] * params["block_n"] <= 128 * 160
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
@@ -76,7 +75,7 @@ def test_16_bits(solution, dtype, outdtype):
             checked(operands_for(GPU, m, n, k, dtype, outdtype, bias=True), served_by=chosen)
 
 
-@pytest.mark.parametrize("multicast", [0, 1, 2])
+@pytest.mark.parametrize("multicast", [0, 1])
 @pytest.mark.parametrize("fields", [{}, {"accumulate": True}, {"accumulate": True, "outdtype": "fp32"}], ids=str)
 def test_the_widest_tile_in_16_bits(multicast, fields):
     with state.forcing(chosen := Solution.of("triton", "hopper", block_n=256, block_k=64, multicast=multicast)):

@@ -32,10 +32,10 @@ SIZE = 8192
 def cases():
     for kind in ("bf16", "fp8"):
         solution = Solution.of("triton", "hopper_grouped")
-        in_pairs = Solution.of("triton", "hopper_grouped", block_m=256, multicast=1)
-        yield in_pairs, checked_groups, row_groups(GPU, BY_IDS, [SIZE] * 3, 4096, SIZE, kind)
+        wide = Solution.of("triton", "hopper_grouped", block_n=192)
+        yield wide, checked_groups, row_groups(GPU, BY_IDS, [SIZE] * 3, 4096, SIZE, kind)
         yield solution, checked_groups, depth_groups(GPU, "nt", [SIZE] * 4, 4096, SIZE, kind)
-    for scale, params in (("row", {}), ("1x128/128x128", {"block_n": 192, "multicast": 2})):
+    for scale, params in (("row", {}), ("1x128/128x128", {"block_n": 192, "multicast": 1})):
         yield (
             Solution.of("triton", "hopper", **params),
             checked,

@@ -22,14 +22,14 @@ FP8 = {"dtype": "e4m3fn", "wdtype": "e4m3fn", "scale": "1x128/128x128", "s_major
 GRADIENT = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
 LARGE = 4096, 4096, 2048
 CASES = [
-    ("hopper", Problem(*LARGE, **FP8), {"block_m": 256, "multicast": 1}),
-    ("hopper", Problem(*LARGE, **FP8), {"block_n": 192, "multicast": 2}),
+    ("hopper", Problem(*LARGE, **FP8), {"block_m": 256}),
+    ("hopper", Problem(*LARGE, **FP8), {"block_n": 192, "multicast": 1}),
     ("hopper", Problem(*LARGE, **FP8 | {"s_major": "k"}), {"block_m": 256}),
     ("hopper", Problem(128, 576, 7168, **FP8), {"block_m": 64, "block_n": 32, "split": 3}),
     ("hopper", Problem(128, 7168, 2048, bias=True), {"block_m": 64, "block_n": 112, "block_k": 64}),
-    ("hopper_grouped", Problem(*LARGE, op=BY_IDS, batch=8, **FP8), {"block_m": 256, "multicast": 1}),
+    ("hopper_grouped", Problem(*LARGE, op=BY_IDS, batch=8, **FP8), {"block_n": 192}),
     ("hopper_grouped", Problem(20, 4096, 2048, op=MASKED, batch=32, **FP8), {"block_m": 64, "block_n": 64}),
-    ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {"block_m": 256, "block_n": 96}),
+    ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {}),
     ("hopper_grouped", Problem(*LARGE, a_major="mn", b_major="mn", **GRADIENT), {"block_n": 256}),
     ("awq_pairs", Problem(16, 4096, 4096, "fp16", "int4", "fp16", scale="none/1x128", op="awq"), {"split": 4}),
 ]

@@ -33,7 +33,7 @@ def dense_cases():
             triton(kernel),
             operands_for(GPU, 19, 50, 290, "fp8", wdtype="fp4", scale="1x128/1x32/ue8m0", b_major="mn"),
         )
-    for params in ({"block_m": 256}, {"block_m": 64, "block_n": 32, "split": 2}, {"block_n": 144, "multicast": 2}):
+    for params in ({"block_m": 256}, {"block_m": 64, "block_n": 32, "split": 2}, {"block_n": 144, "multicast": 1}):
         yield triton("hopper", **params), operands_for(GPU, 67, 72, 400, "fp8", scale=BLOCKS)
         yield triton("hopper", **params), operands_for(GPU, 3, 72, 400, "fp8", scale="row", bias=True)
     yield triton("hopper", block_k=64, multicast=1), operands_for(GPU, 67, 72, 400, bias=True)
@@ -46,7 +46,7 @@ def grouped_cases():
         yield triton("grouped")
         yield triton("grouped", block_m=32, block_k=128, swap=1, tma=1)
         yield triton("hopper_grouped")
-        yield triton("hopper_grouped", multicast=1)
+        yield triton("hopper_grouped", block_m=64, block_n=64)
 
     for kind in ("bf16", "fp8", "fp4"):
         major = "mn" if kind == "fp4" else "k"

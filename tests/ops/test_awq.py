@@ -33,7 +33,7 @@ NEEDS_HOPPER = pytest.mark.skipif(identify(TRITON_PLACE).arch != "sm90", reason=
 PAIRS = [
     Solution.of("triton", "awq_pairs", block_m=8, block_n=64, block_k=128, warps=4, stages=2),
     Solution.of("triton", "awq_pairs", block_m=16, block_n=128, block_k=128, warps=8, split=3, stages=1),
-    Solution.of("triton", "awq_pairs", block_m=32, block_n=256, block_k=128, warps=16, split=2, stages=5),
+    Solution.of("triton", "awq_pairs", block_m=32, block_n=128, block_k=64, warps=4, split=2, stages=5),
 ]
 
 

@@ -17,22 +17,21 @@ PARAMETERS: dict[str, Parameters] = {
         "block_k": (64, 128),
         "group_m": range(1, 65),  # see `grouped_tile`
         "split": range(1, 17),
-        "multicast": (0, 1, 2),  # Pairs of blocks share the fetching of x with 1, and of w with 2.
+        "multicast": (0, 1),  # Pairs of blocks share the fetching of w.
         "stages": range(2, 17),
     },
     "hopper_grouped": {
-        "block_m": (64, 128, 256),
+        "block_m": (64, 128),
         "block_n": range(32, 257, 16),
         "group_m": range(1, 65),
-        "multicast": (0, 1),
         "stages": range(2, 17),
     },
     "awq_pairs": {
         "block_m": (8, 16, 32),
-        "block_n": (64, 128, 256),
+        "block_n": (64, 128),
         "block_k": (32, 64, 128, 256, 512, 1024, 2048),
         "split": range(1, 129),
-        "warps": (4, 8, 16),
+        "warps": (4, 8),
         "stages": range(1, 17),
     },
 }
@@ -58,8 +57,8 @@ def _scales_each_column(call: Call) -> bool:
 
 
 def _tiles(call: Call) -> list[tuple[int, int]]:
-    if _scales_each_column(call):  # That takes registers, and time that tall tiles share.
-        tiles = [(256, 96), *(tile for tile in _TILES if tile[0] * tile[1] <= 128 * 128)]
+    if _scales_each_column(call):  # That takes registers.
+        tiles = [tile for tile in _TILES if tile[0] * tile[1] <= 128 * 128]
     else:
         tiles = [*_TILES, *[(128, 256)] * (call.x.dtype.itemsize == 2)]
     return [tile for tile in tiles if tile[0] <= max(64, power_of_two(call.problem.m))]
@@ -83,10 +82,9 @@ def hopper(call: Call) -> Iterator[Params]:
         tiles = call.problem.tiles(block_m, block_n)
         if block_m > 64 and m > 256 and split == 1:
             group_m = 2048 // block_m * (tiles > units)
-            yield from (
-                {**params, "multicast": shared, "group_m": group_m}
-                for shared in (0, 2 if m % (2 * block_m) == 0 else 1)
-            )
+            yield {**params, "group_m": group_m}
+            if cdiv(m, block_m) % 2 == 0:
+                yield {**params, "group_m": group_m, "multicast": 1}
         elif block_m == 64 and tiles > units:  # Two blocks then share a compute unit.
             other_bytes = (22 if _scales_each_column(call) else 14) << 10  # for scales, results and barriers
             yield {**params, "stages": (_HALF_SHARED_BYTES - other_bytes) // ((64 + block_n) * 128)}
@@ -102,7 +100,7 @@ def hopper_defaults(call: Call) -> Iterator[Params]:
 def awq_pairs(call: Call) -> Iterator[Params]:
     if call.problem.m > 128:
         return
-    for block_n, (warps, depth) in itertools.product((64, 128, 256), ((4, 64), (4, 128), (8, 64), (8, 128))):
+    for block_n, (warps, depth) in itertools.product((64, 128), ((4, 64), (4, 128), (8, 64), (8, 128))):
         tile = _awq_tile(call, block_n, warps, depth)
         tiles, steps = call.problem.tiles(tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
         for split in splits_for(call, tiles, steps, (1, 2), 16):

@@ -44,10 +44,14 @@ def _for_few_rows(call: Call) -> Params:
     return {"block_m": min(max(16, power_of_two(call.problem.m * 4 // 3)), 64), "swap": 1, "blocks": 64}
 
 
+def _largest_tile(call: Call) -> tuple[int, int]:
+    return 128, 192 if call.problem.blocks else 256
+
+
 def _hopper_defaults(call: Call) -> Iterator[Params]:
     """The largest tile of which each compute unit gets several."""
     problem = call.problem
-    tiles = [(64, 64)] if _has_few_rows(call) else [(256, 128) if problem.blocks else (128, 256), (128, 128), (128, 64)]
+    tiles = [(64, 64)] if _has_few_rows(call) else [_largest_tile(call), (128, 128), (128, 64)]
     for block_m, block_n in tiles:
         least = 4 if block_m * block_n > 128 * 128 else 1
         is_filled = problem.m > block_m // 2 and problem.tiles(block_m, block_n) >= least * call.device.cu_num
@@ -57,15 +61,11 @@ def _hopper_defaults(call: Call) -> Iterator[Params]:
 
 def _hopper(call: Call) -> Iterator[Params]:
     problem, units = call.problem, call.device.cu_num
-    other = (128, 256) if not problem.blocks else (256, 96) if problem.op == K_GROUPED else (128, 192)
-    for block_m, block_n in ((256, 128), other, (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)):
+    for block_m, block_n in (_largest_tile(call), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)):
         tiles, is_small = problem.tiles(block_m, block_n), block_m * block_n < 128 * 128
         if block_m > 64 if _has_few_rows(call) else is_small and problem.m > 64 and tiles > 4 * units:
             continue
-        params = {"block_m": block_m, "block_n": block_n}
-        yield params
-        if block_m * block_n > 128 * 128 and not (problem.blocks and problem.op == K_GROUPED):
-            yield {**params, "multicast": 1}
+        yield {"block_m": block_m, "block_n": block_n}
 
 
 def _is_widened(call: Call) -> bool:
