@@ -74,7 +74,7 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_s
     strip_scales = 0 if not blocks or blocks.b_rows % block_n == 0 else 1 if blocks.b_rows % strip == 0 else strip
     registers = (slabs // groups + (depth == 128) + (strip_scales > 1) / 2) * block_n / 2
     overlaps = slabs < 4 and registers + block_n / 2 <= _REGISTERS
-    if registers > _REGISTERS or block_n > (256 if slabs == 2 else 128):
+    if registers > _REGISTERS or block_n > (256 if slabs == 2 and strip_scales <= 1 else 128):
         raise Declined("the tile's sums and scales do not fit in registers")
     if multicast and groups == 1:
         raise Declined("multicast needs a block_m of 128 or more")
@@ -83,8 +83,7 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_s
         takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,
         strip=strip, pair=1 + multicast, x_is_mn=problem.a_major == "mn", w_is_mn=problem.b_major == "mn",
         is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
-        chunk=_CHUNK // 2 if strip_scales > 1 and block_n > 128 else _CHUNK,
-        helper_registers=72 if depth == 64 else 56 if groups == 2 else 40,
+        chunk=_CHUNK, helper_registers=72 if depth == 64 else 56 if groups == 2 else 40,
     )  # fmt: skip
 
 

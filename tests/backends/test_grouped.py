@@ -5,7 +5,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import BACKENDS, triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.core.torch_internals import grouped_mm
@@ -16,7 +16,7 @@ from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import groups
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from grouping import checked_groups, depth_groups, row_groups, with_layout
-from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, column_major, padded
+from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, call_on, column_major, padded
 
 IS_SM90 = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 needs_sm90 = pytest.mark.skipif(not IS_SM90, reason="needs a Hopper GPU")
@@ -200,6 +200,13 @@ def test_torchs_grouped_mm(place, major, sizes):
         checked_groups(operands._replace(w=operands.w[:1].expand(len(sizes), -1, -1)))
 
 
+@pytest.mark.parametrize(("n", "block_n"), [(128, 128), (256, 128), (384, 192), (4096, 192)])
+def test_the_default_tile_on_hopper_does_not_reach_far_beyond_narrow_weights(n, block_n):
+    problem = Problem(512, n, 7168, "e4m3fn", "e4m3fn", scale="1x128/128x128", op=BY_IDS, batch=256)
+    call = call_on(Device("sm90", 132, "any"), problem)
+    assert next(triton_space.defaults(call)) == in_gluon(128, block_n)
+
+
 def in_gluon(block_m, block_n, **others):
     return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n, **others)
 
@@ -239,7 +246,7 @@ def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solut
         ("bf16", "nt", in_gluon(64, 64, stages=3)),
         ("fp8", "nt", in_gluon(128, 128)),
         ("fp8", "nt", in_gluon(128, 64)),
-        ("fp8", "nt", in_gluon(128, 160)),
+        ("fp8", "nt", in_gluon(128, 96)),
     ],
     ids=str,
 )

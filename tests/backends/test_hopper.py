@@ -59,7 +59,7 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_m"] * params["block_n"] <= 128 * 160
+    fits = params["block_m"] * params["block_n"] <= 128 * 128
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None

@@ -29,7 +29,7 @@ PARAMETERS: dict[str, Parameters] = {
     "awq_pairs": {
         "block_m": (8, 16, 32),
         "block_n": (64, 128),
-        "block_k": (32, 64, 128, 256, 512, 1024, 2048),
+        "block_k": (32, 64, 128, 256, 512, 1024),
         "split": range(1, 129),
         "warps": (4, 8),
         "stages": range(1, 17),
@@ -46,7 +46,9 @@ _HALF_SHARED_BYTES = 112 << 10
 def _estimate(call: Call, tile: tuple[int, int], split: int = 1) -> float:
     """About how many nanoseconds an H200's busiest compute unit takes: a step multiplies or fetches, a sum waits."""
     height, width = tile
-    step = 60 + max(0.0235 * height * width, height + width)
+    # A lone group of warps leaves the matrix units idle while it reads a scale for each column.
+    area = max(height, 96 * _scales_each_column(call)) * width
+    step = 60 + max(0.0235 * area, height + width)
     steps = cdiv(call.problem.k * call.x.dtype.itemsize, 128 * split)
     last_sum = 1200 + split * height * width / 16 if split > 1 else 0
     return 2000 + cdiv(call.problem.tiles(*tile) * split, call.device.cu_num) * (steps * step + height * 4) + last_sum

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from ...core.call import Call
+from ...core.elements import cdiv
 from ...core.problem import K_GROUPED
 from . import amd, nvidia
 from .common import Params, power_of_two
@@ -49,13 +50,14 @@ def _largest_tile(call: Call) -> tuple[int, int]:
 
 
 def _hopper_defaults(call: Call) -> Iterator[Params]:
-    """The largest tile of which each compute unit gets several."""
+    """The largest tile of which each compute unit gets several, unless much of it would lie beyond N."""
     problem = call.problem
     tiles = [(64, 64)] if _has_few_rows(call) else [_largest_tile(call), (128, 128), (128, 64)]
     for block_m, block_n in tiles:
         least = 4 if block_m * block_n > 128 * 128 else 1
         is_filled = problem.m > block_m // 2 and problem.tiles(block_m, block_n) >= least * call.device.cu_num
-        if is_filled or block_n == 64:
+        pads_little = cdiv(problem.n, block_n) * block_n <= 1.15 * cdiv(problem.n, 128) * 128
+        if (is_filled and pads_little) or block_n == 64:
             yield {"block_m": block_m, "block_n": block_n}
 
 
