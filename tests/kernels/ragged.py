@@ -1,7 +1,9 @@
 """Runs every kernel on small ragged cases, and prints their names. `test_sanitizer` starts it under compute-sanitizer.
 
-Their results are checked elsewhere.
+Their results are checked elsewhere. `ragged.py PART PARTS` runs one share of the kernels.
 """
+
+import sys
 
 import torch
 
@@ -83,17 +85,21 @@ def passes():
     awq_dequantize(operands.w, operands.scale_b, operands.zeros)
 
 
-def main():
-    served = set()
+def main(part=0, parts=1):
+    served, numbers = set(), {}
     for solution, operands in (*dense_cases(), *grouped_cases()):
+        call = call_of(operands)
+        if numbers.setdefault((solution, call.problem), len(numbers)) % parts != part:
+            continue
         with state.forcing(solution):
-            if state.select(call_of(operands)).solution == solution:
+            if state.select(call).solution == solution:
                 product.run(operands)
                 served.add(solution.kernel)
-    passes()
+    if part == 0:
+        passes()
     torch.cuda.synchronize()
     print("ran", *sorted(served))
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

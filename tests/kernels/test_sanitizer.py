@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from support import IS_NVIDIA, ROOT, child_environment
 
 SANITIZER = shutil.which("compute-sanitizer")
+PARTS = 7  # One process would spend minutes compiling.
 
 
 @pytest.mark.triton
@@ -20,8 +22,16 @@ def test_no_kernel_reaches_outside_its_tensors():
     environment = child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHONPATH=str(ROOT / "tests"))
     command = SANITIZER, "--tool=memcheck", "--padding=4096", "--error-exitcode=9", "--report-api-errors=no"
     program = sys.executable, Path(__file__).with_name("ragged.py")
-    done = subprocess.run([*command, *program], capture_output=True, text=True, env=environment)
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout[-4000:] + done.stderr[-2000:]
+
+    def kernels_run_in(part):
+        arguments = [*command, *program, str(part), str(PARTS)]
+        done = subprocess.run(arguments, capture_output=True, text=True, env=environment)
+        is_clean = done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout
+        assert is_clean, done.stdout[-4000:] + done.stderr[-2000:]
+        return next(line.split()[1:] for line in done.stdout.splitlines() if line.startswith("ran"))
+
+    with ThreadPoolExecutor(PARTS) as pool:
+        served = set().union(*pool.map(kernels_run_in, range(PARTS)))
     has_gluon = torch.cuda.get_device_capability() == (9, 0) and VERSION == "3.6"
     in_gluon = ["awq_pairs", "hopper", "hopper_grouped"] * has_gluon
-    assert f"ran {' '.join(sorted(['awq', 'gemv', 'grouped', 'split_k', 'tiled', *in_gluon]))}\n" in done.stdout
+    assert served == {"awq", "gemv", "grouped", "split_k", "tiled", *in_gluon}
