@@ -100,12 +100,13 @@ def _default_order(call: Call) -> tuple[str, ...]:
         return ("triton",)
     if problem.is_encoded:
         return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
+    if device.multiplies_fp8(problem.dtype):
+        return "scaled_mm", "triton"
     is_general = bool(call.features) or (may_round_twice(call) and not call.bias)
-    if device.is_nvidia and is_general and problem.scale == "none" and not is_native(call):
-        return ("triton", "cublaslt") if few_rows.applies(call) else ("cublaslt", "triton")
+    torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
     if few_rows.applies(call):
-        return ("triton",)
-    return ("scaled_mm", "triton") if device.multiplies_fp8(problem.dtype) else ()
+        return ("triton", "cublaslt") if torch_falls_short else ("triton",)
+    return ("cublaslt", "triton") if torch_falls_short else ()
 
 
 def only_torch_serves(m: int, n: int, k: int, index: Index) -> bool:

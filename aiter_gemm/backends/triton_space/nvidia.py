@@ -90,7 +90,7 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
         if split * block_m * block_n <= 48 * 1024 and tiles * split >= min(units // 4, tiles * min(steps, 8))
     ]
     # A last sum takes about as long as a few steps, and a third of the units can draw most of the bandwidth.
-    if 1 not in splits and (steps <= 4 or 3 * tiles >= units) and block_m * block_n <= 48 * 1024:
+    if 1 not in splits and (steps <= 4 or 3 * tiles >= units):
         splits.append(1)
     for split in splits:
         residents = cdiv(tiles * split, units)
