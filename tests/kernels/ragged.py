@@ -3,6 +3,7 @@
 Their results are checked elsewhere. `ragged.py PART PARTS` runs one share of the kernels.
 """
 
+import faulthandler
 import sys
 
 import torch
@@ -17,6 +18,7 @@ from support import GPU, TRITON_ROUTES, awq_operands, operands_for
 
 WRONG = [2**31 - 1, 5, 2**31 - 1], [-(2**31), 300, -1], [250, 3, 129], [400, 400, 400]
 BLOCKS = "1x128/128x128"
+HUNG_SECONDS = 120
 
 
 def triton(kernel, **params):
@@ -85,17 +87,26 @@ def passes():
     awq_dequantize(operands.w, operands.scale_b, operands.zeros)
 
 
+def starting(case):
+    """Names the case, and ends the process if it hangs, so that the output's last line shows the culprit."""
+    torch.cuda.synchronize()
+    print("starting", case, flush=True)
+    faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
+
+
 def main(part=0, parts=1):
     served, numbers = set(), {}
     for solution, operands in (*dense_cases(), *grouped_cases()):
         call = call_of(operands)
         if numbers.setdefault((solution, call.problem), len(numbers)) % parts != part:
             continue
+        starting(f"{solution} at {call.problem}")
         with state.forcing(solution):
             if state.select(call).solution == solution:
                 product.run(operands)
                 served.add(solution.kernel)
     if part == 0:
+        starting("the casts and transposes")
         passes()
     torch.cuda.synchronize()
     print("ran", *sorted(served))
