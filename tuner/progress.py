@@ -37,9 +37,10 @@ def report_outcome(position: str, finished: Finished) -> None:
     problem, outcome = finished.shape.problem, finished.outcome
     if isinstance(outcome, Row):
         gain = outcome.evidence.gain
+        limit = f", not for M below {outcome.min_m}" if outcome.min_m else ""
         say(
             f"{position} {problem}: {outcome.solution.brief}, {outcome.evidence.us} us"
-            f"{f', {gain:.2f}x torch' if gain else ''} ({len(finished.trials)} candidates)"
+            f"{f', {gain:.2f}x torch' if gain else ''}{limit} ({len(finished.trials)} candidates)"
         )
     else:
         say(f"{position} Skipped {problem}: {outcome.reason}")

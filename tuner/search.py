@@ -1,7 +1,7 @@
 """Tunes one shape, inside a worker: screen the candidates, check and time each, then race the best against torch."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,11 +9,13 @@ import torch
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.torch_ops import is_native, may_round_twice
 from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.call import Call
 from aiter_gemm.core.errors import Declined, Unavailable
 from aiter_gemm.core.operands import Operands
-from aiter_gemm.core.problem import Solution
+from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch.select import by_default
 from aiter_gemm.ops.describe import call_of
+from aiter_gemm.tables.index import reach
 from aiter_gemm.tables.rows import Evidence, Row, Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned, same_bits
@@ -31,6 +33,10 @@ _ROUNDS = 3
 _FINALISTS = 5
 _CONTENDS = 1.2  # times the best time; no noise hides a winner further back
 _FINAL_ROUNDS = 16
+# In this range a winner at one M has been seen to reach only 0.73 of torch's speed at an M that borrows its row.
+_SENSITIVE_M = range(17, 257)
+_TILE_ROWS = 16
+_BORROWER_ROUNDS = 8
 
 
 class Trial(NamedTuple):
@@ -57,6 +63,14 @@ def beats_noise(gains: Sequence[float]) -> bool:
     # The median absolute deviation, scaled to a normal distribution, ignores the odd disturbed round.
     deviation = 1.4826 * statistics.median(abs(gain - middle) for gain in gains)
     return middle - 2 * 1.2533 * deviation / len(gains) ** 0.5 >= MIN_GAIN
+
+
+def borrowers(problem: Problem) -> list[int]:
+    """The smaller M at which to time a winner, largest first: those in its reach that least fill their last tile."""
+    if problem.m not in _SENSITIVE_M:
+        return []
+    sizes = range(_SENSITIVE_M.start, problem.m, _TILE_ROWS)
+    return [m for m in reversed(sizes) if reach(problem._replace(m=m))[1] >= problem.m]
 
 
 def search(
@@ -118,7 +132,32 @@ class _Search:
             for so_far, more in zip(times, self.timer.race(loaded, 2), strict=True):
                 so_far += more
             yield Running(None)  # A sign of life, for shapes whose race outlasts the timeout.
-        yield self._judge(trials, dict(zip(entrants, times, strict=False)), times[0 if incumbent_is_torch else -1])
+        row = self._judge(trials, dict(zip(entrants, times, strict=False)), times[0 if incumbent_is_torch else -1])
+        if incumbent_is_torch and row.solution != self.baseline:
+            row = row._replace(min_m=(yield from self._least_m(row.solution)))
+        yield row
+
+    def _least_m(self, winner: Solution) -> Generator[Running, None, int]:
+        """The last M, going down, before the winner loses to torch; or 0 if it never does."""
+        least = self.shape.problem.m
+        for m in borrowers(self.shape.problem):
+            yield Running(winner)
+            if self._loses_at(m, winner):
+                return least
+            least = m
+        return 0
+
+    def _loses_at(self, m: int, winner: Solution) -> bool:
+        smaller = self.shape._replace(problem=self.shape.problem._replace(m=m))
+        inputs = products.make_operands(smaller, self.call.place)
+        call, timed = call_of(inputs), for_timing(inputs)
+        if may_round_twice(call):  # Then torch would not get the call.
+            return False
+        try:
+            sides = [self._product(solution, timed, call) for solution in (winner, self.baseline)]
+        except Declined:
+            return False
+        return beats_noise(ratios(*self.timer.race([self.timer.load(side) for side in sides], _BORROWER_ROUNDS)))
 
     def _challenge(self, backend: Backend, trials: dict[Solution, Trial]) -> Iterator[Running | Trial]:
         # Listing runs the vendor's code too. If that kills the worker, only this back end is lost.
@@ -171,8 +210,8 @@ class _Search:
             trials[solution] = Trial(solution, "failed", survivable(error, self.call.place))
         yield trials[solution]
 
-    def _product(self, solution: Solution, operands: Operands) -> Product:
-        call = self.call._replace(has_out=operands.out is not None)
+    def _product(self, solution: Solution, operands: Operands, call: Call | None = None) -> Product:
+        call = (call or self.call)._replace(has_out=operands.out is not None)
         return plan_product(self.backends[solution.backend].prepare(call, solution), operands)
 
     def _check_and_time(self, solution: Solution) -> Trial:

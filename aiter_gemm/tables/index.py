@@ -77,6 +77,8 @@ class Index:
             family = self._families.get((arch, family_and_size(kind)[0]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
+            if problem.m < row.min_m:
+                continue
             if is_same_card(row.device, device):
                 yield "exact" if m == size else "neighbour", row
             elif may_serve(row.device, device):
@@ -85,15 +87,16 @@ class Index:
     def has_rival_to_torch(self, problem: Problem) -> bool:
         """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""
         low, high = reach(problem)
-        return any(low <= m <= high for m in self._rivals.get((problem.n, problem.k, problem.b_major), ()))
+        rivals = self._rivals.get((problem.n, problem.k, problem.b_major), ())
+        return any(low <= m <= high and min_m <= problem.m for m, min_m in rivals)
 
     @functools.cached_property
-    def _rivals(self) -> dict[tuple[Any, ...], set[int]]:
-        found: dict[tuple[Any, ...], set[int]] = {}
+    def _rivals(self) -> dict[tuple[Any, ...], set[tuple[int, int]]]:
+        found: dict[tuple[Any, ...], set[tuple[int, int]]] = {}
         for row in itertools.chain.from_iterable(table.rows for table in self.tables):
             problem = row.problem
             if problem.op == "gemm" and problem.dtype in FLOAT_NAMES and row.solution != Solution("torch"):
-                found.setdefault((problem.n, problem.k, problem.b_major), set()).add(problem.m)
+                found.setdefault((problem.n, problem.k, problem.b_major), set()).add((problem.m, row.min_m))
         return found
 
 

@@ -22,7 +22,7 @@ _KIND_COLUMNS = (
     "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
 )  # fmt: skip
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
-_SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver")
+_SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver", "min_M")
 _COUNT_KEYS = ("calls", "count")
 
 
@@ -163,14 +163,14 @@ class _Parser:
             kind.ldb,
         )
 
-    def _solution(self, row: list[str]) -> tuple[Solution, str]:
+    def _solution(self, row: list[str]) -> tuple[Solution, str, int]:
         params: dict[str, int] = self._cell(row, "params", cells.parameters, {})
         if (index := self._integer(row, "solidx", -(2**31), None)) is not None:
             params["solidx"] = index
         backend = self._cell(row, "libtype", cells.text).lower()
         kernel = self._cell(row, "kernelName", cells.text, "default")
         solution = aiter.in_our_terms(Solution(backend, kernel, tuple(sorted(params.items()))))
-        return solution, self._cell(row, "libver", cells.text, "")
+        return solution, self._cell(row, "libver", cells.text, ""), self._integer(row, "min_M", 0, 0)
 
     def _measurements(self, row: list[str]) -> Evidence:
         try:
@@ -182,9 +182,11 @@ class _Parser:
 
     def row(self, row: list[str], line: int) -> Row:
         device, kind, lda, ldb = self._devices_and_kinds(row)
-        solution, libver = self._solutions(row)
+        solution, libver, min_m = self._solutions(row)
         extras = tuple((title, cells.text(row[at])) for title, at in self.extras if row[at]) if self.extras else ()
         problem = Problem._make(self._mnk(row) + kind)
+        if min_m > problem.m:
+            raise _BadRow(f"column min_M is {min_m}; expected at most M, which is {problem.m}, or nothing")
         return Row(
             device,
             problem,
@@ -193,6 +195,7 @@ class _Parser:
             self._measurements(row),
             lda,
             ldb,
+            min_m,
             extras,
             self.sheet.file,
             line,

@@ -10,7 +10,7 @@ COLUMNS = (
     "format", "gfx", "cu_num", "device",
     "op", "B", "M", "N", "K", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe",
     "amajor", "bmajor", "smajor", "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
-    "libtype", "kernelName", "solidx", "params", "libver",
+    "libtype", "kernelName", "solidx", "params", "libver", "min_M",
     "us", "torch_us", "err", "tflops", "bw",
 )  # fmt: skip
 OPERATIONS = ("gemm", *GROUPED, "awq")
@@ -57,6 +57,7 @@ class Row(NamedTuple):
     evidence: Evidence = Evidence()
     lda: int = 0
     ldb: int = 0
+    min_m: int = 0  # A call of fewer rows does not borrow it.
     extras: tuple[tuple[str, str], ...] = ()  # cells of the columns that this version does not know
     file: str = ""
     line: int = 0

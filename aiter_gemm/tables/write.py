@@ -39,6 +39,7 @@ def _row_cells(row: Row) -> dict[str, Any]:
         **_problem_cells(row.problem, row.lda, row.ldb),
         "libtype": row.solution.backend, "kernelName": row.solution.kernel, "solidx": params.pop("solidx", ""),
         "params": " ".join(f"{name}={value}" for name, value in params.items()), "libver": row.libver,
+        "min_M": row.min_m or "",
         **{name: "" if value is None else value for name, value in row.evidence._asdict().items()},
     }  # fmt: skip
 

@@ -69,6 +69,13 @@ def test_neighbours_lie_upward_and_near(load, m, served_by):
     assert (found and sizes[found.line - 2]) == served_by
 
 
+@pytest.mark.parametrize("card", [{}, {"name": "another card"}])
+def test_a_call_below_a_rows_least_m_goes_to_the_next_row(load, card):
+    load(row(144, **card)._replace(min_m=144), row(192, **card)._replace(min_m=129))
+    lines = {m: (found := explain(m).row) and found.line for m in (144, 143, 129, 128)}
+    assert lines == {144: 2, 143: 3, 129: 3, 128: None}
+
+
 @pytest.mark.parametrize(
     "fields", [{"bias": True}, {"dtype": "fp16"}, {"outdtype": "fp32"}, {"scale": "tensor"}, {"b_major": "mn"}]
 )

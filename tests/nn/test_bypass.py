@@ -81,6 +81,11 @@ def test_a_row_for_the_layer_or_its_gradients_ends_the_bypass(layer, tmp_path, p
     assert is_dispatched(layer) == is_rival
 
 
+def test_a_row_ends_the_bypass_only_from_its_least_m(layer, tmp_path):
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(Problem(80, 32, 64), SWAP)._replace(min_m=49)))
+    assert [is_dispatched(layer, m) for m in (48, 49)] == [False, True]
+
+
 def test_recording_and_forcing_see_every_call(layer, routed, monkeypatch, tmp_path):
     assert not is_dispatched(layer)
     assert routed(layer, torch.ones(40, 64).bfloat16())[1] == 1

@@ -147,6 +147,14 @@ def test_a_bad_file(file, content, message):
         read_shapes(file(content))
 
 
+def test_a_rows_least_m_is_at_most_its_own(file):
+    lines = (f"sm90,132,{m},8,8,torch,{least}" for m, least in ((48, 33), (48, 48), (48, ""), (32, 33), (48, "x")))
+    table = read_table(file("\n".join(["gfx,cu_num,M,N,K,libtype,Min M", *lines])))
+    assert [row.min_m for row in table.rows] == [33, 48, 0]
+    assert "t.csv:5: column min_M is 33; expected at most M, which is 32" in table.errors[0]
+    assert "t.csv:6: column min_M is 'x'; expected a whole number" in table.errors[1]
+
+
 def test_a_shape_list_is_not_a_table(file):
     with pytest.raises(InputError, match=r"not a tuning table.*aiter-gemm tune"):
         read_table(file("M,N,K\n1,2,3\n"))

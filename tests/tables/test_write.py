@@ -32,6 +32,7 @@ ROWS = st.builds(
     Row, st.just(CARD), PROBLEMS,
     PARAMS.map(lambda params: Solution.of("triton", "tiled", **params)),
     st.just("triton-3.10"), st.builds(Evidence, *[NUMBERS] * 5), st.integers(0, 99), st.integers(0, 99),
+    st.integers(0, 1),
     st.tuples(st.tuples(st.just("remark"), TEXT)),
 )  # fmt: skip
 
@@ -49,7 +50,7 @@ def test_rows_of_every_operation_come_back_as_written(tmp_path_factory, rows):
     path = tmp_path_factory.mktemp("round_trip") / "t.csv"
     update_table(path, table_of(*rows, notes=['first, "draft"'], extra=["remark"]))
     table = read_whole_table(path)
-    assert {each[:8] for each in table.rows} == {each[:8] for each in rows}
+    assert {each[:9] for each in table.rows} == {each[:9] for each in rows}
     assert table_text(table) == path.read_text(encoding="utf-8")
 
 
