@@ -13,6 +13,7 @@ from aiter_gemm.core.call import Call
 from aiter_gemm.core.errors import Declined, Unavailable
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.core.scratch import reclaim_counters
 from aiter_gemm.dispatch.select import by_default
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.index import reach
@@ -79,6 +80,8 @@ def search(
     """Ends with a `Row` or `Skipped`. Candidates in `known` were tried before a restart."""
     if place.type == "cuda":
         torch.cuda.set_device(place)
+    # A few hundred shapes would spend them, and later splits of K would be timed with an extra fill kernel.
+    reclaim_counters()
     if reason := lacks_memory(shape, place):
         yield Skipped(reason)
         return

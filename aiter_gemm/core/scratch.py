@@ -55,6 +55,10 @@ class DeviceScratch:
         tensors = [tensor for pair in list(self._by_stream.values()) for tensor in pair]
         return sum(tensor.nbytes for tensor in [*tensors, self._reserve] if tensor is not None)
 
+    def reclaim(self) -> None:
+        with self._lock:
+            self._lent = 0
+
     def _open(self, stream: int, with_reserve: bool) -> Scratch:
         def allocate() -> Scratch:
             if with_reserve and self._reserve is None:
@@ -97,6 +101,12 @@ def scratch_on(place: torch.device, pool: Pool) -> DeviceScratch:
 
 def held_bytes() -> int:
     return sum(scratch.held_bytes() for scratch in list(_devices.values()))
+
+
+def reclaim_counters() -> None:
+    """Refills the reserves. Only for a process that will never again replay a graph that it has captured."""
+    for scratch in list(_devices.values()):
+        scratch.reclaim()
 
 
 def in_new_thread(work: Callable[[], T]) -> T:

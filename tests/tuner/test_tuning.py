@@ -1,12 +1,15 @@
 """The tuner, with real worker processes."""
 
+import itertools
 import random
 from collections import Counter
 
 import pytest
+import torch
 
 from aiter_gemm import load_tables
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core import scratch
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
@@ -14,7 +17,7 @@ from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tuner import bench, checkup
 from aiter_gemm.tuner.pool import Local
 from aiter_gemm.tuner.schedule import Finished
-from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise
+from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise, search
 from aiter_gemm.tuner.shapes import for_device
 from aiter_gemm.tuner.tune import tune
 from faulty import Faulty
@@ -109,6 +112,21 @@ def test_every_kind_of_product_is_tuned_and_then_served_from_its_row(place, tmp_
     load_tables(tmp_path / "t.csv")
     results = bench.run_suite(shapes, place)["results"]
     assert [(each["source"], each["correct"]) for each in results] == [("exact", True)] * 10
+
+
+def test_earlier_shapes_graphs_do_not_use_up_the_counters(monkeypatch):
+    """Without a reserved set, a captured split of K is slowed by a kernel that clears one."""
+    memory, captures = scratch.DeviceScratch(CPU, 0), itertools.count()
+    memory._reserve = torch.zeros(2, scratch.MAX_COUNTERS, dtype=torch.int32)
+    monkeypatch.setattr(scratch, "_devices", {CPU: memory})
+    monkeypatch.setattr(scratch, "capture_id", lambda stream: next(captures))
+
+    def are_reserved():
+        return [memory._captured_counters(0)._base is memory._reserve for _ in range(3)]
+
+    assert are_reserved() == [True, True, False]
+    list(search(Shape(Problem(1, 8, 16)), CPU, [], {}))
+    assert are_reserved() == [True, True, False]
 
 
 def test_several_workers_share_the_shapes():
