@@ -16,6 +16,8 @@ _STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
 # An M with this share of its weight's time gets a row of its own.
 _OWN_ROW = 0.1
 
+Served = list[tuple[Shape, Shape]]  # each shape, after the shape whose row will serve it
+
 
 def width_of(problem: Problem) -> int:
     """The bits at which the matrix units multiply it."""
@@ -33,10 +35,8 @@ def cost(shape: Shape, device: Device) -> float:
     return shape.calls * estimate(shape.problem, device)
 
 
-def rows_for(
-    counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Shape], device: Device
-) -> dict[Shape, float]:
-    """The shapes to have rows for, each with the calls that it will serve, and with the estimated time of those.
+def rows_for(counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Shape], device: Device) -> Served:
+    """The shapes to have rows for.
 
     Every shape in `listed` is one. A shape in `counted` may be left to another, or to a row that is already `saved`.
     """
@@ -46,6 +46,11 @@ def rows_for(
     served = [(shape._replace(calls=0), shape) for shape in listed]
     for family, shapes in _by_family(counted).items():
         served += _cover(shapes, given.get(family, {}), device)
+    return served
+
+
+def totals(served: Served, device: Device) -> dict[Shape, float]:
+    """Each row's shape, with the calls that it serves, and the estimated time of those."""
     calls, costs = Counter[Shape](), dict.fromkeys((row for row, _ in served), 0.0)
     for row, shape in served:
         calls[row] += shape.calls
@@ -61,8 +66,8 @@ def _by_family(shapes: Iterable[Shape]) -> dict[tuple[object, ...], dict[int, Sh
     return families
 
 
-def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) -> list[tuple[Shape, Shape]]:
-    """Each shape of one weight, after the shape whose row will serve it."""
+def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) -> Served:
+    """For the shapes of one weight."""
     sizes, total = sorted(shapes), sum(cost(shape, device) for shape in shapes.values())
     rows = {size for size in sizes if cost(shapes[size], device) >= _OWN_ROW * total > 0} | set(given)
     for size in sizes:

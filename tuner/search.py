@@ -68,7 +68,8 @@ def beats_noise(gains: Sequence[float]) -> bool:
 
 def borrowers(problem: Problem) -> list[int]:
     """The smaller M at which to time a winner, largest first: those in its reach that least fill their last tile."""
-    if problem.m not in _SENSITIVE_M:
+    # An MN-major input would lose its alignment at those sizes, which says nothing about the others.
+    if problem.m not in _SENSITIVE_M or problem.a_major != "k":
         return []
     sizes = range(_SENSITIVE_M.start, problem.m, _TILE_ROWS)
     return [m for m in reversed(sizes) if reach(problem._replace(m=m))[1] >= problem.m]
@@ -141,7 +142,7 @@ class _Search:
         yield row
 
     def _least_m(self, winner: Solution) -> Generator[Running, None, int]:
-        """The last M, going down, before the winner loses to torch; or 0 if it never does."""
+        """The smallest M timed above the largest at which the winner loses to torch, or 0 if it never does."""
         least = self.shape.problem.m
         for m in borrowers(self.shape.problem):
             yield Running(winner)
@@ -151,11 +152,9 @@ class _Search:
         return 0
 
     def _loses_at(self, m: int, winner: Solution) -> bool:
-        smaller = self.shape._replace(problem=self.shape.problem._replace(m=m))
-        inputs = products.make_operands(smaller, self.call.place)
+        x, addend = self.inputs.x, self.inputs.addend
+        inputs = self.inputs._replace(x=x[..., :m, :], addend=None if addend is None else addend[..., :m, :])
         call, timed = call_of(inputs), for_timing(inputs)
-        if may_round_twice(call):  # Then torch would not get the call.
-            return False
         try:
             sides = [self._product(solution, timed, call) for solution in (winner, self.baseline)]
         except Declined:

@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
@@ -51,7 +52,8 @@ def tune(
     output.require_writable(table, "the table")
     # Of two rows with one key, serving takes the first.
     saved = {row.problem: row for row in reversed([] if again else pool.ask(_current, existing))}
-    costs = _plan(listed, counted, existing, device, is_ordered=bool(counted) or budget is not None)
+    planned = _plan(listed, counted, existing, device, is_ordered=bool(counted) or budget is not None)
+    costs = importance.totals(planned, device)
     rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
     if rows:
         say(f"{len(rows)} of {len(costs)} shapes are already in {table}; pass --all to tune them again.")
@@ -77,15 +79,16 @@ def tune(
     except KeyboardInterrupt:
         say(f"Interrupted. Finished shapes are saved in {table}; tune again without --all to do the rest.")
         raise
+    served = importance.totals(_within_limits(planned, rows), device)
     if rows:
-        progress.show_gains(device, [(shape, rows[shape.problem]) for shape in costs if shape.problem in rows])
+        progress.show_gains(device, [(shape, rows[shape.problem]) for shape in served])
         show(f"{len(rows)} of {len(costs)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
     put_off = len(wanted) - done if time.monotonic() >= deadline else 0
     if put_off and not done:
         say("The budget was spent before any shape was finished; give a larger one.")
         return False
     if put_off:
-        share = sum(cost for shape, cost in costs.items() if shape.problem in rows) / (sum(costs.values()) or 1)
+        share = sum(served.values()) / (sum(costs.values()) or 1)
         rest = "the rest keep any rows that they had" if again else "tune again to do the rest"
         show(
             f"The budget is spent, with {put_off} shapes to go. The rows so far serve an estimated {share:.0%} of the "
@@ -96,14 +99,24 @@ def tune(
 
 def _plan(
     listed: Sequence[Shape], counted: Sequence[Shape], existing: Sequence[Row], device: Device, is_ordered: bool
-) -> dict[Shape, float]:
-    """The shapes in the order to tune them, each with the estimated time of the calls that its row will serve."""
+) -> importance.Served:
+    """In the order to tune the rows."""
     listed, counted = for_device(listed, device.arch), for_device(counted, device.arch)
     # Rows that are stale or to be tuned again count too, as they would stay and go on taking their calls.
-    costs = importance.rows_for(counted, listed, (Shape(row.problem, row.lda, row.ldb) for row in existing), device)
+    planned = importance.rows_for(counted, listed, (Shape(row.problem, row.lda, row.ldb) for row in existing), device)
+    costs = {row.problem: cost for row, cost in importance.totals(planned, device).items()}
     if len(costs) < (given := len({shape.problem for shape in (*listed, *counted)})):
         say(f"{len(costs)} rows will serve the {given} shapes, each at nearby values of M; --every-m tunes them all.")
-    return dict(sorted(costs.items(), key=lambda item: -item[1])) if is_ordered else costs
+    return sorted(planned, key=lambda pair: -costs[pair[0].problem]) if is_ordered else planned
+
+
+def _within_limits(planned: importance.Served, rows: dict[Problem, Row]) -> importance.Served:
+    """What the finished rows serve. Says how many shapes they turn away."""
+    finished = [(row, shape) for row, shape in planned if row.problem in rows]
+    served = [(row, shape) for row, shape in finished if not rows[row.problem].turns_away(shape.problem)]
+    if left := len(finished) - len(served):
+        say(f"{left} shapes lie below the min_M of their rows, and go to the default rule; --every-m tunes them.")
+    return served
 
 
 def _bar(total: int) -> Progress:

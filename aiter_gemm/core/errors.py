@@ -21,6 +21,10 @@ class NotDuringCapture(Declined):
     """A back end could serve this call, but must first start up outside graph capture."""
 
 
+class BelowMinM(Declined):
+    """The row is slower than torch at this M. That is no fault, and deserves no warning."""
+
+
 class Stale(Declined):
     """The solution belongs to another build of its library."""
 

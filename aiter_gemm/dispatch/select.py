@@ -12,7 +12,7 @@ from ..backends.torch_ops import is_native, may_round_twice
 from ..backends.triton_space import few_rows
 from ..core.backend import Backend
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
-from ..core.errors import Declined, NotDuringCapture, Stale, Unavailable
+from ..core.errors import BelowMinM, Declined, NotDuringCapture, Stale, Unavailable
 from ..core.problem import Problem, Solution
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
@@ -133,6 +133,9 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
         return Choice(plan, solution, "default", None, [])
     misses: list[Miss] = []
     for source, row, backend, wanted in _preferred(call, index, forced):
+        if row is not None and forced is None and row.turns_away(call.problem):
+            misses.append(Miss(row, BelowMinM(f"M is below the row's min_M of {row.min_m}")))
+            break
         try:
             if row is not None and (reason := staleness(row, call.place)):
                 raise Stale(reason)

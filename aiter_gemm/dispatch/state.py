@@ -15,7 +15,7 @@ from ..backends.torch_ops import linear_plan
 from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.errors import InputError, Stale, Unavailable
+from ..core.errors import BelowMinM, InputError, Stale, Unavailable
 from ..core.problem import Solution
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
@@ -58,7 +58,8 @@ def select_and_report(call: Call) -> Choice:
     reporting.logger().debug("%s: %s", call.problem, choice.explanation())
     _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
-        _report(miss, call, choice)
+        if not isinstance(miss.error, BelowMinM):
+            _report(miss, call, choice)
     if choice.row is not None and choice.row.device.cu_num not in (0, call.device.cu_num):
         reporting.warn_once(
             (choice.row.file, choice.row.device),

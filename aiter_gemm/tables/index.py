@@ -60,7 +60,7 @@ class Index:
             family.sort(key=_m_of)
 
     def lookup(self, device: Device, problem: Problem) -> Iterator[tuple[str, Row]]:
-        """Rows with their source: "exact", "neighbour" or "sibling"."""
+        """Rows with their source: "exact", "neighbour" or "sibling". The caller must heed `Row.turns_away`."""
         size = family_and_size(problem)[1]
         low, high = reach(problem)
 
@@ -77,8 +77,6 @@ class Index:
             family = self._families.get((arch, family_and_size(kind)[0]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for m, _, row in sorted(nearby, key=preference):
-            if problem.m < row.min_m:
-                continue
             if is_same_card(row.device, device):
                 yield "exact" if m == size else "neighbour", row
             elif may_serve(row.device, device):

@@ -57,7 +57,7 @@ class Row(NamedTuple):
     evidence: Evidence = Evidence()
     lda: int = 0
     ldb: int = 0
-    min_m: int = 0  # A call of fewer rows does not borrow it.
+    min_m: int = 0
     extras: tuple[tuple[str, str], ...] = ()  # cells of the columns that this version does not know
     file: str = ""
     line: int = 0
@@ -69,6 +69,10 @@ class Row(NamedTuple):
     @property
     def where(self) -> str:
         return f"{self.file}:{self.line}"
+
+    def turns_away(self, problem: Problem) -> bool:
+        """Such a call goes to the default rule, as a later row may have the same kernel, or one never timed there."""
+        return problem.m < self.min_m
 
 
 class Table(NamedTuple):

@@ -70,10 +70,20 @@ def test_neighbours_lie_upward_and_near(load, m, served_by):
 
 
 @pytest.mark.parametrize("card", [{}, {"name": "another card"}])
-def test_a_call_below_a_rows_least_m_goes_to_the_next_row(load, card):
-    load(row(144, **card)._replace(min_m=144), row(192, **card)._replace(min_m=129))
-    lines = {m: (found := explain(m).row) and found.line for m in (144, 143, 129, 128)}
-    assert lines == {144: 2, 143: 3, 129: 3, 128: None}
+def test_a_call_below_a_rows_least_m_goes_quietly_to_the_default_rule(load, card):
+    load(row(144, **card), name="earlier.csv")
+    path = load(row(144, **card)._replace(min_m=129), row(192, **card), row(96, **card))
+    rows = {m: explain(m).row for m in (144, 129, 128, 96)}
+    assert rows == {144: (str(path), 2), 129: (str(path), 2), 128: None, 96: (str(path), 4)}
+    assert explain(128).declined == (f"{path}:2: M is below the row's min_M of 129",)
+    checked_mm(*inputs_for(CPU, 128, 32, 64))
+    assert (list(aiter_gemm.stats()["sources"]), aiter_gemm.stats()["declined"]) == (["default"], 0)
+
+
+def test_a_forced_back_end_ignores_the_least_m(load, monkeypatch):
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
+    load(row(144)._replace(min_m=144))
+    assert explain(129).solution.kernel == "fp32"
 
 
 @pytest.mark.parametrize(

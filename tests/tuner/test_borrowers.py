@@ -2,6 +2,8 @@
 
 import pytest
 
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.index import reach
@@ -10,7 +12,7 @@ from aiter_gemm.testing.timer import timer_for
 from aiter_gemm.tuner import progress, search
 from aiter_gemm.tuner.schedule import Finished
 from faulty import Faulty
-from support import CPU
+from support import CPU, LIBRARIES
 
 
 class Scripted(Faulty):
@@ -75,10 +77,28 @@ def test_torchs_rows_and_those_outside_the_range_are_timed_only_at_their_own_m(t
 
 def test_the_sizes_timed_are_in_reach_and_leave_no_tile_of_16_rows_untried():
     assert search.borrowers(Problem(144, 8, 8)) == [129, 113, 97, 81]
+    assert search.borrowers(Problem(144, 8, 8, a_major="mn")) == []
     for m in range(17, 257):
         timed = search.borrowers(Problem(m, 8, 8))
         in_reach = [size for size in range(17, m) if reach(Problem(size, 8, 8))[1] >= m]
         assert timed == [size for size in reversed(in_reach) if size % 16 == 1]
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [Problem(48, 64, 128, bias=True), Problem(48, 64, 128, b_major="mn"), Problem(48, 64, 128, batch=2),
+     Problem(48, 64, 128, "fp32", "fp32", "fp32", accumulate=True), Problem(48, 64, 128, "fp8", "fp8", scale="tensor")],
+    ids=str,
+)  # fmt: skip
+@pytest.mark.parametrize("name", ["torch", *LIBRARIES, pytest.param("triton", marks=pytest.mark.triton)])
+def test_real_plans_race_on_the_first_rows_of_the_input(monkeypatch, place, name, problem):
+    shape, backend, races = Shape(problem.on(identify(place).arch), lda=144), BACKENDS[name], []
+    found = search._Search(shape, place, [backend])
+    if not found.challengers or (name == "triton" and place == CPU):
+        pytest.skip(f"{name} has no candidate for this product here")
+    monkeypatch.setattr(search, "beats_noise", races.append)
+    found._loses_at(33, backend.default(found.call))
+    assert len(races) == 1 and min(races[0]) > 0
 
 
 def test_the_limit_is_reported(tuned, capsys):

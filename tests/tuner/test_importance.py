@@ -13,7 +13,7 @@ from aiter_gemm.tables.index import Index
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tuner import tune
-from aiter_gemm.tuner.importance import cost, rows_for
+from aiter_gemm.tuner.importance import cost, rows_for, totals
 from aiter_gemm.tuner.pool import Local
 from faulty import Faulty
 from support import CPU, row_for, write_rows
@@ -30,8 +30,12 @@ def recording(calls, kind="dense"):
     return [Shape(KINDS[kind](size), calls=count) for size, count in calls.items()]
 
 
+def planned(counted, listed, saved):
+    return totals(rows_for(counted, listed, saved, CARD), CARD)
+
+
 def sizes_for(calls, listed=(), saved=()):
-    rows = rows_for(recording(calls), recording(dict.fromkeys(listed, 1)), recording(dict.fromkeys(saved, 1)), CARD)
+    rows = planned(recording(calls), recording(dict.fromkeys(listed, 1)), recording(dict.fromkeys(saved, 1)))
     return sorted(row.problem.m for row in rows)
 
 
@@ -42,7 +46,7 @@ def sizes_for(calls, listed=(), saved=()):
 )
 def test_dispatch_sends_each_recorded_shape_to_the_row_that_was_chosen_for_it(kind, calls, saved):
     shapes, saved = recording(calls, kind), list(map(KINDS[kind], saved))
-    rows = rows_for(shapes, [], map(Shape, saved), CARD)
+    rows = planned(shapes, [], map(Shape, saved))
     problems = sorted({*saved, *(row.problem for row in rows)})
     index = Index([Table("", [Row(CARD, each, Solution("torch")) for each in problems], [], [], [])])
     served = Counter()
@@ -51,7 +55,7 @@ def test_dispatch_sends_each_recorded_shape_to_the_row_that_was_chosen_for_it(ki
     assert served == Counter({row.problem: row.calls for row in rows})
     assert sum(rows.values()) == pytest.approx(sum(cost(shape, CARD) for shape in shapes))
     # Once they are saved, the same recording asks for nothing more.
-    assert {row.problem for row in rows_for(shapes, [], map(Shape, problems), CARD)} <= set(problems)
+    assert {row.problem for row in planned(shapes, [], map(Shape, problems))} <= set(problems)
 
 
 def test_a_wide_spread_takes_few_rows():
@@ -89,6 +93,13 @@ def test_the_rows_that_take_a_recordings_calls_are_the_ones_tuned_again(tmp_path
     shapes = [Shape(Problem(m, 8, 16)) for m in range(33, 49)]
     assert tune.tune([], Local([CPU]), [Faulty()], table, counted=shapes, again=again)
     assert [(row.problem.m, bool(row.evidence.us)) for row in read_whole_table(table).rows] == [(35, True), (48, True)]
+
+
+def test_calls_below_a_rows_least_m_are_not_counted_as_served(command, tmp_path):
+    write_rows(tmp_path / "t.csv", row_for(Problem(160, 8, 16), Solution("torch"))._replace(min_m=145))
+    (tmp_path / "counted.csv").write_text("\n".join(["M,N,K,calls", *(f"{m},8,16,100" for m in range(130, 161))]))
+    status, out, err = command("tune", "-i", "counted.csv", "-o", "t.csv", "--device", "cpu")
+    assert status == 0 and "15 shapes lie below the min_M of their rows" in err and " 1600 " in out
 
 
 def test_a_budget_ends_the_run_and_keeps_what_is_finished(tmp_path, capsys, monkeypatch):

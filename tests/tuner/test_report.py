@@ -66,6 +66,11 @@ def test_the_saving_is_weighted_by_calls(report):
     assert ["4000x32x64 bf16", "7"] in [row[:2] for row in page.rows]
 
 
+def test_a_call_below_a_rows_least_m_has_no_row(report):
+    out, page = report([timed(48, 10, 20)._replace(min_m=40), timed(64, 10, 20)], {39: 1, 40: 2})
+    assert "serve 2 of the 3 calls" in out and ["39x32x64 bf16", "1"] in [row[:2] for row in page.rows]
+
+
 def test_coverage_follows_dispatch_past_stale_and_declined_rows(report):
     rows = [timed(1, 1, 50, "gone"), timed(4, 10, 20), timed(64, 5, 10, name="Another CPU"), timed(4, 1, 9, n=48)]
     rows.append(row_for(Problem(300, 32, 64), Solution("scaled_mm")))

@@ -80,10 +80,15 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
             return False
         return True
 
-    uses = []
-    for shape in shapes:
-        usable = ((source, row) for source, row in index.lookup(card, shape.problem) if serves(row, shape))
-        uses.append(_use(shape, card, *next(usable, ("default", None))))
+    def served_by(shape: Shape) -> tuple[str, Row | None]:
+        for source, row in index.lookup(card, shape.problem):
+            if row.turns_away(shape.problem):
+                break
+            if serves(row, shape):
+                return source, row
+        return "default", None
+
+    uses = [_use(shape, card, *served_by(shape)) for shape in shapes]
     shown = [row for row in rows.values() if not shapes or family_and_size(row.problem)[0] in families]
     roofs = None
     if timed := list(filter(has_time, shown)):
