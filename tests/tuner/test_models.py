@@ -199,7 +199,7 @@ def test_the_command_lists_engines_sizes_and_few_rows_cover_them(command, tmp_pa
     shapes = read_shapes(tmp_path / "shapes.csv")
     sizes = Counter(shape.problem.n for shape in shapes if shape.problem.k == 4096)
     assert (status, sizes) == (0, {4096: 55, 1024: 55, 6144: 55, 14336: 55, 28672: 55, 128256: 51})
-    assert len(importance.rows_for(shapes, [], [], Device("sm90", 132, ""))) <= 7 * 19
+    assert len({row for row, _ in importance.rows_for(shapes, [], [], Device("sm90", 132, ""))}) <= 7 * 19
 
 
 def test_tuning_a_model_begins_with_decoding(command, tmp_path):
