@@ -36,9 +36,9 @@ def cost(shape: Shape, device: Device) -> float:
 
 
 def rows_for(counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[Shape], device: Device) -> Served:
-    """The shapes to have rows for.
+    """Pairs each shape with the one whose row will serve it.
 
-    Every shape in `listed` is one. A shape in `counted` may be left to another, or to a row that is already `saved`.
+    Every shape in `listed` has its own row. A shape in `counted` may be left to another's, or to one already `saved`.
     """
     recorded = {shape.problem: shape for shape in counted}  # whose strides are the newer
     settled = *(recorded.get(each.problem, each) for each in saved), *listed

@@ -100,7 +100,7 @@ def tune(
 def _plan(
     listed: Sequence[Shape], counted: Sequence[Shape], existing: Sequence[Row], device: Device, is_ordered: bool
 ) -> importance.Served:
-    """In the order to tune the rows."""
+    """The pairs of `rows_for`, in the order in which to tune their rows."""
     listed, counted = for_device(listed, device.arch), for_device(counted, device.arch)
     # Rows that are stale or to be tuned again count too, as they would stay and go on taking their calls.
     planned = importance.rows_for(counted, listed, (Shape(row.problem, row.lda, row.ldb) for row in existing), device)

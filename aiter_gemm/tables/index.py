@@ -86,15 +86,15 @@ class Index:
         """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""
         low, high = reach(problem)
         rivals = self._rivals.get((problem.n, problem.k, problem.b_major), ())
-        return any(low <= m <= high and min_m <= problem.m for m, min_m in rivals)
+        return any(low <= row.problem.m <= high and not row.turns_away(problem) for row in rivals)
 
     @functools.cached_property
-    def _rivals(self) -> dict[tuple[Any, ...], set[tuple[int, int]]]:
-        found: dict[tuple[Any, ...], set[tuple[int, int]]] = {}
+    def _rivals(self) -> dict[tuple[Any, ...], list[Row]]:
+        found: dict[tuple[Any, ...], list[Row]] = {}
         for row in itertools.chain.from_iterable(table.rows for table in self.tables):
             problem = row.problem
             if problem.op == "gemm" and problem.dtype in FLOAT_NAMES and row.solution != Solution("torch"):
-                found.setdefault((problem.n, problem.k, problem.b_major), set()).add((problem.m, row.min_m))
+                found.setdefault((problem.n, problem.k, problem.b_major), []).append(row)
         return found
 
 
