@@ -46,7 +46,7 @@ class DeviceScratch:
 
     def borrow(self, stream: int, workspace_bytes: int, counters: int = 0) -> Scratch:
         """Memory for one launch on `stream`, the current stream of the current device."""
-        if is_capturing():
+        if stream and is_capturing():  # torch never captures the default stream, and asking is a driver call.
             workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
             return workspace, self._captured_counters(stream) if counters else workspace
         return self._by_stream.get(stream) or self._open(stream, with_reserve=counters > 0)
