@@ -107,9 +107,9 @@ TRITON_ROUTES = [
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
     _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
     _triton("split_k_as_on_amd", "split_k", block_m=16, block_n=32, block_k=64, split=3, xcds=8, gather=1),
-    _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1, pdl=1),
-    _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, group_m=2, xcds=3),
-    _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1, pdl=1),
+    _triton("split_k_tma", "split_k", block_m=32, block_n=64, block_k=128, split=2, tma=1),
+    _triton("tiled", "tiled", block_m=64, block_n=64, block_k=64, xcds=3),
+    _triton("tiled_tma", "tiled", block_m=64, block_n=64, block_k=64, tma=1, persistent=1),
 ]
 ROUTES = [
     *(Route(kernel, CPU, Solution("torch", kernel)) for kernel in ("default", "fp32", "swap", "swap_fp32")),

@@ -108,7 +108,7 @@ def awq_launch(
     tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(call.problem.k, block_k))
     shared = product_launch(
-        kernel, call, (tiles, split), block, warps, stages, 0, 0, amd,
+        kernel, call, (tiles, split), block, warps, stages, 0, amd,
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
         sizes={"split": split, "awq_strides": (*call.w.strides, *call.scale_b.strides, *call.zeros.strides)},
     )  # fmt: skip

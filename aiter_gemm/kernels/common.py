@@ -6,12 +6,7 @@ import triton.language as tl
 # Kernels read no module-level constant. Triton 3.6 hashes those differently depending on which kernel a process
 # compiled first, so the tuner's workers would not find each other's binaries in the cache.
 
-
-@triton.jit
-def wait_for_inputs(PDL: tl.constexpr) -> None:
-    """A dependent launch starts before the previous kernel has ended, so this precedes every access."""
-    if PDL:
-        tl.extra.cuda.gdc_wait()
+GROUP_M = 8  # what a launch passes for `grouped_tile`, unless its solution has a `group_m`
 
 
 @triton.jit

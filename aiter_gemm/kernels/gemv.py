@@ -11,7 +11,7 @@ from ..core.backend import Parameters
 from ..core.call import Call
 from ..core.errors import Declined
 from .blocks import load_block_scales
-from .common import enter_batch, load_k, wait_for_inputs, zero_sums
+from .common import enter_batch, load_k, zero_sums
 from .launch import Launch
 from .product import AMD_PARAMETERS, must_decode, product_launch
 from .result import load_factor, store_result
@@ -32,7 +32,7 @@ _MAX_PRODUCTS_PER_THREAD = 512
 def _prefetch_rows(
     w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, K: tl.tensor, ROWS: tl.constexpr
 ) -> None:
-    """Starts weights on their way to L2. It reads no value, so it may precede `wait_for_inputs`."""
+    """Starts weights on their way to L2. It reads no value, so the previous kernel need not have ended."""
     LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
     LINES: tl.constexpr = 256 // ROWS
     rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
@@ -47,9 +47,9 @@ def _gemv(
     scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
     SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
-    RUN: tl.constexpr,
+    RUN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
     batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
@@ -69,7 +69,8 @@ def _gemv(
     else:
         w += n.to(tl.int64) * strides.w_n + k.to(tl.int64) * strides.w_k
 
-    wait_for_inputs(PDL)
+    if PDL:  # A dependent launch starts before the previous kernel has ended, so this precedes every access.
+        tl.extra.cuda.gdc_wait()
     factor_a = load_factor(scale_a, rows[:, None], M, strides.a_m, A_SCALING)
     factor_b = load_factor(scale_b, columns[None, :], N, strides.b_n, B_SCALING)
     factor_c = load_factor(scale_c, 0, 1, None, None)
@@ -95,6 +96,8 @@ def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
     pdl: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
+    if pdl and not call.device.has_hopper_features:
+        raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
     if pdl and (call.w.strides[1] != 1 or call.problem.preshuffled):
         raise Declined("pdl needs row-major weights")
     if must_decode(call):
@@ -102,7 +105,8 @@ def describe(
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = call.problem.tiles(block_m, block_n)
-    return product_launch(
-        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, pdl, 0, amd,
-        constants={"RUN": 16 // call.x.dtype.itemsize},
+    launch = product_launch(
+        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd,
+        constants={"RUN": 16 // call.x.dtype.itemsize, "PDL": bool(pdl)},
     )  # fmt: skip
+    return launch._replace(options={**launch.options, "launch_pdl": True}) if pdl else launch

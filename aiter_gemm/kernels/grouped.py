@@ -19,7 +19,6 @@ PARAMETERS: Parameters = {
     "block_k": (32, 64, 128, 256, 512),
     "swap": (0, 1),  # The weights are the tall operand of the matrix instruction, so that few rows waste little.
     "widen": (0, 1),  # fp8 is multiplied as fp16, which NVIDIA's matrix units read in either major
-    "group_m": range(1, 65),  # see `grouped_tile`
     "blocks": range(1, 65),  # for each compute unit, at most; they loop over the jobs
     "warps": (1, 2, 4, 8),
     "stages": range(1, 17),
@@ -82,7 +81,7 @@ def _grouped(
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, groups: tl.tensor, alignment: tl.tensor,
     scale_columns: tl.tensor, layout_stride: tl.tensor, group_m: tl.tensor, apart: tl.tuple,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
     SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
     F: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -125,7 +124,7 @@ def _grouped(
 
 def describe(
     call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64, swap: int = 0, widen: int = 0,
-    group_m: int = 8, blocks: int = 16, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
+    blocks: int = 16, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     problem, form = call.problem, form_of(call, block_m, block_n)
     if problem.blocks and problem.blocks.a_rows > 1 and not (form.is_masked or form.along_k):
@@ -136,8 +135,8 @@ def describe(
     grid = min(most_jobs(call, form), max(expected, 2 * units), blocks * units)
     is_even = FLAT_MULTIPLE % block_k == 0 and problem.is_flat if form.along_k else call.sizes[2] % block_k == 0
     launch = product_launch(
-        _grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, 0, tma, amd,
-        sizes={**schedule_sizes(call, group_m), "apart": (rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0)},
+        _grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd,
+        sizes={**schedule_sizes(call), "apart": (rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0)},
         constants={"EVEN_K": is_even, "F": form, "SWAP": swap},
     )  # fmt: skip
     if widen and problem.blocks and not must_decode(call):

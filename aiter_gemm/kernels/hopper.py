@@ -181,13 +181,13 @@ def describe(
     m, n, k = call.sizes
     split = min(split, triton.cdiv(k, block_k))
     config = configured(call, (block_m, block_n, block_k), multicast, is_split=split > 1)
-    config = fitted(config, stages, call.y.dtype.itemsize * (split == 1))
+    config = fitted(config, call.y.dtype.itemsize * (split == 1), stages)
     height = block_m * config.pair
     tiles = call.problem.tiles(height, block_n) * config.pair
     if split > 1 and tiles * config.slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
     shared = product_launch(
-        _hopper, call, (tiles, split), (64, 64, 128), 4, 1, 0, 1, {},
+        _hopper, call, (tiles, split), (64, 64, 128), 4, 1, 1, {},
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
         sizes={"jobs": tiles * split, "group_m": min(group_m, triton.cdiv(m, height))},
     )  # fmt: skip

@@ -87,7 +87,7 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_s
     )  # fmt: skip
 
 
-def fitted(config: Config, stages: int, result_size: int) -> Config:
+def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
     """With as many of `stages` as fit, and what is left as buffers for results of `result_size` bytes, if any."""
     strips = config.block_n // config.strip
     columns = (1 << (strips - 1).bit_length()) * config.strip_scales

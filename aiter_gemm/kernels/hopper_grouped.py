@@ -259,17 +259,17 @@ def _hopper_grouped(
         )  # fmt: skip
 
 
-def describe(call: Call, *, block_m: int = 128, block_n: int = 128, group_m: int = 8, stages: int = 16) -> Launch:
+def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
     if (call.x.dtype.itemsize == 1) != bool(call.problem.blocks):
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
-    config = fitted(configured(call, (block_m, block_n, block_k)), stages, result_size)
+    config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
     form = form_of(call, block_m, block_n)
     grid = min(most_jobs(call, form), config.residents * call.device.cu_num)
     (x, x_apart), (w, w_apart) = _operands(call, config)
     shared = product_launch(
-        _hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, 0, {},
-        sizes={**schedule_sizes(call, group_m), "apart": (x_apart, w_apart, rows_apart(call.y))},
+        _hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, {},
+        sizes={**schedule_sizes(call), "apart": (x_apart, w_apart, rows_apart(call.y))},
     )  # fmt: skip
     described = boxes(call.y, call.problem.batch, call.sizes[:2], 16, config.strip)
     scratch = Operand(torch.int32, ()), Operand(torch.float32, ())

@@ -67,14 +67,12 @@ def must_decode(call: Call) -> bool:
 
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
-    warps: int, stages: int, pdl: int, tma: int, amd: dict[str, int],
+    warps: int, stages: int, tma: int, amd: dict[str, int],
     *, partial_sums: int = 0, sizes: dict[str, Any] | None = None, constants: dict[str, Any] | None = None,
 ) -> Launch:  # fmt: skip
     """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
     m, n, k = call.sizes
     block_m, block_n, block_k = block
-    if pdl and not call.device.has_hopper_features:
-        raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
     if max(grid[0] * call.device.lanes * warps, call.problem.tiles(block_m, block_n)) >= 2**31:
         raise Declined("the grid is too large")
     if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
@@ -101,17 +99,13 @@ def product_launch(
         constants={
             "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
             "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
-            "PRECISION": _precision(call),
-            "PDL": bool(pdl), "TMA": bool(tma),
+            "PRECISION": _precision(call), "TMA": bool(tma),
             "SHUFFLE": ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None,
             "XCDS": amd.get("xcds", 1),
             "A_SCALING": a_scaling, "B_SCALING": b_scaling,
             **(constants or {}),
         },
-        options={
-            "num_warps": warps, "num_stages": stages, **({"launch_pdl": True} if pdl else {}),
-            **_amd_options(call.device, amd),
-        },
+        options={"num_warps": warps, "num_stages": stages, **_amd_options(call.device, amd)},
         workspace_bytes=4 * partial_sums,
     )  # fmt: skip
 

@@ -11,7 +11,7 @@ from ..core.backend import Parameters
 from ..core.call import Call
 from ..core.errors import Declined
 from .blocks import sum_scaled_tile
-from .common import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, wait_for_inputs, zero_sums
+from .common import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, zero_sums
 from .launch import Launch
 from .parts import joined_parts, part_constants, part_offsets
 from .product import AMD_PARAMETERS, product_launch
@@ -26,7 +26,6 @@ PARAMETERS: Parameters = {
     "warp_k": (0, 1),  # each warp takes its own slice of a step, for tiles too small to share
     "warps": (1, 2, 4, 8),
     "stages": range(1, 17),
-    "pdl": (0, 1),
     "tma": (0, 1),
     **AMD_PARAMETERS,
 }
@@ -66,7 +65,7 @@ def _split_k(
     scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
     SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
     SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -90,7 +89,6 @@ def _split_k(
     first_step = steps * part // split
     end_step = steps * (part + 1) // split
 
-    wait_for_inputs(PDL)
     factor_a = load_factor(scale_a, m, M, strides.a_m, A_SCALING)
     factor_b = load_factor(scale_b, n, N, strides.b_n, B_SCALING)
     factor_c = load_factor(scale_c, 0, 1, None, None)
@@ -128,7 +126,7 @@ def _split_k(
 
 def describe(
     call: Call, *, block_m: int = 16, block_n: int = 64, block_k: int = 128, split: int = 1,
-    warp_k: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0, **amd: int,
+    warp_k: int = 0, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     problem = call.problem
     slices = warps if warp_k else 1
@@ -139,7 +137,7 @@ def describe(
     tiles = call.problem.tiles(block_m, block_n)
     split = min(split, triton.cdiv(problem.k, block_k))
     return product_launch(
-        _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,
+        _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, tma, amd,
         partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
         sizes={"split": split},
         constants={"SLICES": slices, **part_constants(call.device, block_m * block_n, warps, split)},

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..core.backend import Parameters
 from ..core.call import Call
 from .blocks import sum_scaled_tile
-from .common import enter_batch, grouped_by_chiplet, grouped_tile, sum_tile, wait_for_inputs
+from .common import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile, sum_tile
 from .launch import Launch
 from .product import AMD_PARAMETERS, product_launch
 from .result import load_factor, store_result
@@ -16,11 +16,9 @@ PARAMETERS: Parameters = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (16, 32, 64, 128, 256),
     "block_k": (32, 64, 128, 256),
-    "group_m": range(1, 65),  # see `grouped_tile`
     "persistent": (0, 1),  # one block for each compute unit, which loops over tiles
     "warps": (1, 2, 4, 8),
     "stages": range(1, 17),
-    "pdl": (0, 1),
     "tma": (0, 1),
     **AMD_PARAMETERS,
 }
@@ -32,14 +30,13 @@ def _tiled(
     scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, tiles: tl.tensor, group_m: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr, TMA: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
     SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
     FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
     n_tiles = tl.cdiv(N, BLOCK_N)
     steps = tl.cdiv(K, BLOCK_K)
-    wait_for_inputs(PDL)
     first = tl.program_id(0)
     if XCDS > 1:
         first = grouped_by_chiplet(first, tl.num_programs(0), XCDS)
@@ -73,13 +70,13 @@ def _tiled(
 
 
 def describe(
-    call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64, group_m: int = 8,
-    persistent: int = 0, warps: int = 4, stages: int = 2, pdl: int = 0, tma: int = 0, **amd: int,
+    call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64,
+    persistent: int = 0, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     tiles = call.problem.tiles(block_m, block_n)
     blocks = min(tiles, call.device.cu_num) if persistent else tiles
     return product_launch(
-        _tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, pdl, tma, amd,
-        sizes={"tiles": tiles, "group_m": min(group_m, triton.cdiv(call.problem.m, block_m))},
+        _tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, tma, amd,
+        sizes={"tiles": tiles, "group_m": min(GROUP_M, triton.cdiv(call.problem.m, block_m))},
         constants={"FLATTEN": bool(persistent)},
     )  # fmt: skip

@@ -32,7 +32,7 @@ def portable(name, **params):
     params=[
         Route("torch", CPU, "torch"),
         pytest.param(Route("torch", GPU, "torch"), marks=pytest.mark.gpu),
-        portable("grouped", block_m=128, block_n=64, block_k=64, group_m=2, blocks=1, xcds=3, widen=1),
+        portable("grouped", block_m=128, block_n=64, block_k=64, blocks=1, xcds=3, widen=1),
         portable("swapped_tma", block_m=32, block_n=64, block_k=128, swap=1, tma=1),
         pytest.param(Route("default", GPU, "triton"), marks=pytest.mark.gpu),
     ],
@@ -177,8 +177,9 @@ def test_groups_of_k_by_their_ends_skip_the_gaps(way, kind):
     alignment=st.integers(1, 200), block_m=st.sampled_from([32, 256]), group_m=st.integers(1, 3),
 )  # fmt: skip
 def test_the_scheduler_reaches_every_row(op, sizes, alignment, block_m, group_m):
-    solution = Solution.of("triton", "grouped", block_m=block_m, block_n=16, group_m=group_m, blocks=1)
-    with state.forcing(solution):
+    solution = Solution.of("triton", "grouped", block_m=block_m, block_n=16, blocks=1)
+    with state.forcing(solution), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("aiter_gemm.kernels.schedule.GROUP_M", group_m)
         checked_groups(row_groups(TRITON_PLACE, op, sizes, 32, 64, alignment=alignment), solution)
 
 
@@ -207,8 +208,8 @@ def test_the_default_tile_on_hopper_does_not_reach_far_beyond_narrow_weights(n, 
     assert next(triton_space.defaults(call)) == in_gluon(128, block_n)
 
 
-def in_gluon(block_m, block_n, **others):
-    return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n, **others)
+def in_gluon(block_m, block_n):
+    return Solution.of("triton", "hopper_grouped", block_m=block_m, block_n=block_n)
 
 
 @needs_sm90
@@ -217,10 +218,10 @@ def in_gluon(block_m, block_n, **others):
     ("kind", "major", "solution"),
     [
         ("bf16", "k", in_gluon(128, 256)),
-        ("bf16", "mn", in_gluon(128, 128, stages=3, group_m=3)),
-        ("bf16", "k", in_gluon(64, 32, stages=2)),
+        ("bf16", "mn", in_gluon(128, 128)),
+        ("bf16", "k", in_gluon(64, 32)),
         ("fp8", "k", in_gluon(128, 128)),
-        ("fp8", "k", in_gluon(64, 64, stages=4)),
+        ("fp8", "k", in_gluon(64, 64)),
         ("bf16", "mn", in_gluon(128, 256)),
         ("bf16", "mn", in_gluon(128, 192)),
         ("fp8", "k", in_gluon(128, 192)),
@@ -243,7 +244,7 @@ def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solut
     [
         ("bf16", "tn", in_gluon(128, 256)),
         ("bf16", "tn", in_gluon(128, 128)),
-        ("bf16", "nt", in_gluon(64, 64, stages=3)),
+        ("bf16", "nt", in_gluon(64, 64)),
         ("fp8", "nt", in_gluon(128, 128)),
         ("fp8", "nt", in_gluon(128, 64)),
         ("fp8", "nt", in_gluon(128, 96)),

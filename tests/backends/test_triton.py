@@ -45,6 +45,11 @@ def test_the_default_suits_any_m(monkeypatch, m):
     assert tgemm.explain(*inputs).backend == "triton"
 
 
+def test_a_last_group_of_tiles_that_is_not_full():
+    with state.forcing(solution := Solution.of("triton", "tiled", block_m=16, block_n=16)):
+        checked(operands_for(TRITON_PLACE, 170, 40, 64, "fp16"), served_by=solution)
+
+
 @pytest.mark.parametrize("split", [2, 5, 17, 40, 128])
 def test_any_number_of_parts(split):
     """More parts than are gathered at once, parts of unequal length, and more parts than steps."""

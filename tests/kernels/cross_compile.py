@@ -81,9 +81,9 @@ def cases(device):
     yield from grouped_cases(device)
     if device.is_nvidia:
         yield from ((Problem(m, n, 7168), None) for m, n in ((1, 4096), (4, 256), (8, 2112)))
-        yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1, pdl=1)
+        yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1)
         yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
-        yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, pdl=1, persistent=1)
+        yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, persistent=1)
     else:
         yield Problem(4096, 2112, 7168), [*triton_space.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]
 

@@ -20,12 +20,7 @@ PARAMETERS: dict[str, Parameters] = {
         "multicast": (0, 1),  # Pairs of blocks share the fetching of w.
         "stages": range(2, 17),
     },
-    "hopper_grouped": {
-        "block_m": (64, 128),
-        "block_n": range(32, 257, 16),
-        "group_m": range(1, 65),
-        "stages": range(2, 17),
-    },
+    "hopper_grouped": {"block_m": (64, 128), "block_n": range(32, 257, 16)},
     "awq_pairs": {
         "block_m": (8, 16, 32),
         "block_n": (64, 128),
