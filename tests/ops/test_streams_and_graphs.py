@@ -50,6 +50,14 @@ def test_threads_that_share_a_stream(route):
             assert all(same_bits(result, results[0]) for result in results)
 
 
+@pytest.mark.parametrize("sizes", [(8, 64, 4096), (512, 4096, 256)], ids=["with a workspace", "without"])
+def test_a_warm_call_as_a_threads_first_use_of_the_gpu(gpu_route, sizes):
+    """Such a thread has no CUDA context, and with `out` it does not even allocate."""
+    inputs = inputs_for(GPU, *sizes)
+    out = tgemm.mm(*inputs, out=checked_mm(*inputs)).fill_(float("nan"))
+    assert_right(scratch.in_new_thread(lambda: tgemm.mm(*inputs, out=out)), inputs)
+
+
 @pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
 def test_threads_on_different_back_ends_that_share_a_stream():
     inputs = inputs_for(GPU, 16, 256, 8192)

@@ -1,6 +1,7 @@
 """The functions that both BLASLt libraries have, and their description of a call."""
 
 import ctypes
+import threading
 import weakref
 from collections.abc import Callable
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
@@ -31,6 +32,19 @@ PREFERENCE_MAX_WORKSPACE = 1
 EPILOGUE_BIAS = 4
 SCALE_BY_ROWS = 3
 SCALE_BY_BLOCKS = {(1, 128): 4, (128, 128): 5}
+
+
+class _Thread(threading.local):
+    """cuBLASLt fails in a thread that has yet to use the GPU, which has no current context."""
+
+    has_context = False
+
+    def take_context(self) -> None:
+        torch.cuda.is_current_stream_capturing()  # Asking the runtime about a stream makes the device's one current.
+        self.has_context = True
+
+
+_thread = _Thread()
 
 
 class Dialect(NamedTuple):
@@ -143,6 +157,8 @@ class Product:
         address_reference = byref(address)
 
         def launch(stream: int, x: torch.Tensor, w: torch.Tensor, y: torch.Tensor, *others: Any) -> None:
+            if not _thread.has_context:
+                _thread.take_context()
             result = y.data_ptr()
             workspace = others[4].data_ptr() if workspace_bytes else None
             addend = others[0].data_ptr() if has_addend else result
