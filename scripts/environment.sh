@@ -9,6 +9,26 @@ host_python=${PYTHON:-python3}
 has() { "$1" -c 'import importlib.util as u, sys; sys.exit(not all(map(u.find_spec, sys.argv[1:])))' "${@:2}"; }
 venv_install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
 
+# The newest that NVIDIA's driver can run, which is any built for its major version of CUDA or an earlier one.
+install_torch() {
+    local driver built release wanted='torch>=2.9'
+    driver=$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA.* Version *: *\([0-9][0-9]*\).*/\1/p' | head -1) || true
+    if [ "${driver:-99}" -lt 12 ]; then
+        echo "error: NVIDIA's driver is for CUDA $driver, and torch 2.9 and later need 12; update the driver" >&2
+        exit 2
+    fi
+    # From 2.11, torch is built for CUDA 13. The loop would find that too, but at several GB a step.
+    [ "${driver:-99}" -ge 13 ] || wanted='torch>=2.9,<2.11'
+    while true; do
+        venv_install "$wanted"
+        read -r built release < <(.venv/bin/python -W ignore -c '
+import torch
+print((torch.version.cuda or "0").split(".")[0], ".".join(torch.__version__.split(".")[:2]))')
+        [ "$built" -gt "${driver:-99}" ] || break
+        wanted="torch>=2.9,<$release"
+    done
+}
+
 if ! "$host_python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
     echo "error: Python 3.10 or later is needed; set PYTHON to one" >&2
     exit 2
@@ -30,14 +50,13 @@ for folder in sys.path:
     else
         echo "Creating .venv and installing torch" >&2
         "$host_python" -m venv .venv
-        # The shipped tables were measured with the Triton and cuBLAS that come with torch 2.11.
-        if nvidia-smi -L >/dev/null 2>&1; then venv_install torch==2.11.0; else venv_install torch==2.13.0; fi
+        install_torch
     fi
     touch .venv/created
 fi
 
 if [ "$(uname)" = Linux ] && ! has .venv/bin/python triton; then
-    venv_install triton==3.6.0
+    venv_install triton
 fi
 
 # Without a GPU the kernels are tested in Triton's interpreter, which in 3.6 needs an older NumPy.

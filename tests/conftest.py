@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import forced
 import support
 from aiter_gemm.backends.passes import fused
 from aiter_gemm.dispatch import state
@@ -18,6 +19,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         elif item.get_closest_marker("triton") and support.WHY_NO_TRITON:
             item.add_marker(pytest.mark.skip(reason=support.WHY_NO_TRITON))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with pytest.MonkeyPatch.context() as patch:
+        watch = forced.Watch(patch)
+        result = yield
+    if not item.get_closest_marker("falls_back"):
+        watch.judge()
+    return result
 
 
 @pytest.fixture(autouse=True)

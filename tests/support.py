@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from aiter_gemm import tgemm
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import running_version
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import TORCH_TYPES, native_fp8
-from aiter_gemm.core.errors import Declined, TableWarning
+from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
@@ -44,8 +44,6 @@ def _why_no_triton():
         return "needs Triton"
     import triton
 
-    if _version(triton) < (3, 5):
-        return "needs Triton 3.5"
     if HAS_GPU:
         return None
     if importlib.util.find_spec("numpy") is None:
@@ -65,6 +63,8 @@ def _version(module):
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 WHY_NO_TRITON = _why_no_triton()
+# What the trials must find. The library itself looks at no version.
+HAS_GLUON = importlib.util.find_spec("triton") is not None and _version(importlib.import_module("triton")) >= (3, 6)
 
 
 class Route(NamedTuple):
@@ -81,7 +81,7 @@ class Route(NamedTuple):
 
     @contextlib.contextmanager
     def forced(self):
-        """A route may decline a call; whatever serves it instead must be right too."""
+        """A route may decline a call, for one of the limits in `forced`. Whatever serves it must be right too."""
         with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
             warnings.simplefilter("ignore", TableWarning)
             if isinstance(self.target, str):
@@ -232,16 +232,8 @@ def column_major(tensor):
     return tensor.mT.contiguous().mT
 
 
-def _version_of(backend, place):
-    with contextlib.suppress(Declined):
-        return backend.version(place)
-    return ""
-
-
 def row_for(problem, solution, place=CPU, **device_fields):
-    device = identify(place)
-    backend = BACKENDS.get(solution.backend)
-    return Row(device._replace(**device_fields), problem, solution, _version_of(backend, place) if backend else "")
+    return Row(identify(place)._replace(**device_fields), problem, solution, running_version(solution.backend, place))
 
 
 def write_rows(path, *rows):
@@ -250,6 +242,11 @@ def write_rows(path, *rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(f"{line}\n" for line in [texts[0][0], *(text[1] for text in texts)]))
     return path
+
+
+def jit_trace(*arguments, **keywords):
+    """torch 2.16 has no `torch.jit.trace`, but the tracer is still there for its ONNX exporter."""
+    return (getattr(torch.jit, "trace", None) or torch.jit._trace.trace)(*arguments, **keywords)
 
 
 def child_environment(**extra):

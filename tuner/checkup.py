@@ -7,12 +7,17 @@ from typing import NamedTuple
 
 import torch
 
+from aiter_gemm.backends.gluon_trials import why_off
+from aiter_gemm.backends.triton_modules import cannot_run, kernels
+from aiter_gemm.backends.triton_space import gluon
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call, Plan
 from aiter_gemm.core.device import identify
-from aiter_gemm.core.errors import Declined, Unavailable
+from aiter_gemm.core.errors import Declined, NotBuilt, Unavailable
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
+from aiter_gemm.core.torch_internals import gpu_calls
+from aiter_gemm.core.trials import verdicts
 from aiter_gemm.dispatch.select import prepare, staleness
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.aiter import is_aiter_only
@@ -63,7 +68,7 @@ def check_backend(backend: Backend, problem: Problem, place: torch.device) -> It
     try:
         yield _check(backend, products.make_operands(Shape(problem), place))
     except Declined as error:
-        yield Finding("unavailable" if isinstance(error, Unavailable) else "declined", str(error))
+        yield Finding("unavailable" if isinstance(error, Unavailable | NotBuilt) else "declined", str(error))
     except Exception as error:
         yield Finding("failed", survivable(error, place))
 
@@ -100,6 +105,20 @@ def library_version(backend: Backend, place: torch.device) -> Iterator[Finding]:
         yield Finding("right", backend.version(place))
     except Declined as error:
         yield Finding("unavailable", str(error))
+
+
+def try_features(place: torch.device) -> Iterator[Finding]:
+    """Runs every trial of a private or experimental interface, and gives a line for each."""
+    device = identify(place)
+    if place.type == "cuda":
+        torch.cuda.set_device(place)
+        gpu_calls(place)
+        if not cannot_run(device, place, torch.float32):
+            kernels("launcher").why_not_direct(device, place)
+            for kernel in gluon.PARAMETERS if device.generation == 90 else ():
+                why_off(kernel, device, place)
+    lines = (f"off {feature}: {reason}" if reason else f"on {feature}" for (feature, _), reason in verdicts.items())
+    yield Finding("right", "\n".join(lines))
 
 
 def count_rows(rows: list[Row], place: torch.device) -> Iterator[Finding]:

@@ -30,7 +30,7 @@ def compare(
     candidates = table.with_name(f"{table.name}.candidate")
     read_existing(table)  # A fault in it should stop the command before the work is done.
     is_whole = tune_into(candidates, again=True)
-    rows = {row.problem: row for row in read_existing(candidates).rows if row.device == device}
+    rows = {row.problem: row for row in reversed(read_existing(candidates).rows) if row.device == device}
     tuned = [shape for shape in for_device(shapes, device.arch) if shape.problem in rows]
     if not tuned:
         return False

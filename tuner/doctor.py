@@ -38,6 +38,8 @@ def examine(place: torch.device, timeout: float) -> bool:
     faults = [] if _examine_settings() else ["the variables"]
     worker = Worker(timeout)
     try:
+        _section("Private and experimental interfaces, each by its own trial")
+        faults += [] if _examine_features(worker, place) else ["the trials"]
         _section(f"Back ends, each on {len(checkup.PROBLEMS)} products against an fp64 reference")
         faults += [name for name, backend in BACKENDS.items() if not _examine_backend(worker, backend, place)]
         _section("Tables, in order of precedence")
@@ -103,6 +105,18 @@ def _in_child(worker: Worker, job: Callable[..., Any], *arguments: Any) -> Findi
         events += worker.events()
     ended: Ended = events[-1]
     return events[0] if ended.verdict == "ok" else Finding(*ended)  # type: ignore[no-any-return]
+
+
+def _examine_features(worker: Worker, place: torch.device) -> bool:
+    """One that is off costs only speed. A trial that ends its process would end a server too."""
+    finding = _in_child(worker, checkup.try_features, place)
+    if finding.verdict != "right":
+        _line(finding.verdict.upper(), finding.detail)
+        return False
+    for line in finding.detail.splitlines():
+        switch, _, feature = line.partition(" ")
+        _line(switch, feature)
+    return True
 
 
 def _examine_backend(worker: Worker, backend: Backend, place: torch.device) -> bool:

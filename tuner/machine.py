@@ -1,6 +1,5 @@
 """The devices that a command runs on, their free memory, and their measured limits."""
 
-import contextlib
 import functools
 import os
 import statistics
@@ -8,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import BACKENDS, running_version
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import FP8
-from aiter_gemm.core.errors import Declined, InputError
+from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
@@ -34,11 +33,7 @@ def places(device: str | None) -> list[torch.device]:
 
 
 def library_versions(place: torch.device) -> dict[str, str]:
-    versions = {}
-    for name, backend in BACKENDS.items():
-        with contextlib.suppress(Declined):
-            versions[name] = backend.version(place)
-    return {name: version for name, version in versions.items() if version}
+    return {name: version for name in BACKENDS if (version := running_version(name, place))}
 
 
 def usable_cores() -> int:

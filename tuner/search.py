@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import BACKENDS, running_versions
 from aiter_gemm.backends.torch_ops import is_native, may_round_twice
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
@@ -257,8 +257,7 @@ class _Search:
             tflops=round(products.flops(problem) / us / 1e6, 2),
             bw=round(products.bytes_moved(problem) / us / 1e3, 1),
         )
-        version = self.backends[winner.backend].version(self.call.place)
-        return Row(device, problem, winner, version, evidence, self.shape.lda, self.shape.ldb)
+        return Row(device, problem, winner, running_versions(self.call.place), evidence, self.shape.lda, self.shape.ldb)
 
 
 def survivable(error: Exception, place: torch.device) -> str:

@@ -1,20 +1,22 @@
 """`aiter-gemm table check` and `table merge`."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends import running_version
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import Declined, Stale
-from aiter_gemm.dispatch.select import prepare, staleness
+from aiter_gemm.dispatch.select import prepare_row, staleness
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
 from aiter_gemm.tables.rows import Row, Shape
-from aiter_gemm.tables.write import merge, table_text, update_table
+from aiter_gemm.tables.versions import conflict, distance
+from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
 from aiter_gemm.testing import products
 
 from .output import require_writable, say, show
@@ -23,18 +25,21 @@ from .output import require_writable, say, show
 def check(files: Sequence[Path], place: torch.device) -> bool:
     """Names each row that is bad, stale, declined or for another card. Returns whether none is at fault."""
     device = identify(place)
-    first_with_key: dict[object, Row] = {}
+    seen = RowSet()
     clean = True
     for table in map(read_table, files):
         faults = list(table.errors)
         foreign: dict[Device, list[int]] = {}
+        outranked = _for_other_versions(table.rows, place)
         for row in table.rows:
-            first = first_with_key.setdefault(row.key, row)
+            at = seen.hiding(row)
+            first = row if at is None else seen.rows[at]
+            seen.add(row)
             if first is not row and first.file == row.file:
                 faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
             elif first is not row:
                 show(f"{row.where}: note: {first.where} has the same key, and wins")
-            if not is_aiter_only(row.solution) and (fault := fault_of(row, place)):
+            if not is_aiter_only(row.solution) and (fault := fault_of(row, place, row not in outranked)):
                 faults.append(f"{row.where}: {fault}")
             if not is_same_card(row.device, device):
                 foreign.setdefault(row.device, []).append(row.line)
@@ -54,23 +59,24 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
     return clean
 
 
-def why_stale(row: Row, place: torch.device | None) -> str | None:
-    """As `staleness`, but a library that cannot be asked is a reason too."""
-    try:
-        return staleness(row, place)
-    except Declined as error:
-        return str(error)
+def _for_other_versions(rows: Sequence[Row], place: torch.device) -> set[Row]:
+    """Those beside which the table has a row that was measured with nearer versions."""
+    nearest: dict[object, Row] = {}
+    running = functools.cache(lambda name: running_version(name, place))
+    for row in sorted(rows, key=lambda row: distance(row.libver, running)):
+        nearest.setdefault(row.key, row)
+    return {row for row in rows if conflict(row.libver, nearest[row.key].libver)}
 
 
-def fault_of(row: Row, place: torch.device) -> str | None:
+def fault_of(row: Row, place: torch.device, is_wanted: bool = True) -> str | None:
     """Whether a row is stale or declined, and why. For a row that may serve here, this compiles its kernel."""
-    applies = may_serve(row.device, identify(place))
+    applies = is_wanted and may_serve(row.device, identify(place))
     shape = Shape(row.problem, row.lda, row.ldb)
     try:
         if reason := staleness(row, place if applies else None):
             raise Stale(reason)
         if applies and not products.unsupported(shape, place):
-            prepare(BACKENDS[row.solution.backend], products.call_for(shape, place), row.solution)
+            prepare_row(row, products.call_for(shape, place))
     except Declined as error:
         return f"{'stale' if isinstance(error, Stale) else 'declined'}: {error}"
     return None

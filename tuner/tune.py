@@ -9,11 +9,14 @@ from pathlib import Path
 import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from aiter_gemm.backends import running_versions
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
+from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
+from aiter_gemm.tables.versions import conflict
 from aiter_gemm.tables.write import read_existing, update_table
 from aiter_gemm.testing import products
 
@@ -22,7 +25,6 @@ from .output import say, show
 from .pool import Pool
 from .schedule import Compiled, Event, Finished
 from .shapes import for_device
-from .table_tools import why_stale
 
 
 def default_table(device: Device) -> Path:
@@ -140,7 +142,9 @@ def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress) -> I
 
 
 def _current(place: torch.device, rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if why_stale(row, place) is None]
+    """Rows that were measured with other versions still serve, but tuning gives them company."""
+    running = running_versions(place)
+    return [row for row in rows if staleness(row, place) is None and not conflict(row.libver, running)]
 
 
 def _tunable(

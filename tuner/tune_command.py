@@ -8,7 +8,7 @@ import re
 import shutil
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import torch
 import typer
@@ -22,6 +22,7 @@ from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tables.text import column_key, read_lines, sheet_of
 from aiter_gemm.tables.write import read_existing
@@ -31,6 +32,7 @@ from .options import DeviceName, Inputs, Suites, dtype_named, load_whole, requir
 from .output import say
 from .pool import Local, Pool
 from .progress import PROFILE_COLUMNS
+from .seeds import Seeded
 
 
 def tune_command(
@@ -55,6 +57,10 @@ def tune_command(
     ] = None,
     every_m: Annotated[bool, Option("--every-m", help="Tune each M of a recording or model, not just a few.")] = False,
     again: Annotated[bool, Option("--all", help="Also tune shapes that the table already has.")] = False,
+    seeds: Annotated[
+        list[Path] | None,
+        Option("--from", metavar="TABLE", help="Try only what this table, of any card, has for the same weights."),
+    ] = None,
     timeout: Annotated[float, Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
     profile: Annotated[Path | None, Option(help="A CSV file to append every candidate's result to.")] = None,
     verbose: Annotated[bool, Option("-v", "--verbose", help="Print every candidate that is checked.")] = False,
@@ -88,6 +94,9 @@ def tune_command(
         for each in _shapes([Path(run_config)] if run_config else inputs or [], suites or [], derived)
     )
     wanted, backends = counted + listed, _backends(libtype)
+    if seeds:
+        rows = [row for path in sources.expand(seeds) for row in read_whole_table(path).rows]
+        backends = [cast(Backend, Seeded(backend, rows)) for backend in backends]
     with _pool(ray, device, mp, timeout) as pool:
         table = _table(output, pool.device)
         if run_config is not None:

@@ -9,13 +9,16 @@ import torch
 from ..core.call import Call, Operand, Plan
 from ..core.elements import FP8, NAMES
 from ..core.scratch import Pool, scratch_on
-from ..core.torch_internals import current_device, current_stream, empty_on_gpu
+from ..core.torch_internals import gpu_calls
 
 
 def launching_plan(
     pool: Pool, call: Call, launch: Callable[..., None], workspace_bytes: int = 0, counters: int = 0
 ) -> Plan:
     """A plan around `launch(stream, x, w, y, added, scale_a, scale_b, scale_c, workspace, counters, extra)`."""
+    if not call.device.is_gpu:
+        return self_contained_plan(call, launch, workspace_bytes, counters)
+    current_device, current_stream, empty = gpu_calls(call.place)
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     borrow = scratch_on(call.place, pool).borrow
@@ -26,23 +29,27 @@ def launching_plan(
         if current_device() != index:
             with torch.cuda.device(index):
                 return plan(x, w, added, a, b, c, out, extra)
-        y = empty_on_gpu(shape, strides, dtype) if out is None else out
+        y = empty(shape, strides, dtype) if out is None else out
         stream = current_stream(index)
         workspace, counts = borrow(stream, workspace_bytes, counters) if workspace_bytes else (None, None)
         launch(stream, x, w, y, added, a, b, c, workspace, counts, extra)
         return y
 
-    def interpreted(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
-        y = x.new_empty(shape, dtype=dtype) if out is None else out
-        scratch = (
-            x.new_empty(workspace_bytes // 4, dtype=torch.float32),
-            x.new_zeros(counters, dtype=torch.int32),
-        )
-        launch(0, x, w, y, added, a, b, c, *(scratch if workspace_bytes else (None, None)), extra)
+    plan.needs_only_bias = True  # type: ignore[attr-defined]
+    return plan
+
+
+def self_contained_plan(call: Call, launch: Callable[..., None], workspace_bytes: int, counters: int) -> Plan:
+    """As `launching_plan`, with new scratch memory for each call: for Triton's interpreter, and for trials."""
+
+    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
+        y = x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
+        scratch = x.new_empty(workspace_bytes // 4, dtype=torch.float32), x.new_zeros(counters, dtype=torch.int32)
+        stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
+        launch(stream, x, w, y, added, a, b, c, *(scratch if workspace_bytes else (None, None)), extra)
         return y
 
-    plan.needs_only_bias = True  # type: ignore[attr-defined]
-    return plan if call.device.is_gpu else interpreted
+    return plan
 
 
 def matrix_plan(call: Call, product: Callable[..., torch.Tensor]) -> Plan:

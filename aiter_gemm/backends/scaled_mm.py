@@ -19,6 +19,8 @@ class ScaledMm(Backend):
 
     def declines(self, call: Call) -> str | None:
         problem, arch = call.problem, call.device.arch
+        if scaled_mm is None:
+            return "this torch has no _scaled_mm"
         if not call.device.multiplies_fp8(problem.dtype):
             return f"scaled_mm does not multiply {problem.dtype} on {arch}"
         if reason := call.beyond(self.name, ROW_SCALES):

@@ -15,8 +15,9 @@ from ..core.call import Call, Grouping, Plan
 from ..core.elements import cdiv
 from ..core.encodings import unpacked_ue8m0
 from ..core.problem import BY_ENDS, K_GROUPED, MASKED
+from .dequantize import dequantized
 from .spans import owners, spans
-from .torch_sums import CHUNK_ELEMENTS, cut, dequantized, fp32_sums
+from .torch_sums import CHUNK_ELEMENTS, cut, fp32_sums, mm_widens
 
 _PARTS = 8
 
@@ -45,14 +46,14 @@ def _tiles(rows: slice, n: int, k: int) -> list[tuple[slice, slice]]:
 
 def _by_rows(call: Call, grouping: Grouping) -> Plan:
     problem, (m, n, k) = call.problem, call.sizes
-    is_masked = problem.op == MASKED
+    is_masked, widens = problem.op == MASKED, mm_widens(call)
 
     def sums(x: Tensor, w: Tensor, a: Any, b: Any, i: slice, j: slice) -> Tensor:
         if not (blocks := problem.blocks):
-            return fp32_sums(call, False, x[i], w[j])
+            return fp32_sums(call, widens, x[i], w[j])
         x = dequantized(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
         w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
-        return fp32_sums(call, False, x, w)
+        return fp32_sums(call, widens, x, w)
 
     def plan(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
         if not is_masked:
@@ -77,7 +78,7 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
 def _by_depth(call: Call, grouping: Grouping) -> Plan:
     problem, (m, n, total) = call.problem, call.sizes
     depth = problem.blocks.a_depth if problem.blocks else 1
-    per_column = 4 if problem.scale.endswith("ue8m0") else 1
+    per_column, widens = 4 if problem.scale.endswith("ue8m0") else 1, mm_widens(call)
 
     def part(values: Tensor, scales: Any, height: int, rows: slice, k: Tensor, *span: Tensor) -> Tensor:
         """Some rows of one group, with zeros where `k` runs past its end."""
@@ -85,12 +86,12 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
         inside, codes = k < length, values.view(torch.uint8) if problem.blocks else values
         if problem.is_flat:
             row = torch.arange(rows.start, rows.stop, device=k.device)[:, None]
-            values = codes[(start * height + row * length + k) * inside].view(values.dtype).float()
+            values = codes[(start * height + row * length + k) * inside].view(values.dtype)
         else:
-            values = codes[rows][:, (start + k) * inside].view(values.dtype).float()
+            values = codes[rows][:, (start + k) * inside].view(values.dtype)
         if scales is not None:
             scales = unpacked_ue8m0(scales[rows]) if per_column > 1 else scales[rows]
-            values *= scales[:, (first_column * per_column + k // depth) * inside]
+            values = values.float() * scales[:, (first_column * per_column + k // depth) * inside]
         return values.where(inside, 0)
 
     def plan(x: Any, w: Any, addend: Any, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
@@ -105,7 +106,7 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
                 sums = out.new_zeros((i.stop - i.start, j.stop - j.start), dtype=torch.float32)
                 for k in _parts(call, reach, 0, longest):
                     where = torch.arange(k.start, k.stop, device=call.place), starts[g], lengths[g], first_columns[g]
-                    sums += fp32_sums(call, False, part(x, a, m, i, *where), part(w, b, n, j, *where))
+                    sums += fp32_sums(call, widens, part(x, a, m, i, *where), part(w, b, n, j, *where))
                 out[g, i, j] = sums if addend is None else sums.add_(addend[g, i, j])
         return out  # type: ignore[no-any-return]
 

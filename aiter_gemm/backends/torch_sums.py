@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import Call, Plan
-from ..core.encodings import fp4_values, scales_by_element
-from ..core.scratch import in_new_thread
+from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.settings import reduces_fp32_precision
+from ..core.threads import in_new_thread
+from .dequantize import bf16_terms, dequantized, in_bf16
 from .plans import as_described, finish
 
 CHUNK_ELEMENTS = 2**26
-_HAS_MM_DTYPE = "dtype" in torch.ops.aten.mm.overloads()
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
 
@@ -21,7 +20,7 @@ def summing_plan(call: Call, swap: bool) -> Plan:
     """Works in blocks, so that the widened copies stay small however large the operands are."""
     problem = call.problem
     m, n, k = problem[:3]
-    widens = _mm_widens(call)
+    widens = mm_widens(call)
     columns = min(n, max(2, CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
     rows = min(m, max(2, CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
     batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
@@ -62,23 +61,14 @@ def cut(size: int, length: int) -> list[slice]:
     return [slice(start, min(start + length, size)) for start in range(0, size, length)]
 
 
-def dequantized(
-    values: Tensor, scales: Tensor, rows: slice, k: int, height: int, depth: int, pairs: str | None
-) -> Tensor:
-    """Some rows of a block-scaled operand, in fp32."""
-    if pairs == "mn":
-        values = fp4_values(values[rows.start // 2 : rows.stop // 2].T).T
-    else:
-        values = fp4_values(values[rows]) if pairs else values[rows].float()
-    return values * scales_by_element(scales, range(rows.start, rows.stop), k, height, depth)
-
-
 def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
     if not call.fits_blas:
         a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
     multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
     if widens:
-        if a.dtype.itemsize == 1:
+        if call.problem.blocks:
+            a, b = in_bf16(a, bf16_terms(call), False), in_bf16(b, bf16_terms(call), True)
+        elif a.dtype.itemsize == 1:
             a, b = a.bfloat16(), b.bfloat16()  # exact
         return multiply(a, b.mT, out_dtype=torch.float32)  # type: ignore[no-any-return]
     # Where torch is allowed to, it cuts fp32 operands to bf16 or TF32. The first holds every type here but fp16,
@@ -89,9 +79,13 @@ def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
     return multiply(a.float(), b.float().mT)  # type: ignore[no-any-return]
 
 
-def _mm_widens(call: Call) -> bool:
-    """Whether torch can give 16-bit operands an fp32 result."""
-    if not (_HAS_MM_DTYPE and call.problem.k) or call.x.dtype in (torch.float32, torch.int8) or call.problem.blocks:
+def mm_widens(call: Call) -> bool:
+    """Whether to multiply in 16 bits, with an fp32 result."""
+    if call.problem.blocks:  # For a few rows, making the terms takes longer than a product in fp32.
+        is_suited = bf16_terms(call) > 0 and call.sizes[0] > NO_COPY_UP_TO_M
+    else:
+        is_suited = call.x.dtype not in (torch.float32, torch.int8)
+    if not (is_suited and call.problem.k):
         return False
     if not call.device.is_amd:
         return call.device.generation >= 80

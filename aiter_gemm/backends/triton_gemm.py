@@ -1,7 +1,8 @@
 """Our Triton kernels for products."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,13 +10,14 @@ import torch
 from ..core.backend import Backend, Parameters
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.elements import FP8
-from ..core.errors import Declined
+from ..core.errors import Declined, cause_of
 from ..core.problem import BY_IDS, GROUPED, Solution
 from ..core.scratch import Pool
 from . import triton_space
+from .gluon_trials import why_off
 from .plans import launching_plan
 from .transposing import TRANSPOSED, after_copies, k_major
-from .triton_modules import MAX_SIZE, bound, cannot_run, kernels, unavailable
+from .triton_modules import MAX_SIZE, bound, cannot_run, kernels, not_built, unavailable
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launch
@@ -34,8 +36,8 @@ def describe(call: Call, solution: Solution) -> "Launch":
     kernel = solution.kernel
     if call.problem.op not in _OPERATIONS[kernel]:
         raise Declined(f"the kernel {kernel} is not for {call.problem.op}")
-    if kernel in _IN_GLUON and not kernels("triton_internals").is_tested(call.device):
-        raise Declined(f"the kernel {kernel} needs an NVIDIA GPU, and a release of Triton on which it has run")
+    if kernel in _IN_GLUON and (call.device.generation != 90 or kernels("launch").INTERPRETED):
+        raise Declined(f"the kernel {kernel} needs an NVIDIA GPU of sm90")
     params = dict(solution.params)
     if params.pop(TRANSPOSED, 0):
         if (copied := k_major(call)) is None:
@@ -43,7 +45,16 @@ def describe(call: Call, solution: Solution) -> "Launch":
                 f"transposed needs a dense product with an MN-major 8-bit operand, and M above {NO_COPY_UP_TO_M}"
             )
         call = copied
-    return kernels(kernel).describe(call, **params)  # type: ignore[no-any-return]
+    try:
+        module = kernels(kernel)
+    except Exception as error:
+        raise not_built(f"this Triton cannot import the kernel {kernel} ({cause_of(error)})") from error
+    return module.describe(call, **params)  # type: ignore[no-any-return]
+
+
+def _require_trial(call: Call, kernel: str) -> None:
+    if kernel in _IN_GLUON and call.place.type == "cuda" and (reason := why_off(kernel, call.device, call.place)):
+        raise not_built(f"the kernel {kernel} is turned off ({reason})")
 
 
 def _launches(call: Call, solutions: Iterable[Solution]) -> Iterator[tuple[Solution, "Launch"]]:
@@ -56,7 +67,7 @@ class TritonGemm(Backend):
     name = "triton"
 
     def version(self, place: torch.device) -> str:
-        return "no triton" if unavailable() else f"triton-{kernels('triton_internals').VERSION}"
+        return "" if unavailable() else f"triton-{kernels('launch').VERSION}"
 
     def parameters(self, kernel: str) -> Parameters | None:
         if kernel not in _OPERATIONS:
@@ -90,25 +101,33 @@ class TritonGemm(Backend):
     def default(self, call: Call) -> Solution:
         *preferred, last = triton_space.defaults(call)
         for solution, _ in _launches(call, preferred):
-            return solution
+            with contextlib.suppress(Declined):
+                _require_trial(call, solution.kernel)
+                return solution
         describe(call, last)  # If even this one is declined, its reason is the one to give.
         return last
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         launch = describe(call, solution)
+        _require_trial(call, solution.kernel)
         run = bound(launch, call.device, call.place)
         plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
         return after_copies(plan, call) if dict(solution.params).get(TRANSPOSED) else plan
 
-    def builds(self, call: Call) -> dict[Solution, Hashable]:
-        binary_of = kernels("triton_internals").binary_of
-        return {solution: binary_of(launch) for solution, launch in self._searched(call).items()}
+    def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:
+        binary_of = kernels("compiler").binary_of
+        return {
+            solution: binary_of(launch, call.device) for solution, launch in self._searched(call, solutions).items()
+        }
 
     def build(self, call: Call, solution: Solution) -> None:
-        kernels("triton_internals").compile_ahead(describe(call, solution), call.device, call.place)
+        compiler = kernels("compiler")
+        with contextlib.suppress(Exception):  # `prepare` meets the same fault, or has another way, and reports it.
+            compiler.compiled(compiler.binary_of(describe(call, solution), call.device))
 
-    def _searched(self, call: Call) -> dict[Solution, "Launch"]:
+    def _searched(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, "Launch"]:
         # The interpreter is for tests; timing it would mean nothing.
         if call.place.type != "cuda":
             return {}
-        return dict(_launches(call, [self.default(call), *triton_space.search_space(call)]))
+        default = itertools.islice(_launches(call, triton_space.defaults(call)), 1)
+        return dict([*default, *_launches(call, triton_space.search_space(call) if solutions is None else solutions)])

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..core.device import Device, as_current
-from ..core.errors import Declined
+from ..core.errors import Declined, NotBuilt, cause_of
+from ..core.warning import warn_once
 
 if TYPE_CHECKING:
     from ..kernels.launch import Launch, Runner
@@ -24,10 +25,10 @@ def kernels(name: str) -> ModuleType:
 @functools.cache
 def unavailable() -> str | None:
     try:
-        version = kernels("triton_internals").VERSION
-    except ImportError as error:
-        return f"Triton cannot be imported ({error})"
-    return None if tuple(map(int, version.split("."))) >= (3, 5) else f"Triton {version} is older than 3.5"
+        kernels("launcher")
+    except Exception as error:  # A broken installation raises more than `ImportError`.
+        return f"Triton cannot be imported ({cause_of(error)})"
+    return None
 
 
 def cannot_run(device: Device, place: torch.device, result: torch.dtype) -> str | None:
@@ -44,7 +45,14 @@ def bound(launch: "Launch", device: Device, place: torch.device) -> "Runner":
     """Compiles and loads, or raises `Declined`."""
     try:
         with as_current(place):
-            return kernels("triton_internals").bind(launch, device, place)  # type: ignore[no-any-return]
+            return kernels("launcher").bind(launch, device, place)  # type: ignore[no-any-return]
+    except Declined:
+        raise
     except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
-        detail = str(error).strip().splitlines() or [type(error).__name__]
-        raise Declined(f"the kernel did not compile or load: {detail[-1]}") from error
+        raise not_built(f"Triton cannot build our kernels ({cause_of(error)})") from error
+
+
+def not_built(reason: str) -> NotBuilt:
+    """One cause usually stops many kernels, so a process warns only of the first."""
+    warn_once(NotBuilt, f"{reason}. Results stay right, but may come more slowly; `aiter-gemm doctor` says more.")
+    return NotBuilt(reason)

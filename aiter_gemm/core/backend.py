@@ -1,6 +1,6 @@
 """What a back end must provide."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Protocol
 
 import torch
@@ -22,14 +22,15 @@ class Backend(Protocol):
         return True
 
     def version(self, place: torch.device) -> str:
-        """The library build that solutions depend on; empty if they hold for any. May raise `Declined`."""
+        """One word, `name-version`, for the library that decides its speed; or empty. May raise `Declined`."""
         return ""
 
-    def outdated(self, libver: str, tuned_on: Device, place: torch.device) -> str | None:
-        """Why a solution that was tuned with that library, on that card, is not to be used here."""
-        version = self.version(place)
-        if version and version != libver.lower():
-            return f"tuned with {libver or 'an unnamed library version'}, but this machine has {version}"
+    def stale_on(self, tuned_on: Device, place: torch.device) -> str | None:
+        """Why a solution that was tuned on that card means nothing on this one."""
+        return None
+
+    def confirm(self, call: Call, solution: Solution, libver: str) -> None:
+        """Raises `Declined` if a solution that `prepare` has accepted cannot be trusted in this library's version."""
         return None
 
     def parameters(self, kernel: str) -> Parameters | None:
@@ -60,8 +61,8 @@ class Backend(Protocol):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         """Compile and bind, without launching the call. Raises `Declined` if the solution does not suit the call."""
 
-    def builds(self, call: Call) -> dict[Solution, Hashable]:
-        """The candidates that need compiling, each with a key shared by all that use the same binary."""
+    def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:
+        """Which of its default and `solutions`, or else its candidates, need compiling. One binary has one key."""
         return {}
 
     def build(self, call: Call, solution: Solution) -> None:

@@ -29,5 +29,17 @@ class Stale(Declined):
     """The solution belongs to another build of its library."""
 
 
+class NotBuilt(Declined):
+    """Triton could not make a kernel that it should have. The back end has warned of that."""
+
+
 class Unavailable(Declined):
     """A back end can serve nothing on this device: its library is missing, or has failed its self-test."""
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. A compiler puts the cause last, after the source that it quotes."""
+    while not isinstance(error, Declined) and error.__cause__ is not None:
+        error = error.__cause__
+    last = (str(error).strip().splitlines() or [""])[-1].strip()
+    return last if isinstance(error, Declined) else f"{type(error).__name__}: {last}".rstrip(": ")

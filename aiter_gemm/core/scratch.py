@@ -10,12 +10,12 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from .libraries import open_loaded
-from .torch_internals import is_capturing
+from .threads import in_new_thread
 
 WORKSPACE_BYTES = 32 << 20
 MAX_COUNTERS = 512
@@ -24,7 +24,6 @@ MAX_COUNTERS = 512
 _RESERVE_CAPTURES = 4096
 
 Scratch = tuple[torch.Tensor, torch.Tensor]  # an fp32 workspace, and int32 counters that are all zero
-T = TypeVar("T")
 
 
 class Pool(NamedTuple):
@@ -46,7 +45,8 @@ class DeviceScratch:
 
     def borrow(self, stream: int, workspace_bytes: int, counters: int = 0) -> Scratch:
         """Memory for one launch on `stream`, the current stream of the current device."""
-        if stream and is_capturing():  # torch never captures the default stream, and asking is a driver call.
+        # torch never captures the default stream, and asking is a driver call.
+        if stream and torch.cuda.is_current_stream_capturing():
             workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
             return workspace, self._captured_counters(stream) if counters else workspace
         return self._by_stream.get(stream) or self._open(stream, with_reserve=counters > 0)
@@ -107,25 +107,6 @@ def reclaim_counters() -> None:
     """Refills the reserves. Only for a process that will never again replay a graph that it has captured."""
     for scratch in list(_devices.values()):
         scratch.reclaim()
-
-
-def in_new_thread(work: Callable[[], T]) -> T:
-    """Runs `work` free of this thread's torch state, and waits until that thread has ended."""
-    results: list[T] = []
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            results.append(work())
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors[0]
-    return results[0]
 
 
 @functools.cache

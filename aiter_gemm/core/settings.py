@@ -2,15 +2,9 @@
 
 import torch
 
-_HAS_PRECISION_API = hasattr(torch.backends, "fp32_precision")
-
 
 def reduces_fp32_precision(device_type: str) -> bool:
     """Whether torch may round fp32 operands of a product to TF32, or on a CPU to bf16."""
-    if not _HAS_PRECISION_API:
-        if device_type == "cuda":
-            return bool(torch.backends.cuda.matmul.allow_tf32)
-        return torch.get_float32_matmul_precision() != "highest"
     # Once the newer setting has been used, reading `allow_tf32` raises.
     library = torch.backends.cuda if device_type == "cuda" else torch.backends.mkldnn
     return library.matmul.fp32_precision in ("tf32", "bf16")

@@ -1,17 +1,27 @@
 """Every use of torch's private interfaces, each with a public stand-in.
 
-The private forms save microseconds on each eager call. They are used only on versions where they have run.
+The private forms save microseconds on each eager call. Each is used if it passes its trial.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
 
-_VERSION = ".".join(torch.__version__.split(".")[:2])
-_HOST_TESTED = _VERSION in ("2.11", "2.13")
-_GPU_TESTED = _VERSION == "2.11" and torch.version.cuda is not None
+from .threads import in_new_thread
+from .trials import why_fails
+
+# scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype), with fast accumulation off, and
+# grouped_mm(a, b, ends). torch 2.9 has no public form of either.
+scaled_mm: Any = getattr(torch, "_scaled_mm", None)
+grouped_mm: Any = getattr(torch, "_grouped_mm", None)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _public_intercepted(x: torch.Tensor, *others: object) -> bool:
@@ -20,13 +30,9 @@ def _public_intercepted(x: torch.Tensor, *others: object) -> bool:
     return (
         (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
         or torch.overrides.has_torch_function((x,))
-        or torch.jit.is_tracing()
+        or _is_tracing()
         or any(has_tangent(each) for each in (x, *others) if isinstance(each, torch.Tensor))
     )
-
-
-def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _public_transformed(*tensors: torch.Tensor | None) -> bool:
@@ -39,29 +45,12 @@ def _public_transformed(*tensors: torch.Tensor | None) -> bool:
         return True
 
 
-def _public_stream(index: int) -> int:
-    return torch.cuda.current_stream(index).cuda_stream
-
-
-def _public_empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cuda")
-
-
-intercepted: Callable[..., bool] = _public_intercepted
-is_transformed: Callable[..., bool] = _public_transformed
-current_stream: Callable[[int], int] = _public_stream
-current_device: Callable[[], int] = torch.cuda.current_device
-is_capturing: Callable[[], bool] = torch.cuda.is_current_stream_capturing
-# A contiguous tensor on the current GPU, given its shape, strides and dtype.
-empty_on_gpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor] = _public_empty
-
-# make_guard(*tensors) gives a function that says whether other tensors have the same types, dtypes, devices,
-# sizes, strides and `requires_grad`, under the same autocast and tracing state. Callers can do without it.
-make_guard: Callable[..., Callable[..., bool]] | None = None
-
-# True where `torch.compile` has given up on the calling function, but would still trace those that it calls. It must
-# be a built-in, or it would be traced too. There is no public form, so `bool` stands in and says False.
-compiles_callees: Callable[[], object] = bool
+# `bool` stands in for a function that is missing, and says False.
+_autocast, _modes, _transforms = (
+    getattr(torch._C, name, bool)
+    for name in ("_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_are_functorch_transforms_active")
+)
+_is_tracing = getattr(torch._C, "_is_tracing", None) or getattr(getattr(torch, "jit", None), "is_tracing", bool)
 
 
 def beyond_guards() -> bool:
@@ -69,36 +58,123 @@ def beyond_guards() -> bool:
     return _modes() > 0 or forward_ad._current_level >= 0
 
 
-if _HOST_TESTED:
-    _autocast = torch._C._is_any_autocast_enabled
-    _modes = torch._C._len_torch_dispatch_stack
-    _tracing = torch._C._is_tracing
-    _transforms = torch._C._are_functorch_transforms_active
+def _private_intercepted(*arguments: object) -> bool:
+    return _autocast() or _is_tracing() or beyond_guards()
 
-    def _private_intercepted(*arguments: object) -> bool:
-        return _autocast() or _tracing() or beyond_guards()
 
-    def _private_transformed(*tensors: object) -> bool:
-        return _transforms() or forward_ad._current_level >= 0
+def _private_transformed(*tensors: object) -> bool:
+    return _transforms() or forward_ad._current_level >= 0
 
-    def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guards.check
 
-    intercepted = _private_intercepted
-    is_transformed = _private_transformed
-    make_guard = _private_guard
-    compiles_callees = torch._C._dynamo.eval_frame.get_eval_frame_callback
+def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
 
-if _GPU_TESTED:
-    current_stream = torch._C._cuda_getCurrentRawStream
-    current_device = torch._C._cuda_getDevice
-    is_capturing = torch._C._cuda_isCurrentStreamCapturing
-    empty_on_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
-# scaled_mm(a, b, scale_a, scale_b, bias, scale_result, out_dtype), with fast accumulation off. Despite the
-# underscore it has had this signature since torch 2.5, and before 2.10 it has no public form.
-scaled_mm = torch._scaled_mm
+def _missed(**checks: object) -> str | None:
+    failed = [name.replace("_", " ") for name, holds in checks.items() if not holds]
+    return f"wrong about {', '.join(failed)}" if failed else None
 
-# grouped_mm(a, b, ends), from torch 2.9; before that it lacks a form for the CPU, or is missing.
-grouped_mm: Any = getattr(torch, "_grouped_mm", None) if torch.__version__ >= "2.9" else None
+
+def _within(context: Any, question: Callable[[], object]) -> object:
+    with context:
+        return question()
+
+
+def _try_state() -> str | None:
+    in_vmap = []
+    torch.vmap(lambda x: in_vmap.append(_private_transformed()) or x)(torch.empty(1))  # type: ignore[func-returns-value]
+    return _missed(
+        a_plain_call=not (_private_intercepted() or _private_transformed()),
+        autocast=_within(torch.autocast("cpu"), _private_intercepted),
+        dispatch_modes=_within(TorchDispatchMode(), _private_intercepted),
+        forward_mode=_within(forward_ad.dual_level(), lambda: _private_intercepted() and _private_transformed()),
+        vmap=all(in_vmap),
+    )
+
+
+def _try_guards() -> str | None:
+    def like(**changes: Any) -> torch.Tensor:
+        return torch.empty_strided(**{"size": (2, 4), "stride": (4, 1), "dtype": torch.float16, **changes})
+
+    x = like()
+    check = _private_guard(x, x)
+    return _missed(
+        equal_tensors=check(like(), like()),
+        sizes=not check(x, like(size=(3, 4))),
+        strides=not check(x, like(stride=(8, 1))),
+        dtypes=not check(x, like(dtype=torch.bfloat16)),
+        devices=not check(x, like(device="meta")),
+        gradients=not check(x, like(requires_grad=True)),
+        subclasses=not check(x, torch.nn.Parameter(x, requires_grad=False)),
+        autocast=not _within(torch.autocast("cpu"), lambda: check(x, x)),
+    )
+
+
+def _try_frame_hook() -> str | None:
+    frames = torch._C._dynamo.eval_frame
+    before = frames.set_eval_frame(False)  # Compiled code may run, but nothing is traced.
+    try:
+        hook = frames.get_eval_frame_callback()
+    finally:
+        frames.set_eval_frame(before)
+    return _missed(the_compilers_hook=hook is False and frames.get_eval_frame_callback() is None)
+
+
+def _passes(feature: str, trial: Callable[[], str | None]) -> bool:
+    return why_fails(feature, None, lambda: in_new_thread(trial)) is None
+
+
+_sees_state = _passes("torch's private checks for autocast, modes and transforms", _try_state)
+intercepted: Callable[..., bool] = _private_intercepted if _sees_state else _public_intercepted
+is_transformed: Callable[..., bool] = _private_transformed if _sees_state else _public_transformed
+
+# make_guard(*tensors) gives a function that says whether other tensors have the same types, dtypes, devices,
+# sizes, strides and `requires_grad`, under the same autocast and tracing state. Callers can do without it.
+make_guard: Callable[..., Callable[..., bool]] | None = (
+    _private_guard if _passes("torch's tensor guards", _try_guards) and _sees_state else None
+)
+
+# True where `torch.compile` has given up on the calling function, but would still trace those that it calls. It must
+# be a built-in, or it would be traced too. There is no public form.
+compiles_callees: Callable[[], object] = (
+    torch._C._dynamo.eval_frame.get_eval_frame_callback
+    if _passes("torch.compile's frame hook", _try_frame_hook)
+    else bool
+)
+
+
+class GpuCalls(NamedTuple):
+    current_device: Callable[[], int]
+    current_stream: Callable[[int], int]
+    # A contiguous tensor on the current GPU, given its shape, strides and dtype.
+    empty: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], torch.Tensor]
+
+
+PUBLIC_GPU_CALLS = GpuCalls(
+    torch.cuda.current_device,
+    lambda index: torch.cuda.current_stream(index).cuda_stream,
+    lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device="cuda"),
+)
+
+
+def _private_gpu_calls() -> GpuCalls:
+    empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return GpuCalls(torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, empty)
+
+
+def _try_gpu_calls(place: torch.device) -> str | None:
+    calls = _private_gpu_calls()
+    with torch.cuda.device(place):
+        made, stream = calls.empty((2, 3), (3, 1), torch.float16), torch.cuda.Stream()
+        return _missed(
+            the_device=calls.current_device() == place.index,
+            the_stream=_within(stream, lambda: calls.current_stream(place.index)) == stream.cuda_stream,
+            new_tensors=(made.shape, made.stride(), made.dtype, made.device) == ((2, 3), (3, 1), torch.float16, place),
+        )
+
+
+@functools.cache
+def gpu_calls(place: torch.device) -> GpuCalls:
+    is_off = why_fails("torch's private calls for streams and new tensors", place, lambda: _try_gpu_calls(place))
+    return PUBLIC_GPU_CALLS if is_off else _private_gpu_calls()

@@ -98,11 +98,11 @@ def _operands(
     checks.refuse_shuffled(values)
     if suffix == "nt" and holds_ends:
         raise ValueError("use_psum_layout is set; expected that only with tn, as the matrices of nt have no gaps")
-    if suffix == "nt" and any([k % FLAT_MULTIPLE for k in ks]):  # noqa: C419
+    if suffix == "nt" and any(k % FLAT_MULTIPLE for k in ks):
         raise ValueError(f"ks is {ks}; expected multiples of {FLAT_MULTIPLE} for nt")
     k, why = None if holds_ends else sum(ks), f", for d of shape {list(d.shape)}{'' if holds_ends else ' and these ks'}"
     arranged = []
-    for (name, each), rows in zip(values.items(), d.shape[1:]):  # noqa: B905  (torch 2.6 cannot compile `strict`)
+    for (name, each), rows in zip(values.items(), d.shape[1:], strict=False):
         if suffix == "tn":
             checks.require_rank(name, each, (2,), "[K, M] for a, and [K, N] for b")
             k = each.shape[0] if k is None else k

@@ -23,7 +23,7 @@ def checked_lengths(ks: Any, layout: Tensor, holds_ends: bool) -> list[int]:
     if holds_ends and (ks is None or (isinstance(ks, (list, tuple)) and not ks)):
         return []
     lengths = [checks.as_integer(k) for k in ks] if isinstance(ks, (list, tuple)) else [None]
-    if not all([k is not None and k >= 0 for k in lengths]):  # noqa: C419
+    if not all(k is not None and k >= 0 for k in lengths):
         raise ValueError(f"ks is {ks!r}; expected a list of integers that are not negative")
     checks.require_shape("ks_tensor", layout, (len(ks),), ", as ks has")
     return lengths  # type: ignore[return-value]

@@ -8,7 +8,7 @@ Block = tuple[int, int]  # rows, and elements of K
 
 def sizes_of(name: str, recipe: Any, lengths: tuple[int, ...]) -> tuple[int, ...]:
     is_sequence = isinstance(recipe, (tuple, list)) and len(recipe) in lengths
-    if not (is_sequence and all([type(size) is int and size > 0 for size in recipe])):  # noqa: C419
+    if not (is_sequence and all(type(size) is int and size > 0 for size in recipe)):
         raise ValueError(f"{name} is {recipe!r}; expected {' or '.join(map(str, lengths))} positive integers")
     return tuple([operator.index(size) for size in recipe])  # torch.compile then takes them as constants.
 

@@ -21,10 +21,10 @@ import torch
 from ..core import environment
 from ..core.call import Call, Plan
 from ..core.errors import InputError
+from ..core.warning import warn_once
 from ..tables import sources
 from ..tables.rows import Shape
 from ..tables.write import recording_text, replace_file
-from .reporting import warn_once
 
 SAVE_SECONDS = 1.0
 

@@ -1,17 +1,14 @@
-"""Counts, warnings and the log. Only a call that needs a new plan comes here."""
+"""Counts and the log. Only a call that needs a new plan comes here."""
 
 import functools
 import logging
 import threading
-import warnings
 from collections import Counter
-from collections.abc import Hashable
 
 from ..core import environment
-from ..core.errors import TableWarning
+from ..core.warning import forget_warnings
 
 counts: Counter[tuple[str, str]] = Counter()
-_warned: set[Hashable] = set()
 _lock = threading.Lock()
 
 
@@ -23,14 +20,6 @@ def count(group: str, name: str, amount: int = 1) -> None:
 def counted(group: str) -> dict[str, int]:
     with _lock:
         return {name: amount for (each, name), amount in counts.items() if each == group}
-
-
-def warn_once(topic: Hashable, message: str) -> None:
-    with _lock:
-        is_new = topic not in _warned
-        _warned.add(topic)
-    if is_new:
-        warnings.warn(f"aiter_gemm: {message}", TableWarning, stacklevel=2)
 
 
 @functools.cache
@@ -48,4 +37,4 @@ def logger() -> logging.Logger:
 def reset() -> None:
     with _lock:
         counts.clear()
-        _warned.clear()
+    forget_warnings()

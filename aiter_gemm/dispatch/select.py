@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends import BACKENDS
+from ..backends import BACKENDS, running_version
 from ..backends.torch_ops import is_native, may_round_twice
 from ..backends.triton_space import few_rows
 from ..core.backend import Backend
@@ -69,10 +69,7 @@ class Choice(NamedTuple):
 
 
 def staleness(row: Row, place: torch.device | None) -> str | None:
-    """Why this installation cannot use the row.
-
-    Library versions are compared only if `place` is given. That raises `Declined` if the library cannot be asked.
-    """
+    """Why the row cannot mean what it meant: in this installation, and if `place` is given, on that device."""
     if is_aiter_only(row.solution):
         return AITER_ONLY
     backend = BACKENDS.get(row.solution.backend)
@@ -80,7 +77,7 @@ def staleness(row: Row, place: torch.device | None) -> str | None:
         return f"there is no back end {row.solution.backend!r}"
     if reason := backend.invalid(row.solution):
         return reason
-    return None if place is None else backend.outdated(row.libver, row.device, place)
+    return None if place is None else backend.stale_on(row.device, place)
 
 
 def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> tuple[Plan, Solution]:
@@ -91,13 +88,25 @@ def prepare(backend: Backend, call: Call, solution: Solution | None = None) -> t
     return backend.prepare(call, solution), solution
 
 
+def prepare_row(row: Row, call: Call) -> Plan:
+    """Raises `Declined`, or its subclass `Stale`."""
+    if reason := staleness(row, call.place):
+        raise Stale(reason)
+    backend = BACKENDS[row.solution.backend]
+    plan, _ = prepare(backend, call, row.solution)
+    backend.confirm(call, row.solution, row.libver)
+    return plan
+
+
 def _default_order(call: Call) -> tuple[str, ...]:
     """The back ends to try before torch. Where it has the product, only one that has been measured to beat it."""
     problem, device = call.problem, call.device
     if not device.is_gpu or (problem.op == "awq" and problem.m > NO_COPY_UP_TO_M):
         return ()
     if call.grouping:
-        return ("triton",)
+        return ("triton", "grouped_mm") if device.is_nvidia else ("triton",)
+    if problem.blocks and device.is_nvidia:
+        return "triton", "cublaslt"
     if problem.is_encoded:
         return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
     if device.multiplies_fp8(problem.dtype):
@@ -127,7 +136,7 @@ def by_default(call: Call) -> Choice:
 
 
 def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -> Choice:
-    """Compiles what it must, but launches nothing and reports nothing."""
+    """Compiles and tries what it must, but does not launch the call."""
     if 0 in call.shape or not call.problem.k:
         plan, solution = prepare(BACKENDS["torch"], call)
         return Choice(plan, solution, "default", None, [])
@@ -137,8 +146,8 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
             misses.append(Miss(row, BelowMinM(f"M is below the row's min_M of {row.min_m}")))
             break
         try:
-            if row is not None and (reason := staleness(row, call.place)):
-                raise Stale(reason)
+            if row is not None:
+                return Choice(prepare_row(row, call), row.solution, source, row, misses)
             return Choice(*prepare(BACKENDS[backend], call, wanted), source, row, misses)
         except Declined as error:
             misses.append(Miss(row, error.with_traceback(None)))
@@ -149,7 +158,7 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
 def _preferred(
     call: Call, index: Index, forced: Backend | Solution | None
 ) -> Iterator[tuple[str, Row | None, str, Solution | None]]:
-    rows = functools.partial(index.lookup, call.device, call.problem)
+    rows = functools.partial(index.lookup, call.device, call.problem, lambda name: running_version(name, call.place))
     if forced is None:
         yield from ((source, row, row.solution.backend, row.solution) for source, row in rows())
     elif isinstance(forced, Solution):

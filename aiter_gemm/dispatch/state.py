@@ -15,8 +15,9 @@ from ..backends.torch_ops import linear_plan
 from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.errors import BelowMinM, InputError, Stale, Unavailable
+from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
 from ..core.problem import Solution
+from ..core.warning import warn_once
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
@@ -61,7 +62,7 @@ def select_and_report(call: Call) -> Choice:
         if not isinstance(miss.error, BelowMinM):
             _report(miss, call, choice)
     if choice.row is not None and choice.row.device.cu_num not in (0, call.device.cu_num):
-        reporting.warn_once(
+        warn_once(
             (choice.row.file, choice.row.device),
             f"{choice.row.where}: using rows tuned for {choice.row.device} on {call.device}; tune for this card",
         )
@@ -71,15 +72,18 @@ def select_and_report(call: Call) -> Choice:
 def _report(miss: Miss, call: Call, choice: Choice) -> None:
     reason, is_stale = str(miss.error), isinstance(miss.error, Stale)
     reporting.count("passed_over", "stale" if is_stale else "declined")
+    if isinstance(miss.error, NotBuilt):
+        return
     instead = f"Using {choice.solution.backend} for {call.problem}."
     if isinstance(miss.error, Unavailable):
-        reporting.warn_once(reason, f"{reason}. Going on without that back end.")
+        warn_once(reason, f"{reason}. Going on without that back end.")
     elif miss.row is None:
         preferred = "forced" if forced() else "preferred"
-        reporting.warn_once(reason, f"the {preferred} back end declined: {reason}. {instead}")
+        warn_once(reason, f"the {preferred} back end declined: {reason}. {instead}")
     elif not (reason == AITER_ONLY and choice.source == "exact"):
-        # One upgrade makes many rows stale for one reason, which deserves one warning.
-        reporting.warn_once((miss.row.file, reason) if is_stale else miss.row.where, f"{miss}. {instead}")
+        # Many rows go stale for one reason, which deserves one warning.
+        topic = (miss.row.file, reason) if reason == AITER_ONLY else reason if is_stale else miss.row.where
+        warn_once(topic, f"{miss}. {instead}")
 
 
 def make_plan(key: Hashable, call: Call, adapt: Callable[[Plan], Plan]) -> Plan:

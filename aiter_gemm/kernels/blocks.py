@@ -7,7 +7,7 @@ read where they lie, by their strides. A kernel's constant for each operand is a
 import triton
 import triton.language as tl
 
-from .common import load_k, multiply_add
+from .common import load_k, masked_unless, multiply_add
 from .shuffled import shuffled_offsets
 
 
@@ -19,7 +19,7 @@ def load_block_scales(
     """The fp32 scales of the operand's elements at `row` and `k`, and zero beyond it. Integers are packed UE8M0."""
     block = k // SCALING.depth
     scales += (row // SCALING.rows).to(tl.int64) * stride_row
-    inside = (row < rows) & (k < K)
+    inside = masked_unless(k < K, row < rows)
     if scales.dtype.element_ty.is_int32():
         word = tl.load(scales + tl.cast(block // 4, tl.int64) * stride_k, mask=inside, other=0)
         values = ((word >> block % 4 * 8 & 255) << 23).to(tl.float32, bitcast=True)

@@ -45,6 +45,12 @@ def zero_sums(operand: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask`. If the first is a scalar, `&` gives Triton's interpreter a mask that it then refuses."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
     return tl.load(
         pointers,

@@ -23,6 +23,7 @@ PARAMETERS: Parameters = {
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "warps": (1, 2, 4, 8, 16),
     "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
+    "registers": range(32, 256),
     "waves": AMD_PARAMETERS["waves"],
 }
 _MAX_PRODUCTS_PER_THREAD = 512
@@ -41,6 +42,46 @@ def _prefetch_rows(
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
 
 
+@triton.jit
+def _by_position(runs: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """From `[count, length]`, a tensor in `SHAPE` for each position within a run."""
+    parts = (runs,)
+    for level in tl.static_range(1, 5):
+        if runs.shape[1] >> level:
+            halves = ()
+            for at in tl.static_range(len(parts)):
+                halves += tl.split(parts[at].reshape(runs.shape[0], runs.shape[1] >> level, 2))  # type: ignore[assignment]
+            parts = halves  # type: ignore[assignment]
+    shaped = ()
+    for at in tl.static_range(len(parts)):
+        shaped += (parts[at].reshape(SHAPE),)  # type: ignore[assignment]
+    return shaped
+
+
+@triton.jit
+def _add_runs(sums: tl.tensor, x_tile: tl.tensor, w_tile: tl.tensor) -> tl.tensor:
+    """A chain of fused multiply-adds. From Triton 3.8 `tl.sum` makes a tree, which takes half as many again."""
+    of_x = _by_position(x_tile.to(sums.dtype), (sums.shape[0], 1, sums.shape[2]))
+    of_w = _by_position(w_tile.to(sums.dtype), (1, sums.shape[1], sums.shape[2]))
+    for at in tl.static_range(len(of_x)):
+        sums += of_x[at] * of_w[at]
+    return sums
+
+
+@triton.jit
+def _run_scales(
+    scales: tl.tensor, first: tl.tensor, rows: tl.tensor, stride_row: tl.tensor, start: tl.tensor, K: tl.tensor,
+    stride_k: tl.tensor, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, SCALING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[ROWS, RUNS]`, or a single row if the tile's rows share their scales."""
+    COUNT: tl.constexpr = 1 if SCALING.rows % ROWS == 0 else ROWS
+    at = tl.arange(0, COUNT * RUNS)
+    found = load_block_scales(
+        scales, first + at // RUNS, rows, stride_row, start + at % RUNS * RUN, K, stride_k, SCALING
+    )
+    return found.reshape(COUNT, RUNS)
+
+
 @triton.jit(do_not_specialize=["M"])
 def _gemv(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
@@ -53,48 +94,49 @@ def _gemv(
 ) -> None:  # fmt: skip
     m_tiles = tl.cdiv(M, BLOCK_M)
     batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
-    rows = tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    n_start = tile // m_tiles * BLOCK_N
-    columns = n_start + tl.arange(0, BLOCK_N)
+    m_start, n_start = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
+    rows, columns = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
     if PDL:
         _prefetch_rows(w, n_start, N, strides.w_n, K, BLOCK_N)
-    # Axes: runs of K, rows, columns, and the elements of a run. A run is one wide load of one thread.
-    m = rows[None, :, None, None]
-    n = columns[None, None, :, None]
-    runs = tl.arange(0, BLOCK_K // RUN)[:, None, None, None] * RUN
-    k = runs + tl.arange(0, RUN)[None, None, None, :]
-    x += m.to(tl.int64) * strides.x_m + k.to(tl.int64) * strides.x_k
+    # A run is one wide load of one thread. The runs of all rows lie along one axis, so that the threads take
+    # neighbouring runs. Given an axis for each, which of them the threads follow differs between releases of Triton.
+    RUNS: tl.constexpr = BLOCK_K // RUN
+    x_run, w_run = tl.arange(0, BLOCK_M * RUNS)[:, None], tl.arange(0, BLOCK_N * RUNS)[:, None]
+    m, x_k = m_start + x_run // RUNS, x_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
+    n, w_k = n_start + w_run // RUNS, w_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
+    x += m.to(tl.int64) * strides.x_m + x_k.to(tl.int64) * strides.x_k
     if SHUFFLE is not None:
-        w += shuffled_offsets(n, k, K, RUN)
+        w += shuffled_offsets(n, w_k, K, RUN)
     else:
-        w += n.to(tl.int64) * strides.w_n + k.to(tl.int64) * strides.w_k
+        w += n.to(tl.int64) * strides.w_n + w_k.to(tl.int64) * strides.w_k
 
     if PDL:  # A dependent launch starts before the previous kernel has ended, so this precedes every access.
         tl.extra.cuda.gdc_wait()
     factor_a = load_factor(scale_a, rows[:, None], M, strides.a_m, A_SCALING)
     factor_b = load_factor(scale_b, columns[None, :], N, strides.b_n, B_SCALING)
     factor_c = load_factor(scale_c, 0, 1, None, None)
-    sums = zero_sums(w.dtype.element_ty, (BLOCK_K // RUN, BLOCK_M, BLOCK_N))
+    nothing = zero_sums(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
+    sums = nothing
     for start in range(0, K, BLOCK_K):
-        w_tile = load_k(w, n < N, k < K - start, EVEN_K)
-        x_tile = load_k(x, m < M, k < K - start, EVEN_K)
+        w_tile = load_k(w, n < N, w_k < K - start, EVEN_K)
+        x_tile = load_k(x, m < M, x_k < K - start, EVEN_K)
         if A_SCALING is not None:
-            scales = load_block_scales(scale_a, m, M, strides.a_m, start + runs, K, strides.a_k, A_SCALING)
-            scales *= load_block_scales(scale_b, n, N, strides.b_n, start + runs, K, strides.b_k, B_SCALING)
-            sums += tl.sum(tl.sum(w_tile.to(tl.float32) * x_tile.to(tl.float32), 3, keep_dims=True) * scales, 3)
+            of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A_SCALING)
+            of_w = _run_scales(scale_b, n_start, N, strides.b_n, start, K, strides.b_k, BLOCK_N, RUNS, RUN, B_SCALING)
+            sums += _add_runs(nothing, x_tile, w_tile) * (of_x[:, None, :] * of_w[None, :, :])
         else:
-            sums += tl.sum(w_tile.to(sums.dtype) * x_tile.to(sums.dtype), 3)
+            sums = _add_runs(sums, x_tile, w_tile)
         x += BLOCK_K * tl.cast(strides.x_k, tl.int64)
         w += BLOCK_K * tl.cast(strides.w_k if SHUFFLE is None else 16, tl.int64)
     store_result(
-        tl.sum(sums, 0), batch, rows[:, None], columns[None, :], M, N, y, added, extra, strides,
+        tl.sum(sums, 2), batch, rows[:, None], columns[None, :], M, N, y, added, extra, strides,
         factor_a * factor_b, factor_c, LIMIT,
     )  # fmt: skip
 
 
 def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
-    pdl: int = 0, **amd: int,
+    pdl: int = 0, registers: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
@@ -109,4 +151,6 @@ def describe(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd,
         constants={"RUN": 16 // call.x.dtype.itemsize, "PDL": bool(pdl)},
     )  # fmt: skip
+    if registers:
+        launch.options["maxnreg"] = registers
     return launch._replace(options={**launch.options, "launch_pdl": True}) if pdl else launch

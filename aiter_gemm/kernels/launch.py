@@ -5,20 +5,23 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.runtime import JITFunction
+from triton.runtime import JITFunction, OutOfResources
 
 from ..core.call import Operand
+from ..core.device import Device
+from ..core.errors import Declined
 
 # run(stream, *buffers), on the current device.
 Runner = Callable[..., None]
 
 
 @triton.jit
-def _probe() -> None:
+def _sample() -> None:
     """Shows what `triton.jit` makes of a function in this process."""
 
 
-INTERPRETED = not isinstance(_probe, JITFunction)
+VERSION = ".".join(triton.__version__.split(".")[:2])
+INTERPRETED = not isinstance(_sample, JITFunction)
 
 
 class Tiles(NamedTuple):
@@ -48,10 +51,19 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     options: dict[str, Any]
     workspace_bytes: int = 0
+    is_near: bool = False  # whether every offset is below 2 GiB, so that AMD's buffer instructions can be used
     # Only Gluon kernels have the rest, which Triton's public launch does not take.
     picks: tuple[int, ...] | None = None  # which of a plan's buffers each of the kernel's is, if they are not the same
     cluster: int = 1  # neighbours along the grid's first axis that run together and reach each other's memory
     own_bytes: int = 0  # of shared memory that the kernel lays out itself; see `ptx`
+
+
+def options_of(launch: Launch, device: Device) -> dict[str, Any]:
+    """With every option that decides rounding, as the defaults change between releases.
+
+    Each `tl.dot` names its own precision. NVIDIA's option for subnormals acts only on libdevice, which no kernel calls.
+    """
+    return {**launch.options, "enable_fp_fusion": True, **({"allow_flush_denorm": False} if device.is_amd else {})}
 
 
 class _Placeholder:
@@ -82,21 +94,19 @@ def _arguments(launch: Launch, tensors: Any) -> list[Any]:
     return [*arguments, *launch.sizes.values()]
 
 
-def compile_publicly(launch: Launch) -> Any:
-    """Compiles for the current GPU without launching, and returns the compiled kernel."""
-    stand_ins = [
-        (0.0,) * each.length if isinstance(each, Floats) else each and _Placeholder(each) for each in launch.buffers
-    ]
-    arguments = _arguments(launch, stand_ins)
-    return launch.kernel.warmup(*arguments, grid=launch.grid, **launch.constants, **launch.options)
-
-
-def bind_publicly(launch: Launch) -> Runner:
+def bind_publicly(launch: Launch, device: Device) -> Runner:
+    """It takes four times the host time of a launch through the driver, and needs a C compiler."""
+    keywords = {**launch.constants, **options_of(launch, device)}
     if not INTERPRETED:
-        # Indexing loads the binary, which is when Triton finds that it needs too much shared memory.
-        compile_publicly(launch)[(*launch.grid, 1)]
+        stand_ins = [
+            (0.0,) * each.length if isinstance(each, Floats) else each and _Placeholder(each) for each in launch.buffers
+        ]
+        try:
+            # Indexing loads the binary, which is when Triton finds that it needs too much shared memory.
+            launch.kernel.warmup(*_arguments(launch, stand_ins), grid=launch.grid, **keywords)[(*launch.grid, 1)]
+        except OutOfResources as error:
+            raise Declined(f"the kernel needs too much: {error}") from None
     start = launch.kernel[launch.grid]
-    keywords = {**launch.constants, **launch.options}
 
     def run(stream: int, *tensors: Any) -> None:
         start(*_arguments(launch, tensors), **keywords)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ..core.device import Device
+from .common import masked_unless
 
 
 @triton.jit
@@ -44,7 +45,7 @@ def _add_parts(
         # Otherwise the assembler saves registers by waiting for each load before it issues the next.
         parts = ()
         for offset in tl.static_range(GATHER - 1, -1, -1):
-            wanted = inside & (first + offset < split)
+            wanted = masked_unless(first + offset < split, inside)
             parts += (tl.load(places + (first + offset) * sums.numel, wanted, 0.0, volatile=True),)  # type: ignore[assignment]
         for position in tl.static_range(GATHER - 1, -1, -1):
             sums += parts[position].to(sums.dtype, bitcast=True)  # type: ignore[misc]

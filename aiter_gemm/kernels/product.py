@@ -1,6 +1,7 @@
 """From a call to the arguments that all product kernels share."""
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -106,7 +107,7 @@ def product_launch(
             **(constants or {}),
         },
         options={"num_warps": warps, "num_stages": stages, **_amd_options(call.device, amd)},
-        workspace_bytes=4 * partial_sums,
+        workspace_bytes=4 * partial_sums, is_near=_is_near(call),
     )  # fmt: skip
 
 
@@ -121,6 +122,21 @@ def stacked(matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[i
     if rows_apart(matrix) * matrix.strides[0] != matrix.batch_stride or rows >= 2**31:
         raise Declined("tma needs the groups' matrices to be whole rows apart, with fewer than 2**31 rows in all")
     return Tiles(matrix.dtype, (rows, shape[1]), matrix.strides[0], block)
+
+
+def _is_near(call: Call) -> bool:
+    m, n, k = call.sizes
+    of_w = (k, n) if call.zeros else (n, k)  # AWQ's tensors are stored the other way round.
+    sized: list[tuple[Operand | None, tuple[int, ...]]]
+    sized = [(each, (m, k)) for each in (call.x, call.scale_a)] + [(each, (m, n)) for each in (call.y, call.addend)]
+    sized += [(each, of_w) for each in (call.w, call.scale_b, call.zeros)] + [(call.bias, (n,))]
+    sized += [(call.grouping and call.grouping.layout, (max(m, call.problem.batch),))]
+    for operand, shape in sized:
+        if operand:
+            reach = call.problem.batch * operand.batch_stride + sum(map(operator.mul, shape, operand.strides))
+            if max(reach, math.prod(shape)) * operand.dtype.itemsize >= 2**31:
+                return False
+    return True
 
 
 def _strides(call: Call) -> Strides:

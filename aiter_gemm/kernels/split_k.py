@@ -39,21 +39,23 @@ def _sum_tile_by_warps(
     BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps."""
+    """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps.
+
+    They are loaded as the rows of one matrix. From Triton 3.8, a load with three axes puts the slices innermost in
+    shared memory, where reading them meets bank conflicts.
+    """
     DEPTH: tl.constexpr = BLOCK_K // SLICES
-    n = n_start + tl.arange(0, BLOCK_N)[None, :, None]
-    m = m_start + tl.arange(0, BLOCK_M)[None, None, :]
-    slices = tl.arange(0, SLICES)[:, None, None] * DEPTH
-    w_k = slices + tl.arange(0, DEPTH)[None, None, :]
-    x_k = slices + tl.arange(0, DEPTH)[None, :, None]
+    w_row, x_row = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_M)[:, None]
+    n, w_k = n_start + w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
+    m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
     w += n.to(tl.int64) * stride_w_n + (first_step * BLOCK_K + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * BLOCK_K + x_k).to(tl.int64) * stride_x_k
     sums = zero_sums(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * BLOCK_K
-        w_tile = load_k(w, n < N, w_k < left, EVEN_K)
-        x_tile = load_k(x, m < M, x_k < left, EVEN_K)
-        sums = multiply_add(w_tile, x_tile, sums, DEPTH, PRECISION)
+        w_tile = load_k(w, n < N, w_k < left, EVEN_K).reshape(SLICES, BLOCK_N, DEPTH)
+        x_tile = load_k(x, m < M, x_k < left, EVEN_K).reshape(SLICES, BLOCK_M, DEPTH)
+        sums = multiply_add(w_tile, x_tile.permute(0, 2, 1), sums, DEPTH, PRECISION)
         w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
         x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
     return tl.sum(sums, 0)

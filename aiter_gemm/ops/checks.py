@@ -98,7 +98,7 @@ def require_row_scales(name: str, scale: Tensor | None, operand: Tensor, is_weig
     for size in leading:
         rows *= size
     shapes = [[rows], [rows, 1], [1, rows]] if is_weights else [[rows], [rows, 1], leading, [*leading, 1]]
-    if not any([list(scale.shape) == shape for shape in shapes]) and scale.numel() != 1:  # noqa: C419
+    if not any(list(scale.shape) == shape for shape in shapes) and scale.numel() != 1:
         raise ValueError(
             f"{name} has shape {list(scale.shape)}; expected one element, or one for each row: [{rows}] or [{rows}, 1]"
         )

@@ -4,7 +4,7 @@ The operator is opaque, so a graph that is compiled once still chooses its kerne
 """
 
 import math
-from typing import Any, Optional
+from typing import Any
 
 import torch
 
@@ -19,8 +19,8 @@ from .product import matmul
 
 @torch.library.custom_op("aiter_gemm::mm", mutates_args=())
 def mm_op(
-    inp: torch.Tensor, weights: torch.Tensor, bias: Optional[torch.Tensor], otype: torch.dtype,  # noqa: UP045
-    scale_a: Optional[torch.Tensor], scale_b: Optional[torch.Tensor], scale_c: Optional[torch.Tensor],  # noqa: UP045
+    inp: torch.Tensor, weights: torch.Tensor, bias: torch.Tensor | None, otype: torch.dtype,
+    scale_a: torch.Tensor | None, scale_b: torch.Tensor | None, scale_c: torch.Tensor | None,
     is_shuffled: bool = False,
 ) -> torch.Tensor:  # fmt: skip
     # The attribute does not survive tracing, so it comes as an argument.
@@ -121,7 +121,7 @@ def run(
     inp, weights, bias = autocast(inp, weights, bias)
     otype = check(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
     tensors = [each for each in (inp, weights, bias, scale_a, scale_b, scale_c, out) if each is not None]
-    if out is not None and torch.is_grad_enabled() and any([each.requires_grad for each in tensors]):  # noqa: C419
+    if out is not None and torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
     refuse_tangents(tensors)
     y = mm_op(inp, weights, bias, otype, scale_a, scale_b, scale_c, bool(getattr(weights, "is_shuffled", False)))

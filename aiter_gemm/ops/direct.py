@@ -1,9 +1,9 @@
 """Tells the calls that can go straight to a kernel from those that torch needs to see."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ParamSpec, Sequence, TypeVar  # noqa: UP035  (torch 2.6's schemas need this Sequence)
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -36,7 +36,7 @@ def is_direct(tensors: list[Tensor]) -> bool:
 
 
 def refuse_tangents(tensors: list[Tensor]) -> None:
-    if any([has_tangent(each) for each in tensors]):  # noqa: C419  (older compilers cannot trace a generator)
+    if any(has_tangent(each) for each in tensors):
         raise RuntimeError("aiter_gemm has no forward-mode derivative")
 
 

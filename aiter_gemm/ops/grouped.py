@@ -3,7 +3,7 @@
 That operator writes into its argument. A result of its own would cost a copy of the whole buffer, used or not.
 """
 
-from typing import Any, Optional
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -61,8 +61,8 @@ def _fitted(plan: Plan, out: Tensor) -> Plan:
 
 @torch.library.custom_op("aiter_gemm::grouped_product", mutates_args=("out",))
 def _operator(
-    x: Tensor, w: Tensor, scale_a: Optional[Tensor], scale_b: Optional[Tensor], out: Tensor,  # noqa: UP045
-    addend: Optional[Tensor], is_in_place: bool, recipe: str, x_pairs: Optional[int], w_pairs: Optional[int],  # noqa: UP045
+    x: Tensor, w: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, out: Tensor,
+    addend: Tensor | None, is_in_place: bool, recipe: str, x_pairs: int | None, w_pairs: int | None,
     op: str, layout: Tensor, expected_m: int, alignment: int,
 ) -> None:  # fmt: skip
     groups = Groups(op, layout, expected_m, alignment)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Optional, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -64,12 +64,11 @@ def _explained(call: Any, arrange: Callable[..., Operands]) -> Any:
 def run(operands: Operands) -> Tensor:
     if operands.groups is not None and operands.out is not None:
         return grouped.run(operands, operands.groups, operands.out)
-    fields = (*operands,)  # torch 2.6 cannot compile a slice of a named tuple.
-    tensors = [each for each in fields[:10] if isinstance(each, Tensor)]
+    tensors = [each for each in operands[:10] if isinstance(each, Tensor)]
     if is_direct(tensors):
         return _through_plan(operands)
     refuse_tangents(tensors)
-    y = product_op(*fields[:6], *fields[8:-1])
+    y = product_op(*operands[:6], *operands[8:-1])
     return y if operands.out is None else operands.out.copy_(y)  # type: ignore[no-any-return]
 
 
@@ -116,9 +115,9 @@ def _through_plan(operands: Operands) -> Tensor:
 
 @torch.library.custom_op("aiter_gemm::product", mutates_args=())
 def product_op(
-    x: Tensor, w: Tensor, bias: Optional[Tensor], otype: torch.dtype,  # noqa: UP045
-    scale_a: Optional[Tensor], scale_b: Optional[Tensor], addend: Optional[Tensor], zeros: Optional[Tensor],  # noqa: UP045
-    alpha: float, beta: float, recipe: str, x_pairs: Optional[int], w_pairs: Optional[int], is_shuffled: bool,  # noqa: UP045
+    x: Tensor, w: Tensor, bias: Tensor | None, otype: torch.dtype,
+    scale_a: Tensor | None, scale_b: Tensor | None, addend: Tensor | None, zeros: Tensor | None,
+    alpha: float, beta: float, recipe: str, x_pairs: int | None, w_pairs: int | None, is_shuffled: bool,
 ) -> Tensor:  # fmt: skip
     w = w.contiguous() if is_shuffled else w
     operands = _operands_of(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import Call
-from ..core.scratch import in_new_thread
+from ..core.threads import in_new_thread
 from ..dispatch import state
 from . import custom_op
 from .arguments import check_kinds

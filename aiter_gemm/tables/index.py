@@ -3,12 +3,13 @@
 import functools
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..core.device import ANY_AMD, Device
 from ..core.elements import FLOAT_NAMES
 from ..core.problem import K_GROUPED, Problem, Solution
+from . import versions
 from .rows import Row, Table
 
 _SMALL_M = 256
@@ -47,7 +48,7 @@ def may_serve(row_device: Device, device: Device) -> bool:
 
 
 class Index:
-    """Immutable once built. Earlier tables take precedence, and within a table earlier lines."""
+    """Immutable. Earlier tables take precedence, and within a table nearer versions, then earlier lines."""
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.tables = tables
@@ -59,8 +60,13 @@ class Index:
         for family in self._families.values():
             family.sort(key=_m_of)
 
-    def lookup(self, device: Device, problem: Problem) -> Iterator[tuple[str, Row]]:
-        """Rows with their source: "exact", "neighbour" or "sibling". The caller must heed `Row.turns_away`."""
+    def lookup(
+        self, device: Device, problem: Problem, running: Callable[[str], str] = lambda name: ""
+    ) -> Iterator[tuple[str, Row]]:
+        """Rows with their source: "exact", "neighbour" or "sibling". The caller must heed `Row.turns_away`.
+
+        `running` gives a library's version by its name, and is asked only where that decides between rows.
+        """
         size = family_and_size(problem)[1]
         low, high = reach(problem)
 
@@ -70,17 +76,17 @@ class Index:
             other_size = row.device.cu_num != device.cu_num
             other_major = row.problem.s_major != problem.s_major
             distance = m < size and not problem.is_grouped, abs(m - size)
-            return sibling, m != size, rank, other_size, *distance, other_major, not row.device.name, row.line
+            return sibling, m != size, rank, other_size, *distance, other_major, not row.device.name
 
         nearby = []
         for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
             family = self._families.get((arch, family_and_size(kind)[0]), [])
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
-        for m, _, row in sorted(nearby, key=preference):
-            if is_same_card(row.device, device):
-                yield "exact" if m == size else "neighbour", row
-            elif may_serve(row.device, device):
-                yield "sibling", row
+        for (is_sibling, is_neighbour, *_), tied in itertools.groupby(sorted(nearby, key=preference), preference):
+            rows = sorted((row for _, _, row in tied if may_serve(row.device, device)), key=lambda row: row.line)
+            if len({row.libver for row in rows}) > 1:
+                rows.sort(key=lambda row: versions.distance(row.libver, running))
+            yield from (("sibling" if is_sibling else "neighbour" if is_neighbour else "exact", row) for row in rows)
 
     def has_rival_to_torch(self, problem: Problem) -> bool:
         """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from ..core.problem import Problem
 from .cells import DTYPE_CELLS, as_text
 from .read import read_whole_table
 from .rows import COLUMNS, FORMAT_VERSION, Row, Shape, Table
+from .versions import conflict
 
 _ALWAYS_LISTED = ("M", "N", "K", "bias", "dtype", "outdtype", "scaleAB")
 
@@ -75,24 +76,41 @@ def table_text(table: Table) -> str:
     return _csv([*COLUMNS, *table.extra_columns], map(_row_cells, rows), table.notes)
 
 
-def _covering_key(row: Row, keys: Container[Any]) -> Any:
-    """Which of `keys` would hide this row from an earlier table: its own, or one that names no card."""
-    return next((key for key in (row.key, (row.device._replace(name=""), row.problem)) if key in keys), None)
+class RowSet:
+    """Finds the row that makes another useless."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._positions: dict[Any, list[int]] = {}
+
+    def add(self, row: Row) -> None:
+        self._positions.setdefault(row.key, []).append(len(self.rows))
+        self.rows.append(row)
+
+    def hiding(self, row: Row, earlier_tables: int = 0) -> int | None:
+        """The position of a row with this one's key and no other versions.
+
+        Among the first `earlier_tables` rows, one that names no card hides it too.
+        """
+        unnamed = self._positions.get((row.device._replace(name=""), row.problem), ())
+        rivals = *self._positions.get(row.key, ()), *(at for at in unnamed if at < earlier_tables)
+        return next((at for at in rivals if not conflict(self.rows[at].libver, row.libver)), None)
 
 
 def merge(tables: Sequence[Table]) -> Table:
     """For each key the first table's row, as in serving. Other rows for it lend cells of unknown columns."""
-    rows: dict[Any, Row] = {}
+    kept = RowSet()
     for table in tables:
-        earlier = set(rows)
+        earlier = len(kept.rows)
         for row in table.rows:
-            key = _covering_key(row, earlier) or row.key
-            kept = rows.setdefault(key, row)
-            if kept is not row and row.extras:
-                rows[key] = kept._replace(extras=tuple((dict(row.extras) | dict(kept.extras)).items()))
+            if (at := kept.hiding(row, earlier)) is None:
+                kept.add(row)
+            elif row.extras:
+                extras = dict(row.extras) | dict(kept.rows[at].extras)
+                kept.rows[at] = kept.rows[at]._replace(extras=tuple(extras.items()))
     notes = list(dict.fromkeys(note for table in tables for note in table.notes))
     columns = list(dict.fromkeys(name for table in tables for name in table.extra_columns))
-    return Table("", list(rows.values()), [], notes, columns)
+    return Table("", kept.rows, [], notes, columns)
 
 
 def read_existing(path: Path) -> Table:
@@ -103,7 +121,7 @@ def read_existing(path: Path) -> Table:
 
 
 def update_table(path: Path, new: Table) -> None:
-    """Adds rows to the table at `path`, replacing those with the same key and keeping everything else."""
+    """Adds rows to the table at `path`, replacing those with the same key and versions, and keeping all else."""
     from filelock import FileLock  # Serving imports this module too, and needs only torch.
 
     target = path.resolve()
@@ -111,9 +129,12 @@ def update_table(path: Path, new: Table) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_name(f".{target.name}.lock")):
             old = read_existing(path)
-            keys = {row.key for row in new.rows}
-            merged = merge([new, old._replace(rows=[row for row in old.rows if _covering_key(row, keys)])])
-            untouched = [row for row in old.rows if not _covering_key(row, keys)]
+            added, replaced, untouched = RowSet(), list[Row](), list[Row]()
+            for row in new.rows:
+                added.add(row)
+            for row in old.rows:
+                (untouched if added.hiding(row, len(new.rows)) is None else replaced).append(row)
+            merged = merge([new, old._replace(rows=replaced)])
             replace_file(target, table_text(merged._replace(rows=merged.rows + untouched)))
     except OSError as error:
         raise InputError(f"{path}: cannot write the table ({error.strerror or error})") from None

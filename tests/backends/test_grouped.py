@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from aiter_gemm.backends import BACKENDS, triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
-from aiter_gemm.core.torch_internals import grouped_mm
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import product
 from aiter_gemm.ops.describe import call_of
@@ -189,16 +188,29 @@ def test_the_torch_route_in_pieces(monkeypatch):
     checked_groups(depth_groups(CPU, "nt", [128, 256], 40, 30, "fp8"))
 
 
-@pytest.mark.skipif(grouped_mm is None, reason="needs torch 2.9")
+@every_layout
+@pytest.mark.parametrize("kind", ["bf16", "fp8"])
 @pytest.mark.parametrize("major", ["k", "mn"])
 @pytest.mark.parametrize("sizes", [SIZES, [9], [0, 0]], ids=str)
-def test_torchs_grouped_mm(place, major, sizes):
+def test_torchs_grouped_mm(place, monkeypatch, op, kind, major, sizes):
+    monkeypatch.setattr("aiter_gemm.backends.grouped_mm.CHUNK_ELEMENTS", 80_000)
     with Route("grouped_mm", place, "grouped_mm").forced():
-        served_by = "grouped_mm" if place == CPU or IS_SM90 else None
-        checked_groups(row_groups(place, BY_ENDS, sizes, 144, 288, outdtype="bf16", b_major=major), served_by)
-        checked_groups(row_groups(place, MASKED, sizes, 16, 16, outdtype="bf16"))
-        operands = row_groups(place, BY_ENDS, sizes, 16, 16, outdtype="bf16", b_major=major)
-        checked_groups(operands._replace(w=operands.w[:1].expand(len(sizes), -1, -1)))
+        checked_groups(row_groups(place, op, sizes, 144, 288, kind, outdtype="bf16", b_major=major))
+
+
+def test_grouped_mm_with_ids_in_any_order_and_with_fp4(place):
+    operands = row_groups(place, BY_IDS, [48, 48, 48], 16, 160, "fp4", 1, 144, outdtype="bf16")
+    with Route("grouped_mm", place, "grouped_mm").forced():
+        checked_groups(with_layout(operands, torch.tensor([2, -1, 0, 3, 1, 2**31 - 1]).repeat(24)))
+
+
+@pytest.mark.falls_back
+def test_grouped_mm_declines_weights_that_the_groups_share(place):
+    operands = row_groups(place, BY_ENDS, SIZES, 16, 16, outdtype="bf16")
+    with Route("grouped_mm", place, "grouped_mm").forced():
+        checked_groups(
+            operands._replace(w=operands.w[:1].expand(len(SIZES), -1, -1)), "triton" if place == GPU else "torch"
+        )
 
 
 @pytest.mark.parametrize(("n", "block_n"), [(128, 128), (256, 128), (384, 192), (4096, 192)])

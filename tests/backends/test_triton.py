@@ -1,18 +1,14 @@
 import pytest
-import torch
 
 from aiter_gemm import tgemm
-from aiter_gemm.backends import BACKENDS, plans
-from aiter_gemm.core import scratch, torch_internals
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import call_of, describe
+from aiter_gemm.ops.describe import call_of
 from support import (
     GPU,
     TRITON_PLACE,
-    TRITON_ROUTES,
-    awq_operands,
     checked,
     checked_mm,
     inputs_for,
@@ -80,6 +76,7 @@ def test_8_bit_operands_are_transposed_first_only_above_128_rows(majors):
         )
 
 
+@pytest.mark.falls_back
 def test_partial_sums_that_outgrow_the_workspace_are_declined():
     inputs = inputs_for(TRITON_PLACE, 16, 16 * 513, 64, "fp16")
     solution = Solution.of("triton", "split_k", block_n=16, block_k=32, split=2)
@@ -101,39 +98,11 @@ print(tgemm.mm(torch.ones(1, 8), torch.ones(1, 8)).item())
 
 
 @pytest.mark.gpu
+@pytest.mark.falls_back
 def test_a_kernel_that_needs_too_much_shared_memory_is_declined():
     solution = Solution.of("triton", "tiled", block_m=128, block_n=128, block_k=128, stages=8, warps=8)
-    with state.forcing(solution), pytest.warns(TableWarning, match="did not compile or load"):
+    with state.forcing(solution), pytest.warns(TableWarning, match="bytes of shared memory, and the device allows"):
         checked_mm(*inputs_for(GPU, 128, 128, 2048))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("triton_route", TRITON_ROUTES, ids=str)
-@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
-def test_the_public_stand_ins_for_private_interfaces(triton_route, monkeypatch):
-    from aiter_gemm.kernels import triton_internals
-
-    monkeypatch.setattr(triton_internals, "_TESTED", ())
-    monkeypatch.setattr(plans, "current_stream", torch_internals._public_stream)
-    monkeypatch.setattr(plans, "current_device", torch.cuda.current_device)
-    monkeypatch.setattr(plans, "empty_on_gpu", torch_internals._public_empty)
-    monkeypatch.setattr(scratch, "is_capturing", torch.cuda.is_current_stream_capturing)
-    inputs = inputs_for(GPU, 19, 80, 400, bias=True, scale="tensor")
-    TRITON.build(describe(*inputs, None), triton_route.target)
-    with state.forcing(triton_route.target):
-        checked_mm(*inputs)
-        checked(operands_for(GPU, 19, 80, 400, batch=2, accumulate=True)._replace(alpha=2.0))
-        checked(operands_for(GPU, 19, 80, 416, "fp8", wdtype="fp4", scale="1x128/1x32"))
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
-def test_the_portable_kernels_serve_where_gluon_has_not_run(monkeypatch):
-    from aiter_gemm.kernels import triton_internals
-
-    monkeypatch.setattr(triton_internals, "_TESTED", ())
-    checked(awq_operands(GPU, 16, 4096, 4096), served_by="triton")
-    checked(operands_for(GPU, 4096, 576, 7168, "fp8", scale="1x128/128x128"), served_by="triton")
 
 
 @pytest.mark.gpu

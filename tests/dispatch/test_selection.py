@@ -15,7 +15,7 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Evidence, Table
 from aiter_gemm.tables.write import update_table
-from support import CPU, TRITON_PLACE, checked_mm, inputs_for, row_for, run_python, write_rows
+from support import CPU, checked_mm, inputs_for, row_for, run_python, write_rows
 
 
 def row(m, kernel="fp32", **device_fields):
@@ -189,18 +189,12 @@ def test_a_bad_row_falls_through_alone_warns_once_and_is_counted(load, solution,
     assert aiter_gemm.stats()[kind] == 3
 
 
-@pytest.mark.triton
-def test_rows_from_another_library_version_share_one_warning(load):
-    problems = [Problem(m, 32, 64, "fp16", "fp16", "fp16") for m in (20, 50)]
-    rows = [row_for(problem, Solution("triton", "tiled"), TRITON_PLACE) for problem in problems]
-    load(*rows)
-    assert tgemm.explain(*inputs_for(TRITON_PLACE, 20, 32, 64, "fp16")).backend == "triton"
-    load(*(each._replace(libver="triton-1.0") for each in rows))
-    with pytest.warns(TableWarning, match="tuned with triton-1.0, but this machine has triton-") as warned:
+def test_rows_that_are_stale_for_one_reason_share_one_warning(load):
+    load(row(20, "retired"), row(50, "retired"))
+    with pytest.warns(TableWarning, match="no kernel 'retired'") as warned:
         for m in (20, 50):
-            checked_mm(*inputs_for(TRITON_PLACE, m, 32, 64, "fp16"))
-    assert sum(each.category is TableWarning for each in warned) == 1
-    assert aiter_gemm.stats()["backends"] == {"torch": 4}
+            checked_mm(*inputs_for(CPU, m, 32, 64))
+    assert (len(warned), aiter_gemm.stats()["backends"]) == (1, {"torch": 4})
 
 
 def test_rows_for_another_number_of_compute_units_warn_once(load):
@@ -252,6 +246,7 @@ def test_missing_shipped_tables_are_not_silent(monkeypatch):
         explain(16)
 
 
+@pytest.mark.falls_back
 def test_forcing_a_back_end(load, monkeypatch):
     load(row(16)._replace(solution=Solution("scaled_mm")), row(32))
     monkeypatch.setenv("AITER_GEMM_BACKEND", "Torch")

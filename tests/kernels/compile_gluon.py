@@ -1,4 +1,4 @@
-"""Compiles each form of the Gluon kernels for sm90, on any release of Triton, and prints the outcome as JSON."""
+"""Compiles each form of the Gluon kernels for sm90, and prints the outcome as JSON."""
 
 import importlib
 import json
@@ -8,12 +8,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from triton import knobs
+from triton.backends.nvidia.compiler import get_ptxas
 
 from aiter_gemm.backends import triton_gemm
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_IDS, K_GROUPED, MASKED, Problem
-from aiter_gemm.kernels.triton_internals import binary_of, cross_compile, is_tested, shared_bytes
+from aiter_gemm.kernels.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 
@@ -38,7 +38,7 @@ CASES = [
 def assembler_remarks(ptx):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "kernel.ptx").write_text(ptx)
-        command = knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "kernel.ptx"
+        command = get_ptxas(90).path, "-v", "-arch=sm_90a", "kernel.ptx"
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
@@ -46,13 +46,13 @@ def main():
     for kernel, problem, params in CASES:
         call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
         launch = importlib.import_module(f"aiter_gemm.kernels.{kernel}").describe(call, **params)
-        compiled = cross_compile(binary_of(launch), HOPPER)
-        ptx = compiled.asm["ptx"]
-        remarks = assembler_remarks(ptx) if is_tested(HOPPER) else ""
+        built = compiled(binary_of(launch, HOPPER))
+        ptx = built.asm["ptx"]
+        remarks = assembler_remarks(ptx)
         report = {
             "name": f"{problem}: {kernel} {params}",
             "default": triton_gemm.TritonGemm().default(call).kernel,
-            "shared": shared_bytes(compiled, launch.own_bytes),
+            "shared": shared_bytes(built, launch.own_bytes),
             "is_serialised": "serialized" in remarks,
             "spilled_bytes": [int(each) for each in re.findall(r"(\d+) bytes spill stores", remarks)],
             "descriptors": re.findall(r"\.b8 (\w+_param_\d+)\[128\]", ptx),

@@ -5,6 +5,7 @@ With --all it compiles the whole search space for a few shapes, which takes minu
 
 import json
 import re
+import struct
 import sys
 
 import torch
@@ -15,46 +16,54 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
-from aiter_gemm.kernels import awq, casts, launch, packed_scales, transposes
+from aiter_gemm.kernels import awq, casts, packed_scales, transposes
+from aiter_gemm.kernels.compiler import binary_of, compiled, shared_bytes
+from aiter_gemm.kernels.launcher import _parameters
 from aiter_gemm.kernels.product import must_decode
-from aiter_gemm.kernels.triton_internals import binary_of, compile_for_amd, cross_compile, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 
 UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1201": 64}
 
 
-def compile_as_served(described, device):
-    if device.is_nvidia:
-        return cross_compile(binary_of(described), device)
-    return compile_for_amd(described, device)
-
-
-def report(call, solution):
+def report(call, solution, **changes):
     solution = solution or triton_gemm.TritonGemm().default(call)
     return {
         "name": f"{call.problem}: {solution}",
         "dtype": "fp16" if must_decode(call) else call.problem.dtype,
         "kernel": solution.kernel,
         "params": dict(solution.params),
-        **machine_code(triton_gemm.describe(call, solution), call.device),
+        **machine_code(triton_gemm.describe(call, solution)._replace(**changes), call.device),
     }
 
 
 def machine_code(described, device):
-    compiled = compile_as_served(described, device)
-    code = compiled.asm["ptx" if device.is_nvidia else "amdgcn"]
+    kernel = compiled(binary_of(described, device))
+    code = kernel.asm["ptx" if device.is_nvidia else "amdgcn"]
     spills = re.search(r"\.vgpr_spill_count:\s+(\d+)", code)
     return {
-        "shared": shared_bytes(compiled, described.own_bytes),
+        "shared": shared_bytes(kernel, described.own_bytes),
         "spills": int(spills[1]) if spills else 0,
         "matrix": sorted(set(re.findall(r"wgmma|mma\.sync|v_mfma\w+|v_wmma\w+", code))),
         "wide_loads": bool(re.search(r"load_(dwordx4|b128)|ld\.global\S*\.v4|cp\.async", code)),
         "publishes": "buffer_wbl2" in code and "buffer_inv" in code,
         "tma": "cp.async.bulk.tensor" in code,
         "pdl": "griddepcontrol.wait" in code,
-        "idle_barriers": idle_barriers(compiled.asm["ttgir"]),
+        "buffer_loads": "buffer_load" in code,
+        "rounding": [getattr(kernel.metadata, name, False) for name in ("enable_fp_fusion", "allow_flush_denorm")],
+        "packed": [struct.calcsize(each.code) for each in _parameters(described, binary_of(described, device))],
+        "declared": declared_sizes(code, device),
+        "idle_barriers": idle_barriers(kernel.asm["ttgir"]),
     }
+
+
+def declared_sizes(code, device):
+    """Of the parameters, by the machine code's own account."""
+    if device.is_amd:
+        return [int(size) for size in re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(?:global_buffer|by_value)", code)]
+    head = code.partition(".entry")[2].partition("{")[0]
+    found = re.findall(r"\.param (?:\.align \d+ )?\.[a-z](\d+) [^,)\[]*(?:\[(\d+)\])?", head)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
 def idle_barriers(ir):
@@ -165,11 +174,10 @@ def main(arch, *flags):
         call = call_on(device, problem)
         print(json.dumps(report(call, solution)), flush=True)
     for described in passes(device):
-        print(json.dumps({"pass": described.kernel.__name__, **machine_code(described, device)}))
-    # AMD's compiler uses other instructions for tensors in over 2 GiB of storage.
-    launch._Placeholder.ptr_range = lambda self: 2**32
+        print(json.dumps({"pass": described.kernel.__name__, **machine_code(described._replace(is_near=True), device)}))
+    # AMD's compiler uses other instructions for tensors of over 2 GiB.
     for problem in (Problem(m, 2112, 7168, bias=True) for m in (16, 4096) if device.is_amd):
-        print(json.dumps(report(call_on(device, problem), None)))
+        print(json.dumps(report(call_on(device, problem), None, is_near=False)))
 
 
 if __name__ == "__main__":

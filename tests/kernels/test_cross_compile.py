@@ -1,5 +1,4 @@
 import json
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -12,7 +11,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.testing.products import call_for
 from aiter_gemm.tuner.search import SCREEN_ABOVE
 from aiter_gemm.tuner.shapes import for_device, from_suite
-from support import CPU, call_on, run_python
+from support import CPU, HAS_GLUON, call_on, run_python
 
 pytestmark = pytest.mark.triton
 SHARED_KIB = {"sm90": 227, "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1201": 64}
@@ -21,17 +20,20 @@ AMD_CARDS = [Device("gfx90a", 110, ""), Device("gfx942", 304, ""), Device("gfx95
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_kernel_compiles(arch):
-    done = run_python(Path(__file__).with_name("cross_compile.py"), arch)
+    # Triton's own default must not reach a kernel.
+    done = run_python(Path(__file__).with_name("cross_compile.py"), arch, TRITON_DEFAULT_FP_FUSION="0")
     assert done.returncode == 0, done.stderr
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     for report in reports:
         assert report["shared"] <= SHARED_KIB[arch] * 1024 and report["spills"] == 0, report
-        assert not report["idle_barriers"], report
+        assert not report["idle_barriers"] and report["rounding"] == [True, False], report
+        # The launcher passes two more pointers than Triton appends.
+        assert report["packed"] == [*report["declared"], 8, 8], report
     assert len({report["pass"] for report in reports if "pass" in report}) == 7
     reports = [report for report in reports if "pass" not in report]
-    in_gluon = (
-        {"hopper", "hopper_grouped", "awq_pairs"} if arch == "sm90" and version("triton").startswith("3.6.") else set()
-    )
+    in_gluon = {"hopper", "hopper_grouped", "awq_pairs"} if arch == "sm90" and HAS_GLUON else set()
+    if arch.startswith("gfx9"):
+        assert [report["buffer_loads"] for report in (reports[0], reports[-1])] == [True, False]
     assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled", "grouped", "awq"} | in_gluon
     for report in reports:
         params, instructions = report["params"], report["matrix"]

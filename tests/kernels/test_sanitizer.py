@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import IS_NVIDIA, ROOT, child_environment
+from support import HAS_GLUON, IS_NVIDIA, ROOT, child_environment
 
 SANITIZER = shutil.which("compute-sanitizer")
 PARTS = 7  # One process would spend minutes compiling.
@@ -16,8 +16,6 @@ PARTS = 7  # One process would spend minutes compiling.
 @pytest.mark.triton
 @pytest.mark.skipif(not (IS_NVIDIA and SANITIZER), reason="needs an NVIDIA GPU and compute-sanitizer")
 def test_no_kernel_reaches_outside_its_tensors():
-    from aiter_gemm.kernels.triton_internals import VERSION
-
     # torch's cache would put a small tensor inside a large allocation, where an overrun goes unseen.
     environment = child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHONPATH=str(ROOT / "tests"))
     command = SANITIZER, "--tool=memcheck", "--padding=4096", "--error-exitcode=9", "--report-api-errors=no"
@@ -32,6 +30,6 @@ def test_no_kernel_reaches_outside_its_tensors():
 
     with ThreadPoolExecutor(PARTS) as pool:
         served = set().union(*pool.map(kernels_run_in, range(PARTS)))
-    has_gluon = torch.cuda.get_device_capability() == (9, 0) and VERSION == "3.6"
+    has_gluon = torch.cuda.get_device_capability() == (9, 0) and HAS_GLUON
     in_gluon = ["awq_pairs", "hopper", "hopper_grouped"] * has_gluon
     assert served == {"awq", "gemv", "grouped", "split_k", "tiled", *in_gluon}

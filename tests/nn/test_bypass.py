@@ -13,7 +13,7 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.ops.shuffle import shuffle_weight
 from aiter_gemm.testing.accuracy import same_bits
 from small_model import assert_same
-from support import assert_right, row_for, write_rows
+from support import assert_right, jit_trace, row_for, write_rows
 
 SWAP = Solution("torch", "swap")
 
@@ -116,7 +116,7 @@ def test_tracers_leave_no_verdict(layer):
     x = torch.randn(40, 64).bfloat16()
     rows = {"input": {0: torch.export.Dim("rows")}}
     for traced in (
-        torch.jit.trace(layer, x, check_trace=False),
+        jit_trace(layer, x, check_trace=False),
         torch.export.export(layer, (x,), dynamic_shapes=rows).module(),
     ):
         assert_same(traced(x[:24]), nn.functional.linear(x[:24], layer.weight))

@@ -72,7 +72,7 @@ def test_a_warm_layer_still_leaves_to_torch_what_only_torch_can_do():
     layer = patch(copy.deepcopy(plain))
     for _ in range(3):
         layer(x)
-    assert state.shortcuts or torch_internals.make_guard is None
+    assert state.shortcuts
     for use in (
         lambda each: torch.func.vmap(each)(torch.stack([x, -x])),
         lambda each: torch.func.jvp(each, (x,), (x,)),
@@ -83,7 +83,6 @@ def test_a_warm_layer_still_leaves_to_torch_what_only_torch_can_do():
         assert_same(use(layer), use(plain))
 
 
-@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
 def test_transforms_inside_a_compiled_function():
     torch.compiler.reset()
     layer, x = patch(nn.Linear(16, 8)), torch.randn(16)
@@ -93,7 +92,6 @@ def test_transforms_inside_a_compiled_function():
     assert_same(slope(x), layer.weight @ x)
 
 
-@pytest.mark.skipif(torch_internals.make_guard is None, reason="needs a torch whose private interfaces we use")
 @pytest.mark.parametrize("mishap", ["nested", "wrong K"])
 @torch.no_grad()
 def test_a_compiler_that_has_given_up_on_one_call_traces_no_plan_later(mishap):

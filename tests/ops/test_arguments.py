@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from aiter_gemm import tgemm
-from support import assert_right, inputs_for
+from support import assert_right, inputs_for, jit_trace
 
 X, W = torch.ones(2, 8), torch.ones(4, 8)
 SHUFFLED = W.clone()
@@ -65,7 +65,7 @@ def test_a_warm_call_still_notices_every_change(place):
     assert "aiter_gemm.mm" in make_fx(lambda x, w: tgemm.mm(x, w))(x, w).code
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        assert "aiter_gemm::mm" in str(torch.jit.trace(lambda x, w: tgemm.mm(x, w), (x, w)).graph)
+        assert "aiter_gemm::mm" in str(jit_trace(lambda x, w: tgemm.mm(x, w), (x, w)).graph)
     with torch.autocast(place.type, torch.float16):
         assert tgemm.mm(x, w).dtype == torch.float16
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):

@@ -13,7 +13,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.ops import linear as linear_op
 from aiter_gemm.ops import shortcut
 from aiter_gemm.testing.accuracy import same_bits
-from support import FP8_NAME, assert_right, inputs_for, row_for, scalar, write_rows
+from support import FP8_NAME, assert_right, inputs_for, jit_trace, row_for, scalar, write_rows
 
 
 @pytest.fixture(params=["private", "public"])
@@ -146,7 +146,7 @@ def test_vmap(route):
 def test_tracers_record_the_operator(place, either_detection):
     x, w, *_ = inputs_for(place, 4, 16, 64, "fp32")
     assert "aiter_gemm.mm" in make_fx(lambda x, w: tgemm.mm(x, w))(x, w).code
-    assert "aiter_gemm::mm" in str(torch.jit.trace(lambda x, w: tgemm.mm(x, w), (x, w)).graph)
+    assert "aiter_gemm::mm" in str(jit_trace(lambda x, w: tgemm.mm(x, w), (x, w)).graph)
 
 
 def test_a_tensor_subclass_keeps_its_type():

@@ -11,7 +11,7 @@ import torch
 import library_models
 from aiter_gemm.backends import plans, rocblas, torch_sums
 from aiter_gemm.backends.vendor import backend, handles, rocm
-from aiter_gemm.core import device, libraries, scratch
+from aiter_gemm.core import device, libraries, scratch, torch_internals
 
 # `scripts/check-rocm` sets these. Without them, models take the libraries' place.
 REAL_LIBRARIES = os.environ.get("STAND_IN_LIBRARIES")
@@ -74,14 +74,15 @@ class Gpu:
         patch(torch.cuda, "mem_get_info", lambda place: (self.free_bytes, 1 << 36))
         patch(torch.cuda, "current_stream", lambda place: idle)
         patch(torch.cuda, "default_stream", lambda place: idle)
-        patch(scratch, "is_capturing", lambda: self.is_capturing)
         patch(scratch, "capture_id", self.captures.get)
         patch(handles, "capture_id", self.captures.get)
-        patch(plans, "current_device", lambda: None)
-        patch(plans, "current_stream", lambda index: self.stream)
-        patch(plans, "empty_on_gpu", lambda shape, strides, dtype: torch.full(shape, float("nan"), dtype=dtype))
+        calls = torch_internals.GpuCalls(
+            lambda: None, lambda index: self.stream, lambda shape, _, dtype: torch.full(shape, torch.nan, dtype=dtype)
+        )
+        patch(plans, "gpu_calls", lambda place: calls)
         for module, name in ((scratch, "_devices"), (backend, "_opened"), (backend, "_tested"), (backend, "_failed")):
             patch(module, name, {})
+        patch(backend, "_confirmed", {})
         patch(rocm, "_launched", set())
         patch(torch_sums, "_widening", {})
         patch(torch.cuda, "empty_cache", lambda: None)

@@ -1,8 +1,6 @@
 // A HIP runtime with no GPU behind it. Device memory is host memory, and a launch is only written down.
 // STAND_IN_ARCH and STAND_IN_UNITS say which card it poses as.
 #define __HIP_PLATFORM_AMD__
-#define _GNU_SOURCE
-#include <dlfcn.h>
 #include <hip/hip_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +34,7 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *card, int device) {
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t which, int device) {
     int wants_units = which == hipDeviceAttributeMultiprocessorCount;
     *value = wants_units || which == hipDeviceAttributePhysicalMultiProcessorCount ? units() : 0;
+    if (which == hipDeviceAttributeMaxSharedMemoryPerBlock) *value = 64 << 10;
     return hipSuccess;
 }
 
@@ -75,7 +74,7 @@ hipError_t hipLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arg
     return note_launch("built into the library", stream, NULL);
 }
 
-// Triton's way to launch. Only the kernel knows the parameters' sizes, so eight bytes of each are kept.
+// How our Triton kernels are launched. Only the kernel knows the parameters' sizes, so eight bytes of each are kept.
 hipError_t hipModuleLaunchKernel(
     hipFunction_t kernel, unsigned x, unsigned y, unsigned z, unsigned block_x, unsigned block_y, unsigned block_z,
     unsigned shared, hipStream_t stream, void **parameters, void **extra
@@ -83,20 +82,6 @@ hipError_t hipModuleLaunchKernel(
     size_t words[64] = {x, y, block_x}, size = 8 * (3 + stand_in_parameter_count);
     for (int i = 0; i < stand_in_parameter_count; i++) memcpy(&words[3 + i], parameters[i], 8);
     return note_launch((const char *)kernel, stream, (void *[]){NULL, words, NULL, &size});
-}
-
-static hipError_t succeed(void) { return hipSuccess; }
-
-hipError_t hipGetProcAddress(
-    const char *name, void **function, int version, uint64_t flags, hipDriverProcAddressQueryResult *found
-) {
-    Dl_info self;
-    dladdr(succeed, &self);
-    if (!strcmp(name, "hipGetDeviceProperties")) name = "hipGetDevicePropertiesR0600";
-    *function = dlsym(dlopen(self.dli_fname, RTLD_LAZY), name);
-    if (!*function) *function = succeed;
-    *found = HIP_GET_PROC_ADDRESS_SUCCESS;
-    return hipSuccess;
 }
 
 static hipError_t load_module(hipModule_t *module) {

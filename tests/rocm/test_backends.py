@@ -113,11 +113,10 @@ def test_a_row_is_replayed(gpu, tmp_path, name):
 
 
 @both
-@pytest.mark.parametrize("fault", ["version", "units", "unknown", "negative", "other dtype"])
+@pytest.mark.parametrize("fault", ["units", "unknown", "negative", "other dtype"])
 def test_a_row_that_does_not_hold_here_is_refused(gpu, tmp_path, name, fault):
     row = row_for(PROBLEM, listed(name, plain())[-1])
     row = {
-        "version": row._replace(libver=f"{name}-1"),
         "units": row._replace(device=row.device._replace(cu_num=gpu.units // 2)),
         "unknown": row._replace(solution=Solution.of(name, solidx=2**31 - 2)),
         "negative": row._replace(solution=Solution.of(name, solidx=-624951542)),
@@ -128,6 +127,36 @@ def test_a_row_that_does_not_hold_here_is_refused(gpu, tmp_path, name, fault):
     with pytest.warns(TableWarning, match="table.csv:2") as warned:
         checked_mm(*plain())
     assert (len(warned), len(gpu.launches), check([path], CPU)) == (1, before, False)
+
+
+@both
+@pytest.mark.parametrize("libver", ["{}-1", ""])
+def test_a_row_from_another_build_is_checked_once_and_then_serves(gpu, tmp_path, name, libver):
+    solution = listed(name, plain())[0]
+    serve(tmp_path, row_for(PROBLEM, solution)._replace(libver=libver.format(name)))
+    before = len(gpu.launches)
+    for m in (16, 9):
+        checked_mm(*plain(m))
+    assert [each[:2] for each in gpu.launches[before:]] == [(name, index_of(solution))] * (1 + 4)
+
+
+@both
+def test_a_row_from_another_build_that_fails_its_check_is_stale(gpu, tmp_path, monkeypatch, name):
+    path = serve(tmp_path, row_for(PROBLEM, listed(name, plain())[0])._replace(libver=f"{name}-1"))
+    monkeypatch.setattr(
+        "library_models.operand", lambda matrix, op: (matrix if op == 111 else matrix.mT).double().abs()
+    )
+    with pytest.warns(TableWarning, match=f"wrong results with this build of {name}"):
+        checked_mm(*plain())
+    assert (aiter_gemm.stats()["backends"], check([path], CPU)) == ({"torch": 2}, False)
+
+
+def test_a_solution_that_has_a_new_index_is_found_by_its_name(gpu, tmp_path):
+    first, *_, last = listed("hipblaslt", plain())
+    serve(tmp_path, row_for(PROBLEM, last._replace(params=first.params))._replace(libver="hipblaslt-1"))
+    checked_mm(*plain())
+    launched = next(each for each in listed("hipblaslt", plain()) if index_of(each) == gpu.launches[-1].index)
+    assert (launched.kernel, tgemm.explain(*plain()).source) == (last.kernel, "exact")
 
 
 def test_an_index_that_now_means_another_kernel_is_stale(gpu, tmp_path):
@@ -190,8 +219,7 @@ def test_each_stream_has_its_own_handle_and_workspace(gpu, name):
 @both
 def test_nothing_starts_during_capture_and_the_row_is_used_afterwards(gpu, tmp_path, name):
     """Creating a handle there would end the process."""
-    row = Row(row_for(PROBLEM, Solution("torch")).device, PROBLEM, Solution.of(name, solidx=-1), "some-version")
-    serve(tmp_path, row, row._replace(libver=""))
+    serve(tmp_path, Row(row_for(PROBLEM, Solution("torch")).device, PROBLEM, Solution.of(name, solidx=-1), f"{name}-1"))
     with pytest.warns(TableWarning) as warned:
         with gpu.on_stream(0x10, capturing=True):
             checked_mm(*plain())

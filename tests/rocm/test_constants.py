@@ -61,3 +61,18 @@ def test_functions_exist_and_take_as_many_arguments():
     for name, argtypes in {**library._SIGNATURES, **DIALECT.signatures}.items():
         declaration = re.search(rf"hipblasStatus_t hipblasLt{name}\((.*)\)", getattr(lt, f"hipblasLt{name}").__doc__)
         assert len(declaration[1].split(",")) == len(argtypes), name
+
+
+def test_the_launchers_numbers_and_functions():
+    driver = pytest.importorskip("aiter_gemm.kernels.driver", reason="needs Triton")
+    assert hip.hipDeviceAttribute_t.hipDeviceAttributeMaxSharedMemoryPerBlock == driver.HIP_MAX_SHARED
+    assert driver._MAX_THREADS_OF_FUNCTION == hip.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
+    assert hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed == driver._RELAXED_CAPTURE
+    assert hip.hipStreamNonBlocking == driver._NON_BLOCKING
+    counts = {
+        "ModuleLoadData": 2, "ModuleGetFunction": 3, "ModuleUnload": 1, "FuncGetAttribute": 3, "DeviceGetAttribute": 3,
+        "ModuleLaunchKernel": 11, driver.Hip.stream_creator: 2, "ThreadExchangeStreamCaptureMode": 1,
+    }  # fmt: skip
+    for name, count in counts.items():
+        declaration = re.search(rf"hipError_t hip{name}\((.*)\)", getattr(hip, f"hip{name}").__doc__)
+        assert len(declaration[1].split(",")) == count, name

@@ -114,6 +114,7 @@ def test_a_broken_library_steps_aside_with_one_warning(gpu, monkeypatch, tmp_pat
 
 
 @pytest.mark.parametrize("attribute", [2, 5, 6], ids=["bias", "weight scale", "input scale"])
+@pytest.mark.falls_back
 def test_an_argument_that_the_library_drops_in_silence_is_caught(gpu, monkeypatch, attribute):
     monkeypatch.setenv("AITER_GEMM_BACKEND", "hipblaslt")
     gpu.lt.ignored = [attribute]
@@ -142,7 +143,6 @@ def test_running_out_of_memory_in_a_self_test_is_no_verdict(gpu, monkeypatch):
     assert LT.default(call).backend == "hipblaslt"
 
 
-@pytest.mark.skipif("dtype" not in torch.ops.aten.mm.overloads(), reason="needs torch.mm's out_dtype")
 @pytest.mark.parametrize("build", ["widens", "rounds", "refuses"])
 def test_fp32_results_avoid_copying_the_weights_where_torch_can(gpu, monkeypatch, build):
     mm, operand_types = torch.mm, []

@@ -144,7 +144,7 @@ for _ in range(3):
 
 
 @pytest.mark.triton
-def test_tritons_own_amd_driver_launches_our_kernels(gpu, tmp_path):
+def test_our_kernels_reach_the_runtimes_launch(gpu, tmp_path):
     printed = in_a_new_process("import triton_launch\ntriton_launch.check(gpu)", TRITON_CACHE_DIR=str(tmp_path))
     assert printed.split() == ["_split_k", "_tiled"]
 

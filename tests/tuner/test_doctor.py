@@ -1,10 +1,12 @@
+import re
+
 import pytest
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tuner import checkup
 from faulty import Faulty
-from support import LIBRARIES, row_for, write_rows
+from support import LIBRARIES, row_for, run_python, write_rows
 
 
 def test_a_healthy_machine(command, monkeypatch, tmp_path, place):
@@ -20,6 +22,8 @@ def test_a_healthy_machine(command, monkeypatch, tmp_path, place):
     assert status == 0 and out.endswith("Found no fault.\n"), out + err
     assert "2 for this card; 1 for kernels that only aiter has; 1 unusable" in out and "1 for another card" in out
     assert "secret" not in out and (place.type != "cpu" or "AITER_GEMM_TABLES=~/table.csv" in out)
+    features = ["torch's tensor guards", *["launching through the driver"] * (place.type == "cuda")]
+    assert all(re.search(f"^ +on +{each}$", out, re.MULTILINE) for each in features), out
     for name in ("torch", "triton", *LIBRARIES) if place.type == "cuda" else ("torch",):
         assert any(line.split()[:1] == [name] and " right" in line for line in out.splitlines()), out
 
@@ -42,3 +46,11 @@ def test_a_missing_table_and_a_wrong_variable_are_findings(command, monkeypatch)
     status, out, _ = command("doctor", "--device", "cpu")
     assert status == 1 and "absent.csv: no such file" in out and "No row serves this device" in out
     assert "names the back end 'fastest'" in out and out.endswith("faults in the variables, the tables.\n")
+
+
+def test_what_is_turned_off_is_named_with_its_cause(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import torch\ntorch._C._is_any_autocast_enabled = bool\n")
+    program = "from aiter_gemm.tuner import checkup, cli; checkup.PROBLEMS = checkup.PROBLEMS[:1]; cli.main()"
+    done = run_python("-c", program, "doctor", "--device", "cpu", PYTHONPATH=str(tmp_path))
+    assert re.search("^ +off +torch's private checks .*: wrong about autocast$", done.stdout, re.MULTILINE), done
+    assert done.returncode == 0

@@ -1,13 +1,16 @@
 """What the tables in force say about one card, and about a recording on it."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from aiter_gemm.backends import running_version
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
+from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables.index import Index, family_and_size, is_same_card, may_serve
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import products
@@ -15,7 +18,7 @@ from aiter_gemm.testing import products
 from .. import machine
 from ..importance import cost, estimate, width_of
 from ..shapes import for_device
-from ..table_tools import fault_of, why_stale
+from ..table_tools import fault_of
 
 _PLAUSIBLE_US = 1e-3, 1e12
 
@@ -64,12 +67,13 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
     rows: dict[Problem, Row] = {}
     families = {family_and_size(shape.problem)[0] for shape in shapes}
     for row in (row for table in index.tables for row in table.rows if may_serve(row.device, card)):
-        if reason := why_stale(row, place if is_here else None):
+        if reason := staleness(row, place if is_here else None):
             faults[row] = f"stale: {reason}"
         elif is_same_card(row.device, card):
             rows.setdefault(row.problem, row)
 
     declined: dict[Row, str] = {}
+    running = functools.partial(running_version, place=place)
 
     def serves(row: Row, shape: Shape) -> bool:
         """This compiles the row's kernel, so only the rows that a recorded shape would use are asked."""
@@ -81,7 +85,7 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
         return True
 
     def served_by(shape: Shape) -> tuple[str, Row | None]:
-        for source, row in index.lookup(card, shape.problem):
+        for source, row in index.lookup(card, shape.problem, running):
             if row.turns_away(shape.problem):
                 break
             if serves(row, shape):

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 
 from ...core.backend import Parameters
-from ...core.call import ADDEND, ALIGNMENT, BATCHES, BLOCK_SCALES, FACTORS, ROW_SCALES, Call, Operand
+from ...core.call import ADDEND, ALIGNMENT, BATCHES, BLOCK_SCALES, FACTORS, ROW_SCALES, Call, Plan
 from ...core.device import Device
-from ...core.elements import cdiv
 from ...core.errors import Declined
 from ...core.problem import Solution
 from ...core.scratch import Pool
 from ..vendor.backend import Launcher, VendorBackend
+from .block_scales import after_copies, as_library_reads
 from .library import Algorithm, Dialect, Library, Product, beyond_blaslt
 
 DIALECT = Dialect(
@@ -124,12 +124,23 @@ class CublasLt(VendorBackend[Library]):
         # Its kernels for other rows add a bias to a result that is already rounded.
         if call.bias and not all(matrix.has_aligned_rows(columns) for matrix, _, columns in call.stored_matrices):
             return "cublaslt needs rows that start on 16 bytes to add a bias"
-        if call.problem.blocks and not _takes_block_scales(call):
-            return (
-                "cublaslt needs fp32 scales for blocks of 1x128, dense and MN-major, or of 128x128, dense and "
-                "K-major, with M, N and the number of blocks along K multiples of 4"
-            )
+        if call.problem.blocks and not as_library_reads(call):
+            return "cublaslt needs fp32 scales for blocks of 1x128 or 128x128, and N a multiple of 4"
         return None
+
+    def candidates(self, call: Call) -> list[Solution]:
+        """Copies are for where Triton cannot serve. They never repay themselves otherwise."""
+        return super().candidates(call) if _fitted(call) == call else []
+
+    def default(self, call: Call) -> Solution:
+        return super().default(_fitted(call))
+
+    def prepare(self, call: Call, solution: Solution) -> Plan:
+        plan = super().prepare(fitted := _fitted(call), solution)
+        return plan if fitted == call else after_copies(plan, call, fitted)
+
+    def confirm(self, call: Call, solution: Solution, libver: str) -> None:
+        super().confirm(_fitted(call), solution, libver)
 
     def listed(self, call: Call) -> list[Solution]:
         product = self._product(call)
@@ -204,6 +215,10 @@ class CublasLt(VendorBackend[Library]):
         return int(value.value)
 
 
+def _fitted(call: Call) -> Call:
+    return (call.problem.blocks and as_library_reads(call)) or call
+
+
 def _alignments(call: Call) -> list[int]:
     """Of the rows of the library's A, B, C and D."""
     w, x, y, *addend = (
@@ -211,16 +226,3 @@ def _alignments(call: Call) -> list[int]:
         for matrix, _, _ in call.stored_matrices
     )
     return [w, x, *(addend or [y]), y]
-
-
-def _takes_block_scales(call: Call) -> bool:
-    """It is told no strides for them, and assumes these."""
-    (m, n, k), blocks = call.problem[:3], call.problem.blocks
-    count = cdiv(k, 128)
-    assert blocks
-
-    def expected(rows: int, block: tuple[int, ...]) -> Operand | None:
-        strides = {(1, 128): (1, rows), (128, 128): (count, 1) if count % 4 == 0 else None}.get(block)  # type: ignore[arg-type]
-        return strides and Operand(torch.float32, strides)
-
-    return (m | n) % 4 == 0 and call.scales[:2] == (expected(m, blocks[:2]), expected(n, blocks[2:]))

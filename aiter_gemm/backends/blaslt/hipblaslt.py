@@ -66,7 +66,7 @@ class HipblasLt(RocmBackend[HipLibrary]):
 
     def version(self, place: torch.device) -> str:
         number, revision = self.library.version(place)
-        return f"{self.name}-{number}-{revision}".rstrip("-")
+        return "-".join([self.name, str(number), *revision.split()])
 
     def unsuited(self, call: Call) -> str | None:
         problem, device = call.problem, call.device
@@ -107,6 +107,9 @@ class HipblasLt(RocmBackend[HipLibrary]):
         # aiter stores the kernel's name, and its oldest tables none.
         names = [extensions.name(product, algorithm, of) for of in ("solution", "kernel")] if algorithm else []
         if algorithm is None or solution.kernel not in (*names, "default"):
+            for renumbered in self.listed(call) if solution.kernel != "default" else ():
+                if renumbered.kernel == solution.kernel and renumbered != solution:
+                    return self.launcher(call, renumbered)
             raise Stale("the solution is from another build of hipblaslt, where its index meant another kernel")
         if _USES_ATOMICS.search(names[0]):
             raise Declined(f"hipblaslt solution {index} adds with atomics, so its results would vary")

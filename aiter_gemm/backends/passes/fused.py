@@ -8,10 +8,12 @@ import torch
 from ...core.call import ALIGNMENT, Operand
 from ...core.device import identify
 from ...core.errors import Declined
-from ...core.torch_internals import current_device, current_stream
+from ...core.torch_internals import gpu_calls
+from ...core.warning import warn_once
 from ..triton_modules import MAX_SIZE, bound, cannot_run, kernels
 
 _RUNNERS_KEPT = 4096
+_IS_ROCM = torch.version.hip is not None
 
 
 def is_done_without_data(*results: torch.Tensor) -> bool:
@@ -25,12 +27,15 @@ def launched(kernel: str, tensors: tuple[torch.Tensor, ...], *arguments: Hashabl
     """
     place = tensors[0].device
     layouts = tuple([(each.dtype, each.stride(), each.data_ptr() % ALIGNMENT == 0) for each in tensors])
-    run = _runner(kernel, place, layouts, arguments)
+    is_near = _IS_ROCM and all(each.untyped_storage().nbytes() < 2**31 for each in tensors)
+    run = _runner(kernel, place, layouts, arguments, is_near)
     if run is None:
         return False
     if place.type != "cuda":
         run(0, *tensors)
-    elif current_device() == place.index:
+        return True
+    current_device, current_stream, _ = gpu_calls(place)
+    if current_device() == place.index:
         run(current_stream(place.index), *tensors)
     else:
         with torch.cuda.device(place):
@@ -41,15 +46,19 @@ def launched(kernel: str, tensors: tuple[torch.Tensor, ...], *arguments: Hashabl
 @functools.lru_cache(_RUNNERS_KEPT)
 def _runner(
     kernel: str, place: torch.device, layouts: tuple[tuple[torch.dtype, tuple[int, ...], bool], ...],
-    arguments: tuple[Hashable, ...],
+    arguments: tuple[Hashable, ...], is_near: bool,
 ) -> Callable[..., None] | None:  # fmt: skip
     device = identify(place)
-    if cannot_run(device, place, layouts[-1][0]) or any(type(each) is int and each > MAX_SIZE for each in arguments):
+    if reason := cannot_run(device, place, layouts[-1][0]):
+        if place.type == "cuda":
+            warn_once(reason, f"{reason}. Using torch instead.")
+        return None
+    if any(type(each) is int and each > MAX_SIZE for each in arguments):
         return None
     module, function = kernel.split(".")
     try:
         launch = getattr(kernels(module), function)(*(Operand(*each) for each in layouts), *arguments)
+        is_too_large = launch.grid[0] * device.lanes * launch.options["num_warps"] >= 2**31
+        return None if is_too_large else bound(launch._replace(is_near=is_near), device, place)
     except Declined:
         return None
-    is_too_large = launch.grid[0] * device.lanes * launch.options["num_warps"] >= 2**31
-    return None if is_too_large else bound(launch, device, place)

@@ -1,0 +1,104 @@
+"""A small product whose result is exact, for a library or a kernel to prove itself on.
+
+A library can accept an argument and then ignore it, so the product has all the features of the call that is
+waiting: its dtypes, majors, batches, bias or addend, factors, scales and weight order.
+"""
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call, Operand, Plan
+from ..core.elements import cdiv
+from ..core.encodings import awq_integers
+from ..core.shuffle import shuffled
+
+_TINY = 32, 256, 512
+_SCALES = (4.0, 0.5)
+_FACTORS = (2.0, -0.5)
+
+
+def tiny_like(call: Call) -> Call:
+    """Equal for all calls of one kind."""
+    return _resized(call, *_TINY)
+
+
+def small_like(call: Call) -> Call:
+    """With all of K and the same ragged edges, but few tiles."""
+    m, n, k = call.problem[:3]
+    return _resized(call, min(m, 256 + m % 256), min(n, 256 + n % 256), k)
+
+
+def _resized(call: Call, m: int, n: int, k: int) -> Call:
+    problem = call.problem._replace(m=m, n=n, k=k, batch=min(call.problem.batch, 2))
+
+    def laid_out(matrix: Operand, rows: int, columns: int, major: str = "k", multiple: int = 16) -> Operand:
+        outer, inner = (rows, columns) if major == "k" else (columns, rows)
+        stride = cdiv(inner, multiple) * multiple
+        strides = (stride, 1) if major == "k" else (1, stride)
+        return Operand(matrix.dtype, strides, True, outer * stride * (problem.batch > 1))
+
+    scale_a, scale_b = call.scales[:2]
+    if (blocks := problem.blocks) and scale_a and scale_b:
+        scale_a, scale_b = (
+            laid_out(scale, cdiv(rows, height), cdiv(k, depth), "mn" if height == 1 else "k", 4)
+            for scale, rows, height, depth in ((scale_a, m, *blocks[:2]), (scale_b, n, *blocks[2:]))
+        )
+    return call._replace(
+        problem=problem, shape=(problem.batch, m, n), has_out=True, scale_a=scale_a, scale_b=scale_b,
+        x=laid_out(call.x, m, k, problem.a_major), w=laid_out(call.w, n, k, problem.b_major), y=laid_out(call.y, m, n),
+        addend=call.addend and laid_out(call.addend, m, n),
+    )  # fmt: skip
+
+
+def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
+    """Runs the plan on integers up to `reach`, with powers of two for scales, so that every sum is exact in fp32.
+
+    The result's shape is `[batch, M, N]`. Groups are masked, and full.
+    """
+    generator = torch.Generator().manual_seed(0)
+    problem, (m, n, k) = call.problem, call.sizes
+
+    def integers(reach: int, *shape: int) -> Tensor:
+        return torch.randint(-reach, reach + 1, shape, generator=generator, dtype=torch.float64, device="cpu")
+
+    def placed(values: Tensor, operand: Operand) -> Tensor:
+        strides = (operand.batch_stride, *operand.strides)[-values.dim() :] if operand.strides else (1,)
+        return torch.empty_strided(values.shape, strides, dtype=operand.dtype, device=call.place).copy_(values)
+
+    def scaled(values: Tensor, side: int) -> tuple[Tensor, Tensor | None]:
+        operand, rows = call.scales[side], values.shape[1]
+        if operand is None:
+            return values, None
+        if not operand.strides:
+            return values * _SCALES[side], placed(values.new_full((1,), _SCALES[side]), operand)
+        height, depth = problem.blocks[2 * side : 2 * side + 2] if problem.blocks else (1, k)
+        scales = 2 ** integers(1, problem.batch, cdiv(rows, height), cdiv(k, depth))
+        by_element = scales.repeat_interleave(height, 1)[:, :rows].repeat_interleave(depth, 2)[..., :k]
+        scales = scales if call.grouping else scales[0] if problem.blocks else scales[0, :, 0]
+        return values * by_element, placed(scales, operand)
+
+    x = integers(reach, problem.batch, m, k)
+    left, scale_a = scaled(x, 0)
+    scale_b: Tensor | None
+    extra: object = _FACTORS if call.has_factors else None
+    if call.zeros and call.scale_b:
+        group = problem.group_size
+        w, zeros = (integers(2**31 - 1, rows, n // 8).int() for rows in (k, k // group))
+        scales = 2 ** integers(1, k // group, n)
+        right = ((awq_integers(w).view(-1, group, n) - awq_integers(zeros)[:, None]) * scales[:, None]).view(k, n).T
+        scale_b, extra = placed(scales, call.scale_b), placed(zeros, call.zeros)
+    else:
+        w = integers(reach, problem.batch, n, k)
+        right, scale_b = scaled(w, 1)
+    if call.grouping:
+        extra = placed(x.new_full((problem.batch,), m), call.grouping.layout)
+    alpha, beta = _FACTORS if call.has_factors else (1, 1)
+    expected, added = alpha * left @ right.mT, None
+    if call.added:
+        values = 4 * integers(7, *(call.shape if call.addend else (n,)))
+        expected += values * (beta if call.addend else 1)
+        added = placed(values, call.added)
+    w = shuffled(w.to(call.w.dtype)) if problem.preshuffled else w
+    out = placed(torch.full_like(expected, float("nan")), call.y)
+    plan(placed(x, call.x), placed(w, call.w), added, scale_a, scale_b, None, out, extra)
+    return int((out.cpu() != expected.to(out.dtype)).sum())

@@ -1,0 +1,26 @@
+"""Work that must not see the caller's torch state."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_new_thread(work: Callable[[], T]) -> T:
+    """Runs `work` free of this thread's torch state, and waits until that thread has ended."""
+    results: list[T] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(work())
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors[0]
+    return results[0]

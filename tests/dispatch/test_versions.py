@@ -1,0 +1,93 @@
+"""A row's versions are evidence, and never an expiry date."""
+
+import pytest
+
+import aiter_gemm
+from aiter_gemm import tgemm
+from aiter_gemm.backends import BACKENDS, running_versions
+from aiter_gemm.core.device import identify
+from aiter_gemm.core.errors import Stale
+from aiter_gemm.core.problem import Problem, Solution
+from aiter_gemm.dispatch.select import prepare_row
+from aiter_gemm.tables import sources
+from aiter_gemm.tables.index import is_same_card
+from aiter_gemm.tables.read import read_whole_table
+from aiter_gemm.tables.rows import Shape, Table
+from aiter_gemm.tables.write import merge, update_table
+from aiter_gemm.testing.products import call_for
+from aiter_gemm.tuner.table_tools import check
+from support import CPU, GPU, IS_HOPPER, TRITON_PLACE, checked_mm, inputs_for, row_for, write_rows
+
+PROBLEM = Problem(20, 32, 64, "fp16", "fp16", "fp16")
+
+
+def row(kernel, libver):
+    return row_for(PROBLEM, Solution("torch", kernel))._replace(libver=libver)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("libver", ["triton-1.0", "triton-99.12", ""])
+def test_a_triton_row_serves_under_any_release(tmp_path, libver):
+    tuned = row_for(PROBLEM, Solution("triton", "tiled"), TRITON_PLACE)._replace(libver=libver)
+    aiter_gemm.load_tables(write_rows(tmp_path / "table.csv", tuned))
+    checked_mm(*inputs_for(TRITON_PLACE, *PROBLEM[:4]))
+    assert (aiter_gemm.stats()["backends"], aiter_gemm.stats()["stale"]) == ({"triton": 2}, 0)
+
+
+@pytest.mark.parametrize(
+    ("running", "kernel"), [("3.5", "swap"), ("3.6", "swap"), ("3.9", "fp32"), ("3.10", "fp32"), ("4.0", "swap_fp32")]
+)
+def test_the_row_that_was_measured_nearest_serves(tmp_path, monkeypatch, running, kernel):
+    monkeypatch.setattr(BACKENDS["triton"], "version", lambda place: f"triton-{running}")
+    rows = row("swap_fp32", "triton-3.14"), row("swap", "cublaslt-130100 triton-3.6"), row("fp32", "Triton-3.9")
+    aiter_gemm.load_tables(path := write_rows(tmp_path / "table.csv", *rows))
+    assert tgemm.explain(*inputs_for(CPU, *PROBLEM[:4])).solution.kernel == kernel
+    assert check([path], CPU)
+
+
+def test_an_earlier_table_wins_whatever_its_versions(tmp_path):
+    tables = (write_rows(tmp_path / f"{kernel}.csv", row(kernel, libver)) for kernel, libver in
+              (("swap", "triton-1.0"), ("fp32", running_versions(CPU))))  # fmt: skip
+    aiter_gemm.load_tables(*tables)
+    assert tgemm.explain(*inputs_for(CPU, *PROBLEM[:4])).solution.kernel == "swap"
+
+
+@pytest.mark.parametrize(
+    ("old", "is_kept"),
+    [
+        ("", False), ("triton-3.9", False), ("cublaslt-130100", False), ("cublaslt-130100 triton-3.9", False),
+        ("triton-3.6", True), ("cublaslt-130200 triton-3.9", True),
+    ],
+)  # fmt: skip
+def test_a_new_row_replaces_only_those_of_its_versions(tmp_path, old, is_kept):
+    path = write_rows(tmp_path / "table.csv", row("swap", old))
+    new = Table("", [row("fp32", "cublaslt-130100 triton-3.9")], [], [], [])
+    merged = merge([new, read_whole_table(path)])
+    update_table(path, new)
+    for table in (merged, read_whole_table(path)):
+        assert [each.solution.kernel for each in table.rows] == ["fp32", *["swap"] * is_kept]
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+def test_the_shipped_cublaslt_rows_pass_their_check_as_if_from_another_version():
+    tables = map(read_whole_table, (sources.shipped_folder() / "tables").glob("*.csv"))
+    rows = [each for table in tables for each in table.rows if each.solution.backend == "cublaslt"]
+    rows = [each for each in rows if is_same_card(each.device, identify(GPU))] or rows
+    assert rows
+    for each in rows:
+        assert prepare_row(each._replace(libver="cublaslt-1"), call_for(Shape(each.problem), GPU))
+
+
+@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
+def test_an_algorithm_that_has_come_to_add_its_parts_in_16_bits_is_stale(monkeypatch):
+    backend, problem = BACKENDS["cublaslt"], Problem(128, 256, 7168)
+    call = call_for(Shape(problem), GPU)
+    split = next(each for each in backend.candidates(call) if dict(each.params).get("split", 1) > 1)
+    tuned = row_for(problem, split, GPU)._replace(libver="cublaslt-1")
+    checked = backend._checked
+    monkeypatch.setattr("aiter_gemm.backends.vendor.backend._confirmed", {})
+    monkeypatch.setattr(
+        backend, "_checked", lambda product, params: checked(product, params | {"reduction": 4 * ("split" in params)})
+    )
+    with pytest.raises(Stale, match="this build of cublaslt"):
+        prepare_row(tuned, call)
