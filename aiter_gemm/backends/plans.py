@@ -21,12 +21,13 @@ def launching_plan(
     current_device, current_stream, empty = gpu_calls(call.place)
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    has_others = torch.cuda.device_count() > 1
     borrow = scratch_on(call.place, pool).borrow
 
     def plan(
         x: Any, w: Any, added: Any, a: Any = None, b: Any = None, c: Any = None, out: Any = None, extra: Any = None
     ) -> torch.Tensor:
-        if current_device() != index:
+        if has_others and current_device() != index:
             with torch.cuda.device(index):
                 return plan(x, w, added, a, b, c, out, extra)
         y = empty(shape, strides, dtype) if out is None else out

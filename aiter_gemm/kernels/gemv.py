@@ -23,10 +23,10 @@ PARAMETERS: Parameters = {
     "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
     "warps": (1, 2, 4, 8, 16),
     "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
-    "registers": range(32, 256),
     "waves": AMD_PARAMETERS["waves"],
 }
 _MAX_PRODUCTS_PER_THREAD = 512
+_REGISTERS = 65536  # of a block
 
 
 @triton.jit
@@ -136,7 +136,7 @@ def _gemv(
 
 def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
-    pdl: int = 0, registers: int = 0, **amd: int,
+    pdl: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
@@ -151,6 +151,8 @@ def describe(
         _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd,
         constants={"RUN": 16 // call.x.dtype.itemsize, "PDL": bool(pdl)},
     )  # fmt: skip
-    if registers:
-        launch.options["maxnreg"] = registers
-    return launch._replace(options={**launch.options, "launch_pdl": True}) if pdl else launch
+    options: dict[str, int] = {"launch_pdl": True} if pdl else {}
+    if call.device.is_nvidia:
+        # Given no limit, the assembler sets a low one, and keeps to it by waiting for a load before it issues the next.
+        options["maxnreg"] = min(255, _REGISTERS // (call.device.lanes * warps))
+    return launch._replace(options={**launch.options, **options})

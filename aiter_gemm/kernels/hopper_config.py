@@ -83,7 +83,8 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_s
         takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,
         strip=strip, pair=1 + multicast, x_is_mn=problem.a_major == "mn", w_is_mn=problem.b_major == "mn",
         is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
-        chunk=_CHUNK, helper_registers=72 if depth == 64 else 56 if groups == 2 else 40,
+        # With fewer, the warps that fetch four slabs' scales spill, and from Triton 3.9 so does the loop over K.
+        chunk=_CHUNK, helper_registers=72 if depth == 64 or slabs == 4 else 56 if groups == 2 else 40,
     )  # fmt: skip
 
 

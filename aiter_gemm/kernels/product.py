@@ -127,11 +127,12 @@ def stacked(matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[i
 def _is_near(call: Call) -> bool:
     m, n, k = call.sizes
     of_w = (k, n) if call.zeros else (n, k)  # AWQ's tensors are stored the other way round.
-    sized: list[tuple[Operand | None, tuple[int, ...]]]
-    sized = [(each, (m, k)) for each in (call.x, call.scale_a)] + [(each, (m, n)) for each in (call.y, call.addend)]
-    sized += [(each, of_w) for each in (call.w, call.scale_b, call.zeros)] + [(call.bias, (n,))]
-    sized += [(call.grouping and call.grouping.layout, (max(m, call.problem.batch),))]
-    for operand, shape in sized:
+    shapes = (
+        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), (call.addend, (m, n)), (call.bias, (n,)),
+        (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
+        (call.grouping and call.grouping.layout, (max(m, call.problem.batch),)),
+    )  # fmt: skip
+    for operand, shape in shapes:
         if operand:
             reach = call.problem.batch * operand.batch_stride + sum(map(operator.mul, shape, operand.strides))
             if max(reach, math.prod(shape)) * operand.dtype.itemsize >= 2**31:

@@ -61,8 +61,8 @@ def test_every_operation(read_only_cache):
 @pytest.mark.parametrize("s_major", ["k", "mn"])
 def test_block_scales_go_to_cublaslt_in_any_layout(read_only_cache, m, s_major):
     checked(operands_for(GPU, m, 576, 7168, "fp8", scale=BLOCKS, s_major=s_major), "cublaslt")
-    checked(operands_for(GPU, m, 132, 400 + 256, "fp8", scale=BLOCKS, s_major=s_major), "cublaslt")
-    checked(operands_for(GPU, m, 132, 384, "fp8", "fp32", scale="1x128/1x128", accumulate=True), "cublaslt")
+    checked(operands_for(GPU, m, 136, 656, "fp8", scale=BLOCKS, s_major=s_major), "cublaslt")
+    checked(operands_for(GPU, m, 136, 384, "fp8", "fp32", scale="1x128/1x128", accumulate=True), "cublaslt")
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")

@@ -1,12 +1,13 @@
 """A row's versions are evidence, and never an expiry date."""
 
 import pytest
+import torch
 
 import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS, running_versions
+from aiter_gemm.backends.self_test import small_like, wrong_elements
 from aiter_gemm.core.device import identify
-from aiter_gemm.core.errors import Stale
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch.select import prepare_row
 from aiter_gemm.tables import sources
@@ -78,16 +79,11 @@ def test_the_shipped_cublaslt_rows_pass_their_check_as_if_from_another_version()
         assert prepare_row(each._replace(libver="cublaslt-1"), call_for(Shape(each.problem), GPU))
 
 
-@pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")
-def test_an_algorithm_that_has_come_to_add_its_parts_in_16_bits_is_stale(monkeypatch):
-    backend, problem = BACKENDS["cublaslt"], Problem(128, 256, 7168)
-    call = call_for(Shape(problem), GPU)
-    split = next(each for each in backend.candidates(call) if dict(each.params).get("split", 1) > 1)
-    tuned = row_for(problem, split, GPU)._replace(libver="cublaslt-1")
-    checked = backend._checked
-    monkeypatch.setattr("aiter_gemm.backends.vendor.backend._confirmed", {})
-    monkeypatch.setattr(
-        backend, "_checked", lambda product, params: checked(product, params | {"reduction": 4 * ("split" in params)})
-    )
-    with pytest.raises(Stale, match="this build of cublaslt"):
-        prepare_row(tuned, call)
+@pytest.mark.parametrize(("partial_type", "passes"), [(torch.float32, True), (torch.bfloat16, False)])
+def test_the_check_notices_parts_of_k_that_are_added_in_16_bits(partial_type, passes):
+    def plan(x, w, added, a, b, c, out, extra):
+        parts = (each.float().split(512, -1) for each in (x, w))
+        out.copy_(sum((left @ right.mT).to(partial_type).float() for left, right in zip(*parts, strict=True)))
+
+    call = small_like(call_for(Shape(Problem(4100, 7168, 2048)), CPU))
+    assert (call.sizes, wrong_elements(call, plan, reach=3) == 0) == ((260, 256, 2048), passes)
