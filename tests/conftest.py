@@ -39,6 +39,9 @@ def fresh_process_state(monkeypatch, tmp_path):
     monkeypatch.setattr("aiter_gemm.ops.shuffle._has_shuffled", False)
     state.reset()
     torch.manual_seed(0)
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2 << 30:
+        torch.cuda.empty_cache()  # for tests that run beside this one
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -20,20 +20,17 @@ class Seeded:
         self._families: dict[Hashable, list[tuple[int, Solution]]] = {}
         for row in rows:
             family, size = family_and_size(row.problem)
-            solutions = self._families.setdefault(family, [])
-            if row.solution.backend == backend.name and backend.invalid(row.solution) is None:
-                solutions.append((size, row.solution))
+            self._families.setdefault(family, []).append((size, row.solution))
 
     def __getattr__(self, name: str) -> Any:
         # Unpickling looks for methods before there is a back end to ask.
         return getattr(object.__getattribute__(self, "_backend"), name)
 
     def _seeds(self, call: Call) -> list[Solution] | None:
-        """None for weights that the rows do not have, which get the whole search."""
-        family, size = family_and_size(call.problem)
-        if (known := self._families.get(family)) is None:
-            return None
-        return list(dict.fromkeys(each for other, each in known if max(size, other) <= _REACH * min(size, other)))
+        """None where no row is near, so that the shape gets the whole search."""
+        (family, size), backend = family_and_size(call.problem), self._backend
+        near = {each: 0 for at, each in self._families.get(family, ()) if max(size, at) <= _REACH * min(size, at)}
+        return [each for each in near if each.backend == backend.name and not backend.invalid(each)] if near else None
 
     def candidates(self, call: Call) -> list[Solution]:
         seeds = self._seeds(call)

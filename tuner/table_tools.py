@@ -15,7 +15,7 @@ from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
 from aiter_gemm.tables.rows import Row, Shape
-from aiter_gemm.tables.versions import conflict, distance
+from aiter_gemm.tables.versions import conflict, nearest_first
 from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
 from aiter_gemm.testing import products
 
@@ -61,10 +61,11 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
 
 def _for_other_versions(rows: Sequence[Row], place: torch.device) -> set[Row]:
     """Those beside which the table has a row that was measured with nearer versions."""
-    nearest: dict[object, Row] = {}
-    running = functools.cache(lambda name: running_version(name, place))
-    for row in sorted(rows, key=lambda row: distance(row.libver, running)):
-        nearest.setdefault(row.key, row)
+    by_key: dict[object, list[Row]] = {}
+    for row in rows:
+        by_key.setdefault(row.key, []).append(row)
+    running = functools.partial(running_version, place=place)
+    nearest = {key: nearest_first(rivals, running)[0] for key, rivals in by_key.items()}
     return {row for row in rows if conflict(row.libver, nearest[row.key].libver)}
 
 
@@ -100,6 +101,6 @@ def merge_files(files: Sequence[Path], target: Path | None) -> None:
         print(table_text(merged), end="")
     else:
         require_writable(target, "--output")
-        update_table(target, merged)
+        update_table(target, merged, keep_other_versions=False)
     shadowed = sum(len(table.rows) for table in tables) - len(merged.rows)
     say(f"Merged {len(merged.rows)} rows; {shadowed} more had the key of an earlier row.")

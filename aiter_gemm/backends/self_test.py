@@ -58,8 +58,8 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     generator = torch.Generator().manual_seed(0)
     problem, (m, n, k) = call.problem, call.sizes
 
-    def integers(reach: int, *shape: int) -> Tensor:
-        return torch.randint(-reach, reach + 1, shape, generator=generator, dtype=torch.float64, device="cpu")
+    def integers(reach: int, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.randint(-reach, reach + 1, shape, generator=generator, dtype=dtype, device="cpu")
 
     def placed(values: Tensor, operand: Operand) -> Tensor:
         strides = (operand.batch_stride, *operand.strides)[-values.dim() :] if operand.strides else (1,)
@@ -83,7 +83,7 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     extra: object = _FACTORS if call.has_factors else None
     if call.zeros and call.scale_b:
         group = problem.group_size
-        w, zeros = (integers(2**31 - 1, rows, n // 8).int() for rows in (k, k // group))
+        w, zeros = (integers(2**31 - 1, rows, n // 8, dtype=torch.int64).int() for rows in (k, k // group))
         scales = 2 ** integers(1, k // group, n)
         right = ((awq_integers(w).view(-1, group, n) - awq_integers(zeros)[:, None]) * scales[:, None]).view(k, n).T
         scale_b, extra = placed(scales, call.scale_b), placed(zeros, call.zeros)

@@ -46,10 +46,11 @@ def describe(call: Call, solution: Solution) -> "Launch":
             )
         call = copied
     try:
-        module = kernels(kernel)
-    except Exception as error:
-        raise not_built(f"this Triton cannot import the kernel {kernel} ({cause_of(error)})") from error
-    return module.describe(call, **params)  # type: ignore[no-any-return]
+        return kernels(kernel).describe(call, **params)  # type: ignore[no-any-return]
+    except Declined:
+        raise
+    except Exception as error:  # Describing a Gluon kernel already uses Gluon, ahead of its trial.
+        raise not_built(f"the kernel {kernel} does not work with this Triton ({cause_of(error)})") from error
 
 
 def _require_trial(call: Call, kernel: str) -> None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ..kernels.launch import Launch, Runner
 
 MAX_SIZE = 2**30  # Tile indices are 32 bits wide; addresses are not.
+_PORTABLE = "launcher", "gemv", "split_k", "tiled", "grouped", "awq", "casts", "transposes", "packed_scales"
 
 
 @functools.cache
@@ -25,7 +26,8 @@ def kernels(name: str) -> ModuleType:
 @functools.cache
 def unavailable() -> str | None:
     try:
-        kernels("launcher")
+        for name in _PORTABLE:
+            kernels(name)
     except Exception as error:  # A broken installation raises more than `ImportError`.
         return f"Triton cannot be imported ({cause_of(error)})"
     return None

@@ -20,7 +20,7 @@ T = TypeVar("T")
 TENSOR_MAP_BYTES = 128
 
 # The same in both drivers.
-_MAX_THREADS_OF_FUNCTION, _NON_BLOCKING, _RELAXED_CAPTURE = 0, 1, 2
+_MAX_THREADS_OF_FUNCTION, _NON_BLOCKING, _RELAXED_CAPTURE, _OUT_OF_MEMORY = 0, 1, 2, 2
 HIP_MAX_SHARED = 74  # an attribute of a device
 # CUDA's attributes of a device, of a function and of a launch.
 _MAX_SHARED = 97
@@ -71,7 +71,8 @@ class Driver(abc.ABC):
 
     def call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._dll, self.prefix + name)(*arguments):
-            raise RuntimeError(f"{self.prefix}{name} failed: {self.explain(status)}")
+            kind = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+            raise kind(f"{self.prefix}{name} failed: {self.explain(status)}")
 
     def _ask(self, name: str, *arguments: Any) -> int:
         self.call(name, byref(answer := c_int()), *arguments)

@@ -16,7 +16,9 @@ import torch
 
 from ..core.call import Operand
 from ..core.device import Device
+from ..core.errors import NotBuilt
 from ..core.trials import why_fails
+from ..core.warning import warn_once
 from . import probe
 from .compiler import Binary, binary_of, compiled, shared_bytes
 from .driver import TENSOR_MAP_BYTES, Cuda, Geometry, driver_for
@@ -33,6 +35,7 @@ class _Loaded(NamedTuple):
     geometry: Geometry  # but for its grid
     parameter_sizes: list[int] | None
     tile_layouts: list[dict[str, Any]]
+    image: bytes  # HIP makes no copy of it.
 
 
 class _Parameter(NamedTuple):
@@ -61,9 +64,13 @@ class _PerThread(threading.local):
 
 def bind(launch: Launch, device: Device, place: torch.device) -> Runner:
     """Compiles and loads. `place` must be the current device."""
-    if INTERPRETED or why_not_direct(device, place):
+    if INTERPRETED:
         return bind_publicly(launch, device)
-    return bind_directly(launch, device, place.index)
+    if (reason := why_not_direct(device, place)) is None:
+        return bind_directly(launch, device, place.index)
+    run = bind_publicly(launch, device)
+    warn_once(NotBuilt, f"launching through the driver is turned off ({reason}). Calls take more host time.")
+    return run
 
 
 def why_not_direct(device: Device, place: torch.device) -> str | None:
@@ -86,8 +93,10 @@ def _load(binary: Binary, own_bytes: int, index: int) -> _Loaded:
         (0, 0), metadata.num_warps * binary.device.lanes, shared_bytes(kernel, own_bytes),
         is_dependent=getattr(metadata, "launch_pdl", False),
     )  # fmt: skip
-    function = driver.load(kernel.asm["cubin" if binary.device.is_nvidia else "hsaco"], metadata.name, geometry, index)
-    return _Loaded(function, geometry, driver.parameter_sizes(function), getattr(metadata, "tensordesc_meta", []) or [])
+    image = kernel.asm["cubin" if binary.device.is_nvidia else "hsaco"]
+    function = driver.load(image, metadata.name, geometry, index)
+    layouts = getattr(metadata, "tensordesc_meta", None) or []
+    return _Loaded(function, geometry, driver.parameter_sizes(function), layouts, image)
 
 
 def bind_directly(launch: Launch, device: Device, index: int) -> Runner:

@@ -9,8 +9,8 @@ from typing import Any
 from ..core.device import ANY_AMD, Device
 from ..core.elements import FLOAT_NAMES
 from ..core.problem import K_GROUPED, Problem, Solution
-from . import versions
 from .rows import Row, Table
+from .versions import nearest_first
 
 _SMALL_M = 256
 
@@ -84,9 +84,8 @@ class Index:
             nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
         for (is_sibling, is_neighbour, *_), tied in itertools.groupby(sorted(nearby, key=preference), preference):
             rows = sorted((row for _, _, row in tied if may_serve(row.device, device)), key=lambda row: row.line)
-            if len({row.libver for row in rows}) > 1:
-                rows.sort(key=lambda row: versions.distance(row.libver, running))
-            yield from (("sibling" if is_sibling else "neighbour" if is_neighbour else "exact", row) for row in rows)
+            source = "sibling" if is_sibling else "neighbour" if is_neighbour else "exact"
+            yield from ((source, row) for row in nearest_first(rows, running))
 
     def has_rival_to_torch(self, problem: Problem) -> bool:
         """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""

@@ -2,7 +2,9 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from .rows import Row
 
 
 @functools.cache
@@ -17,10 +19,19 @@ def conflict(libver: str, other: str) -> bool:
     return any(theirs.get(name, version) != version for name, version in named_in(libver).items())
 
 
-def distance(libver: str, running: Callable[[str], str]) -> tuple[int, int]:
-    """From the versions that `running` gives by library: Triton's, which matters most, and then the others'."""
-    apart = {name: abs(_number(own) - _number(running(name) or own)) for name, own in named_in(libver).items()}
-    return apart.pop("triton", 0), sum(apart.values())
+def nearest_first(rows: Sequence[Row], running: Callable[[str], str]) -> list[Row]:
+    """By the libraries that they all name, Triton before the others. `running` gives a library's version here."""
+    versions = [named_in(row.libver) for row in rows]
+    shared = set.intersection(*map(set, versions)) if rows else set()
+    deciding = [name for name in shared if len({each[name] for each in versions}) > 1]
+    deciding.sort(key=lambda name: (name != "triton", name))
+    here = [(name, version) for name in deciding if (version := running(name))]
+
+    def distance(row: Row) -> list[tuple[int, bool]]:
+        own = named_in(row.libver)
+        return [(abs(_number(own[name]) - _number(version)), own[name] != version) for name, version in here]
+
+    return sorted(rows, key=distance)
 
 
 def _number(version: str) -> int:

@@ -87,23 +87,25 @@ class RowSet:
         self._positions.setdefault(row.key, []).append(len(self.rows))
         self.rows.append(row)
 
-    def hiding(self, row: Row, earlier_tables: int = 0) -> int | None:
-        """The position of a row with this one's key and no other versions.
+    def hiding(self, row: Row, earlier_tables: int = 0, in_any_version: bool = False) -> int | None:
+        """The position of a row with this one's key, that names no other versions.
 
-        Among the first `earlier_tables` rows, one that names no card hides it too.
+        The first `earlier_tables` rows also hide it if they name no card, and may do so `in_any_version`.
         """
         unnamed = self._positions.get((row.device._replace(name=""), row.problem), ())
-        rivals = *self._positions.get(row.key, ()), *(at for at in unnamed if at < earlier_tables)
-        return next((at for at in rivals if not conflict(self.rows[at].libver, row.libver)), None)
+        for at in (*self._positions.get(row.key, ()), *(at for at in unnamed if at < earlier_tables)):
+            if (in_any_version and at < earlier_tables) or not conflict(self.rows[at].libver, row.libver):
+                return at
+        return None
 
 
 def merge(tables: Sequence[Table]) -> Table:
-    """For each key the first table's row, as in serving. Other rows for it lend cells of unknown columns."""
+    """For each key the first table's rows, as in serving. Other rows for it lend cells of unknown columns."""
     kept = RowSet()
     for table in tables:
         earlier = len(kept.rows)
         for row in table.rows:
-            if (at := kept.hiding(row, earlier)) is None:
+            if (at := kept.hiding(row, earlier, in_any_version=True)) is None:
                 kept.add(row)
             elif row.extras:
                 extras = dict(row.extras) | dict(kept.rows[at].extras)
@@ -120,8 +122,8 @@ def read_existing(path: Path) -> Table:
     return Table(str(path), [], [], [], [])
 
 
-def update_table(path: Path, new: Table) -> None:
-    """Adds rows to the table at `path`, replacing those with the same key and versions, and keeping all else."""
+def update_table(path: Path, new: Table, keep_other_versions: bool = True) -> None:
+    """Adds rows to the table at `path`, replacing those with the same key and keeping everything else."""
     from filelock import FileLock  # Serving imports this module too, and needs only torch.
 
     target = path.resolve()
@@ -133,7 +135,8 @@ def update_table(path: Path, new: Table) -> None:
             for row in new.rows:
                 added.add(row)
             for row in old.rows:
-                (untouched if added.hiding(row, len(new.rows)) is None else replaced).append(row)
+                is_hidden = added.hiding(row, len(new.rows), not keep_other_versions) is not None
+                (replaced if is_hidden else untouched).append(row)
             merged = merge([new, old._replace(rows=replaced)])
             replace_file(target, table_text(merged._replace(rows=merged.rows + untouched)))
     except OSError as error:

@@ -11,7 +11,7 @@ from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED
 from aiter_gemm.testing.reference import awq_weights
 from grouping import checked_groups, depth_groups, row_groups
-from support import CPU, GPU, IS_HOPPER, ROOT, TRITON_PLACE, awq_operands, checked, operands_for, run_python
+from support import CPU, GPU, HAS_GLUON, IS_HOPPER, ROOT, TRITON_PLACE, awq_operands, checked, operands_for, run_python
 
 pytestmark = [pytest.mark.triton, pytest.mark.falls_back]
 BLOCKS = "1x128/128x128"
@@ -91,3 +91,24 @@ def test_three_terms_in_bf16_keep_16_bits_at_any_size():
     exact = x.double() @ w.double().T
     terms = in_bf16(x, 3, False).double() @ in_bf16(w, 3, True).double().T
     assert ((terms - exact) / exact).abs().max() < 2**-14
+
+
+@pytest.mark.skipif(not HAS_GLUON, reason="needs Triton 3.6 or later")
+def test_a_change_in_gluons_interface_leaves_the_portable_kernels():
+    program = """
+from triton.experimental.gluon import language
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.problem import MASKED, Problem
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.testing.products import call_for
+import torch
+language.NVMMASharedLayout = lambda *, swizzle: None
+scaled = Problem(4096, 4096, 2048, "e4m3fn", "e4m3fn", scale="1x128/128x128")
+awq = Problem(16, 4096, 4096, "fp16", "int4", "fp16", scale="none/1x128", op="awq")
+for problem in (scaled, scaled._replace(op=MASKED, batch=4), awq):
+    call = call_for(Shape(problem), torch.device("cpu"))._replace(device=Device("sm90", 132, ""))
+    print(BACKENDS["triton"].default(call).kernel)
+"""
+    done = run_python("-c", program)
+    assert (done.stdout.split(), done.stderr.count("TableWarning")) == (["tiled", "grouped", "awq"], 1), done.stderr

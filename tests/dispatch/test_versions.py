@@ -14,9 +14,10 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.index import is_same_card
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape, Table
-from aiter_gemm.tables.write import merge, update_table
+from aiter_gemm.tables.versions import named_in, nearest_first
+from aiter_gemm.tables.write import update_table
 from aiter_gemm.testing.products import call_for
-from aiter_gemm.tuner.table_tools import check
+from aiter_gemm.tuner.table_tools import check, merge_files
 from support import CPU, GPU, IS_HOPPER, TRITON_PLACE, checked_mm, inputs_for, row_for, write_rows
 
 PROBLEM = Problem(20, 32, 64, "fp16", "fp16", "fp16")
@@ -63,10 +64,25 @@ def test_an_earlier_table_wins_whatever_its_versions(tmp_path):
 def test_a_new_row_replaces_only_those_of_its_versions(tmp_path, old, is_kept):
     path = write_rows(tmp_path / "table.csv", row("swap", old))
     new = Table("", [row("fp32", "cublaslt-130100 triton-3.9")], [], [], [])
-    merged = merge([new, read_whole_table(path)])
     update_table(path, new)
-    for table in (merged, read_whole_table(path)):
-        assert [each.solution.kernel for each in table.rows] == ["fp32", *["swap"] * is_kept]
+    assert [each.solution.kernel for each in read_whole_table(path).rows] == ["fp32", *["swap"] * is_kept]
+
+
+def test_in_a_merge_the_earlier_file_wins_with_all_its_versions(tmp_path):
+    mine = write_rows(tmp_path / "mine.csv", row("swap", "triton-3.6"), row("swap_fp32", "triton-3.7"))
+    theirs, target = (write_rows(tmp_path / name, row("fp32", "triton-3.9")) for name in ("theirs.csv", "all.csv"))
+    merge_files([mine, theirs], target)
+    assert [each.solution.kernel for each in read_whole_table(target).rows] == ["swap", "swap_fp32"]
+
+
+@pytest.mark.parametrize(
+    ("further", "nearer"),
+    [("cublaslt-130100", "cublaslt-130200 triton-3.8"), ("hipblaslt-100000-aaa", "hipblaslt-100000-bbb"),
+     ("cublaslt-130200 triton-3.6", "cublaslt-120800 triton-3.10")],
+)  # fmt: skip
+def test_which_versions_are_nearer(further, nearer):
+    running = named_in("cublaslt-130200 hipblaslt-100000-bbb triton-3.9").get
+    assert nearest_first([row("swap", further), row("swap", nearer)], running)[0].libver == nearer
 
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")

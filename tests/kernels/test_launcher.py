@@ -87,7 +87,7 @@ def test_if_the_trials_fail_the_public_ways_serve(route, untried, monkeypatch):
 @pytest.mark.skipif(not IS_HOPPER, reason="needs a driver that knows its kernels' parameters")
 def test_parameters_of_other_sizes_are_never_launched(untried, monkeypatch):
     monkeypatch.setattr("aiter_gemm.kernels.launcher._INTEGER_CODES", {"i32": "q", "i64": "q"})
-    with state.forcing(SPLIT):
+    with state.forcing(SPLIT), pytest.warns(TableWarning, match="driver is turned off"):
         checked_mm(*inputs_for(GPU, 19, 80, 400))
     assert "gave the kernel parameters of" in untried[DIRECT, GPU]
 

@@ -69,6 +69,7 @@ def test_the_launchers_numbers_and_functions():
     assert driver._MAX_THREADS_OF_FUNCTION == hip.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
     assert hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed == driver._RELAXED_CAPTURE
     assert hip.hipStreamNonBlocking == driver._NON_BLOCKING
+    assert hip.hipError_t.hipErrorOutOfMemory == driver._OUT_OF_MEMORY
     counts = {
         "ModuleLoadData": 2, "ModuleGetFunction": 3, "ModuleUnload": 1, "FuncGetAttribute": 3, "DeviceGetAttribute": 3,
         "ModuleLaunchKernel": 11, driver.Hip.stream_creator: 2, "ThreadExchangeStreamCaptureMode": 1,
