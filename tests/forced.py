@@ -19,9 +19,13 @@ LIMITS = re.compile("|".join([
     "tma needs two plain row-major matrices",
     "pdl needs row-major weights",
     "warp_k needs 32 elements of K for each warp",
+    "triton needs scale blocks of a multiple of 32",
     "gemv reads only values that the device can convert",
     "grouped needs a scale for each row of A",
     "the swap kernel takes only a linear layer",
+    "hopper(_grouped)? needs (?!an NVIDIA GPU)",
+    "the tile's sums and scales do not fit in registers",
+    "awq_pairs needs row-major tensors|a warp's slice must be",
     "grouped_mm does not run on",
     # The vendors' products take far fewer kinds of call than ours, and say so before they try.
     "^(scaled_mm|cublaslt|hipblaslt|rocblas) (needs|takes|does not (take|multiply|round)|is not used for|has no bias)",
