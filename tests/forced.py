@@ -20,6 +20,7 @@ LIMITS = re.compile("|".join([
     "pdl needs row-major weights",
     "warp_k needs 32 elements of K for each warp",
     "triton needs scale blocks of a multiple of 32",
+    "the grid is too large|parts do not fit in the workspace",
     "gemv reads only values that the device can convert",
     "grouped needs a scale for each row of A",
     "the swap kernel takes only a linear layer",

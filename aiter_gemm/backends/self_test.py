@@ -11,6 +11,7 @@ from ..core.call import Call, Operand, Plan
 from ..core.elements import cdiv
 from ..core.encodings import awq_integers
 from ..core.shuffle import shuffled
+from ..core.transfers import to_device, to_host
 
 _TINY = 32, 256, 512
 _SCALES = (4.0, 0.5)
@@ -63,7 +64,8 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
 
     def placed(values: Tensor, operand: Operand) -> Tensor:
         strides = (operand.batch_stride, *operand.strides)[-values.dim() :] if operand.strides else (1,)
-        return torch.empty_strided(values.shape, strides, dtype=operand.dtype, device=call.place).copy_(values)
+        target = torch.empty_strided(values.shape, strides, dtype=operand.dtype, device=call.place)
+        return target.copy_(to_device(values.to(operand.dtype), call.place))
 
     def scaled(values: Tensor, side: int) -> tuple[Tensor, Tensor | None]:
         operand, rows = call.scales[side], values.shape[1]
@@ -101,4 +103,4 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     w = shuffled(w.to(call.w.dtype)) if problem.preshuffled else w
     out = placed(torch.full_like(expected, float("nan")), call.y)
     plan(placed(x, call.x), placed(w, call.w), added, scale_a, scale_b, None, out, extra)
-    return int((out.cpu() != expected.to(out.dtype)).sum())
+    return int((to_host(out) != expected.to(out.dtype)).sum())

@@ -16,6 +16,7 @@ import torch
 
 from .libraries import open_loaded
 from .threads import in_new_thread
+from .transfers import wait_for_stream
 
 WORKSPACE_BYTES = 32 << 20
 MAX_COUNTERS = 512
@@ -65,7 +66,7 @@ class DeviceScratch:
                 self._reserve = self._zeros(_RESERVE_CAPTURES, MAX_COUNTERS)
             workspace = torch.empty(self._capacity // 4, dtype=torch.float32, device=self._place)
             counters = self._zeros(MAX_COUNTERS)
-            torch.cuda.current_stream(self._place).synchronize()
+            wait_for_stream(self._place)
             return workspace, counters
 
         with self._lock:

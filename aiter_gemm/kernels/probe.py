@@ -6,6 +6,7 @@ import triton.language as tl
 
 from ..core.call import Operand
 from ..core.device import Device
+from ..core.transfers import to_device, to_host
 from .launch import Floats, Launch, Runner, Tiles
 
 _ROWS, _COLUMNS = 8, 64
@@ -35,7 +36,7 @@ def describe(device: Device) -> Launch:
 
 def fault(launch: Launch, run: Runner, place: torch.device) -> str | None:
     x = torch.arange(launch.grid[0] * launch.grid[1] * _ROWS * _COLUMNS, dtype=torch.float32)
-    given, y = x.to(place), torch.full_like(x, float("nan")).to(place)
+    given, y = to_device(x, place), torch.full_like(x, float("nan"), device=place)
     run(torch.cuda.current_stream(place).cuda_stream, given, None, y, _FACTORS)
-    wrong = int((y.cpu() != x * _FACTORS[0] + _FACTORS[1] * _SMALL + (_LARGE >> 40)).sum())
+    wrong = int((to_host(y) != x * _FACTORS[0] + _FACTORS[1] * _SMALL + (_LARGE >> 40)).sum())
     return f"{wrong} elements were wrong" if wrong else None

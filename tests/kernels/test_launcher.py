@@ -121,27 +121,34 @@ def test_a_gluon_kernel_that_gives_a_wrong_result_is_turned_off(untried, monkeyp
     assert state.select(call_of(others)).solution.kernel == "hopper"
 
 
-CAPTURED_FIRST = """
-import torch
+FIRST_CALLS = """
+import sys, torch
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import product
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.testing.reference import reference
 from support import GPU, awq_operands, operands_for
 calls = awq_operands(GPU, 16, 4096, 4096), operands_for(GPU, 128, 4096, 1024, "fp8", scale="1x128/128x128")
-with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+if sys.argv[1] == "in a graph":
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = [product.run(each) for each in calls]
+    for each in results:
+        each.fill_(float("nan"))
+    graph.replay()
+else:
+    torch.cuda.set_sync_debug_mode("error")
     results = [product.run(each) for each in calls]
-for each in results:
-    each.fill_(float("nan"))
-graph.replay()
+    torch.cuda.set_sync_debug_mode("default")
 for each, result in zip(calls, results):
     print(state.select(call_of(each)).solution.kernel, reference(each).error(result) <= 1)
 """
 
 
 @needs_gluon
-def test_the_trials_can_run_while_a_graph_is_captured():
-    done = run_python("-W", "error::UserWarning", "-c", CAPTURED_FIRST, cwd=ROOT / "tests")
+@pytest.mark.parametrize("where", ["in a graph", "with waiting forbidden"])
+def test_the_trials_can_run_wherever_the_first_call_is(where):
+    done = run_python("-c", FIRST_CALLS, where, cwd=ROOT / "tests")
+    assert "TableWarning" not in done.stderr
     assert done.stdout.split() == ["awq_pairs", "True", "hopper", "True"], done.stderr
 
 

@@ -172,6 +172,7 @@ def test_capture_of_an_unseen_m_on_a_new_stream_in_a_new_thread(backend, start):
 
 
 @pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
+@pytest.mark.falls_back
 def test_a_library_never_starts_up_during_capture(monkeypatch):
     inputs = inputs_for(GPU, 24, 384, 512)
     captured(lambda: None)

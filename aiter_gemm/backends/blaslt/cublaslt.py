@@ -16,6 +16,7 @@ from ...core.device import Device
 from ...core.errors import Declined
 from ...core.problem import Solution
 from ...core.scratch import Pool
+from ...core.transfers import wait_for_stream
 from ..vendor.backend import Launcher, VendorBackend
 from .block_scales import after_copies, as_library_reads
 from .library import Algorithm, Dialect, Library, Product, beyond_blaslt
@@ -94,7 +95,7 @@ class _NarrowAddendProduct(Product):
 def _one_on(place: torch.device) -> torch.Tensor:
     """First asked for by the self-test, and so outside any graph or memory pool."""
     one = torch.ones(1, dtype=torch.float32, device=place)
-    torch.cuda.current_stream(place).synchronize()
+    wait_for_stream(place)
     return one
 
 
