@@ -2,8 +2,8 @@
 
 from . import deep_gemm, dtypes
 from .dispatch.state import load_tables, record, stats
-from .nn import patch, unpatch
-from .ops.a8w8 import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, gemm_a8w8_bpreshuffle
+from .integrations.aiter import gemm_a8w8, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, gemm_a8w8_bpreshuffle
+from .integrations.models import patch, unpatch
 from .ops.awq import awq_dequantize, awq_gemm
 from .ops.general import gemm
 from .ops.shuffle import shuffle_weight

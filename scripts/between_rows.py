@@ -17,7 +17,7 @@ from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.timer import ratios, timer_for
-from aiter_gemm.tuner.baseline import plan_product, torch_side
+from aiter_gemm.tuner.benchmark.baseline import plan_product, torch_side
 from aiter_gemm.tuner.machine import places
 
 

@@ -9,7 +9,7 @@ from aiter_gemm.core.problem import BY_ENDS, MASKED, Problem
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import groups, products
 from aiter_gemm.testing.timer import timer_for
-from aiter_gemm.tuner.public import public_product
+from aiter_gemm.tuner.benchmark.public import public_product
 
 PLACE = torch.device("cuda", 0)
 GROUPS, ROWS = 32, 20

@@ -9,7 +9,7 @@ import re
 
 import pytest
 
-from aiter_gemm.backends import triton_modules
+from aiter_gemm.backends.triton import modules as triton_modules
 from aiter_gemm.core.errors import NotBuilt
 from aiter_gemm.dispatch import state
 

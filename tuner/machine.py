@@ -16,7 +16,7 @@ from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.timer import rotation_bytes, timer_for
 
-from .baseline import stand_in, torch_side
+from .benchmark.baseline import stand_in, torch_side
 
 
 def places(device: str | None) -> list[torch.device]:

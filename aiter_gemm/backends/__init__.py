@@ -5,13 +5,13 @@ import torch
 from ..core.backend import Backend
 from ..core.device import identify
 from ..core.errors import Declined, InputError
-from .blaslt.cublaslt import CublasLt
-from .blaslt.hipblaslt import HipblasLt
-from .grouped_mm import GroupedMm
-from .rocblas import RocBlas
-from .scaled_mm import ScaledMm
-from .torch_ops import TorchOps
-from .triton_gemm import TritonGemm
+from .pytorch.grouped_mm import GroupedMm
+from .pytorch.ops import TorchOps
+from .pytorch.scaled_mm import ScaledMm
+from .triton.backend import TritonGemm
+from .vendor.cublaslt import CublasLt
+from .vendor.hipblaslt import HipblasLt
+from .vendor.rocblas import RocBlas
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend

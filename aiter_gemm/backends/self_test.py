@@ -10,8 +10,8 @@ from torch import Tensor
 from ..core.call import Call, Operand, Plan
 from ..core.elements import cdiv
 from ..core.encodings import awq_integers
-from ..core.shuffle import shuffled
 from ..core.transfers import to_device, to_host
+from ..formats.shuffled import shuffled
 
 _TINY = 32, 256, 512
 _SCALES = (4.0, 0.5)

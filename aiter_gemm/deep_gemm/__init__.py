@@ -1,7 +1,6 @@
 """DeepGEMM's dense and grouped products, on any device. As there, all of `utils` is here too."""
 
-from . import testing, utils
-from .dense import (
+from ..integrations.deep_gemm.dense import (
     bf16_gemm_nn,
     bf16_gemm_nt,
     bf16_gemm_tn,
@@ -15,13 +14,13 @@ from .dense import (
     fp8_fp4_gemm_tn,
     fp8_fp4_gemm_tt,
 )
-from .k_grouped import (
+from ..integrations.deep_gemm.k_grouped import (
     k_grouped_bf16_gemm_nt_contiguous,
     k_grouped_bf16_gemm_tn_contiguous,
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
-from .m_grouped import (
+from ..integrations.deep_gemm.m_grouped import (
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
     m_grouped_bf16_gemm_nt_masked,
@@ -29,6 +28,7 @@ from .m_grouped import (
     m_grouped_fp8_fp4_gemm_nt_contiguous,
     m_grouped_fp8_fp4_gemm_nt_masked,
 )
+from . import testing, utils
 from .utils import *  # noqa: F403
 
 fp8_gemm_nn = fp8_fp4_gemm_nn

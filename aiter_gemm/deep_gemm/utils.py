@@ -1,13 +1,13 @@
 """DeepGEMM's casts and scale layouts, bit for bit, and the alignment of groups."""
 
-from .alignment import (
+from ..integrations.deep_gemm.alignment import (
     get_k_alignment_for_contiguous_layout,
     get_m_alignment_for_contiguous_layout,
     get_mk_alignment_for_contiguous_layout,
     get_theoretical_mk_alignment_for_contiguous_layout,
     set_mk_alignment_for_contiguous_layout,
 )
-from .casts import (
+from ..integrations.deep_gemm.casts import (
     cast_back_from_fp4,
     ceil_to_ue8m0,
     pack_ue8m0_to_int,
@@ -18,7 +18,7 @@ from .casts import (
     transpose_packed_fp4,
     unpack_ue8m0_from_int,
 )
-from .layouts import (
+from ..integrations.deep_gemm.layouts import (
     align,
     ceil_div,
     get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor,

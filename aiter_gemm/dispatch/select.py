@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ..backends import BACKENDS, running_version
-from ..backends.torch_ops import is_native, may_round_twice
-from ..backends.triton_space import few_rows
+from ..backends.pytorch.ops import is_native, may_round_twice
+from ..backends.triton.configs import few_rows
 from ..core.backend import Backend
 from ..core.call import NO_COPY_UP_TO_M, Call, Plan
 from ..core.errors import BelowMinM, Declined, NotDuringCapture, Stale, Unavailable

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import linear
 
 from ..backends import backend_named
-from ..backends.torch_ops import linear_plan
+from ..backends.pytorch.ops import linear_plan
 from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan

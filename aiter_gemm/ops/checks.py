@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core.elements import FLOATS, FP8, TORCH_TYPES
-from ..core.shuffle import GROUP_ROWS, K_MULTIPLE
+from ..formats.shuffled import GROUP_ROWS, K_MULTIPLE
 
 FP8_TYPES = tuple(TORCH_TYPES[name] for name in FP8)
 

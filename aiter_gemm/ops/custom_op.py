@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..core.elements import FLOATS
-from ..core.shuffle import shuffled, unshuffled
+from ..formats.shuffled import shuffled, unshuffled
 from . import eager
 from .arguments import check, check_kinds
 from .checks import reads_as_shuffled

@@ -11,9 +11,9 @@ from torch import Tensor
 from ..backends.passes.awq import dequantize
 from ..core.elements import FLOATS
 from ..core.operands import Operands
-from ..core.shuffle import shuffled, unshuffled
 from ..dispatch import state
 from ..dispatch.select import Explanation
+from ..formats.shuffled import shuffled, unshuffled
 from . import grouped
 from .describe import call_of, may_overlap
 from .direct import as_operator, is_direct, no_gradient, note_inputs, refuse_tangents, without_autocast

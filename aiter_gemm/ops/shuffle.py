@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ..core.call import Plan
-from ..core.shuffle import GROUP_ROWS, RUN_BYTES, shuffled
 from ..dispatch import state
+from ..formats.shuffled import GROUP_ROWS, RUN_BYTES, shuffled
 
 __all__ = ["shuffle_weight"]
 

@@ -12,7 +12,7 @@ from ..core.elements import FLOAT_NAMES, FP8, HALVES, TORCH_TYPES, bits_of
 from ..core.operands import AWQ, Operands
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
-from ..core.shuffle import GROUP_ROWS, K_MULTIPLE
+from ..formats.shuffled import GROUP_ROWS, K_MULTIPLE
 from ..ops.describe import call_of
 from ..ops.shuffle import shuffle_weight
 from ..tables.rows import Shape

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..core.elements import cdiv
 from ..core.operands import AWQ, Groups, Operands
 from ..core.problem import BY_IDS, K_GROUPED, MASKED, blocks_of
-from ..core.shuffle import unshuffled
+from ..formats.shuffled import unshuffled
 from .accuracy import Expected, rounded_once, summing_error
 
 CHUNK = 2**27  # elements of the weights that are multiplied at a time

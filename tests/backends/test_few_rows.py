@@ -5,8 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from aiter_gemm import tgemm
-from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
-from aiter_gemm.backends.triton_space import few_rows
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton import backend as triton_gemm
+from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton.configs import few_rows
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state

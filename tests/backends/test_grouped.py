@@ -5,7 +5,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from aiter_gemm.backends import BACKENDS, triton_space
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.dispatch import state
@@ -178,12 +179,12 @@ def test_groups_of_k_by_their_ends_skip_the_gaps(way, kind):
 def test_the_scheduler_reaches_every_row(op, sizes, alignment, block_m, group_m):
     solution = Solution.of("triton", "grouped", block_m=block_m, block_n=16, blocks=1)
     with state.forcing(solution), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("aiter_gemm.kernels.schedule.GROUP_M", group_m)
+        patch.setattr("aiter_gemm.kernels.shared.schedule.GROUP_M", group_m)
         checked_groups(row_groups(TRITON_PLACE, op, sizes, 32, 64, alignment=alignment), solution)
 
 
 def test_the_torch_route_in_pieces(monkeypatch):
-    monkeypatch.setattr("aiter_gemm.backends.torch_groups.CHUNK_ELEMENTS", 3000)
+    monkeypatch.setattr("aiter_gemm.backends.pytorch.groups.CHUNK_ELEMENTS", 3000)
     checked_groups(row_groups(CPU, BY_ENDS, [31, 50], 48, 160, "fp4", alignment=3, b_major="mn"))
     checked_groups(depth_groups(CPU, "nt", [128, 256], 40, 30, "fp8"))
 
@@ -193,7 +194,7 @@ def test_the_torch_route_in_pieces(monkeypatch):
 @pytest.mark.parametrize("major", ["k", "mn"])
 @pytest.mark.parametrize("sizes", [SIZES, [9], [0, 0]], ids=str)
 def test_torchs_grouped_mm(place, monkeypatch, op, kind, major, sizes):
-    monkeypatch.setattr("aiter_gemm.backends.grouped_mm.CHUNK_ELEMENTS", 80_000)
+    monkeypatch.setattr("aiter_gemm.backends.pytorch.grouped_mm.CHUNK_ELEMENTS", 80_000)
     with Route("grouped_mm", place, "grouped_mm").forced():
         checked_groups(row_groups(place, op, sizes, 144, 288, kind, outdtype="bf16", b_major=major))
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from aiter_gemm import awq_dequantize, deep_gemm, transpose
-from aiter_gemm.backends.dequantize import in_bf16
 from aiter_gemm.backends.passes import fused
+from aiter_gemm.backends.pytorch.dequantize import in_bf16
 from aiter_gemm.core import trials
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED
@@ -23,7 +23,7 @@ def read_only_cache(monkeypatch):
         raise PermissionError(13, "Permission denied", "/cache")
 
     for name in ("_load", "bind_publicly"):
-        monkeypatch.setattr(f"aiter_gemm.kernels.launcher.{name}", refuse)
+        monkeypatch.setattr(f"aiter_gemm.kernels.launching.launcher.{name}", refuse)
     monkeypatch.setattr(trials, "verdicts", {})
     if TRITON_PLACE == CPU:
         monkeypatch.setenv("AITER_GEMM_BACKEND", "triton")

@@ -9,7 +9,7 @@ from aiter_gemm.core.problem import BY_IDS, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import product
 from aiter_gemm.testing.accuracy import same_bits
-from aiter_gemm.tuner.baseline import for_timing
+from aiter_gemm.tuner.benchmark.baseline import for_timing
 from grouping import checked_groups, depth_groups, row_groups
 from support import GPU, checked, operands_for
 

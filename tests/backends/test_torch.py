@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from aiter_gemm import tgemm
-from aiter_gemm.backends import torch_sums
+from aiter_gemm.backends.pytorch import sums as torch_sums
 from aiter_gemm.testing.accuracy import poisoned
 from support import GPU, checked_mm, inputs_for
 

@@ -13,7 +13,7 @@ from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.products import call_for, make_operands, weights_of
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
-from aiter_gemm.tuner.public import public_product
+from aiter_gemm.tuner.benchmark.public import public_product
 from grouping import assert_written, depth_groups, row_groups, with_layout
 from support import CPU, GPU, ROOT, Route, assert_close, row_for, run_python, write_rows
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
-from aiter_gemm.backends import triton_gemm
+from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_IDS, K_GROUPED, MASKED, Problem
-from aiter_gemm.kernels.compiler import binary_of, compiled, shared_bytes
+from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 

@@ -10,16 +10,18 @@ import sys
 
 import torch
 
-from aiter_gemm.backends import triton_gemm, triton_space
+from aiter_gemm.backends.triton import backend as triton_gemm
+from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core.call import Operand
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
-from aiter_gemm.kernels import awq, casts, packed_scales, transposes
-from aiter_gemm.kernels.compiler import binary_of, compiled, shared_bytes
-from aiter_gemm.kernels.launcher import _parameters
-from aiter_gemm.kernels.product import must_decode
+from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
+from aiter_gemm.kernels.launching.launcher import _parameters
+from aiter_gemm.kernels.layout import casts, packed_scales, transposes
+from aiter_gemm.kernels.portable import awq
+from aiter_gemm.kernels.shared.arguments import must_decode
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 

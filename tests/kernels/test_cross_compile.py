@@ -3,14 +3,16 @@ from pathlib import Path
 
 import pytest
 
-from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton import backend as triton_gemm
+from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.testing.products import call_for
-from aiter_gemm.tuner.search import SCREEN_ABOVE
 from aiter_gemm.tuner.shapes import for_device, from_suite
+from aiter_gemm.tuner.tuning.search import SCREEN_ABOVE
 from support import CPU, HAS_GLUON, call_on, run_python
 
 pytestmark = pytest.mark.triton

@@ -44,7 +44,7 @@ def untried(monkeypatch):
 
 
 def test_launches_do_not_go_through_tritons_launcher(untried, monkeypatch):
-    monkeypatch.setattr("aiter_gemm.kernels.launcher.bind_publicly", None)
+    monkeypatch.setattr("aiter_gemm.kernels.launching.launcher.bind_publicly", None)
     with state.forcing(SPLIT):
         checked_mm(*inputs_for(GPU, 19, 80, 400, bias=True))
     assert untried[DIRECT, GPU] is None
@@ -67,7 +67,7 @@ def test_threads_that_share_a_plan_do_not_share_its_parameters():
 
 def test_a_failed_launch_is_raised():
     from aiter_gemm.core.device import identify
-    from aiter_gemm.kernels import launcher, probe
+    from aiter_gemm.kernels.launching import launcher, probe
 
     run = launcher.bind_directly(probe.describe(identify(GPU))._replace(grid=(1, 2**31)), identify(GPU), GPU.index)
     x = torch.zeros(48, 64, device=GPU)
@@ -77,7 +77,7 @@ def test_a_failed_launch_is_raised():
 
 @pytest.mark.parametrize("route", TRITON_ROUTES, ids=str, indirect=True)
 def test_if_the_trials_fail_the_public_ways_serve(route, untried, monkeypatch):
-    monkeypatch.setattr("aiter_gemm.kernels.probe._FACTORS", (float("nan"), 1.0))
+    monkeypatch.setattr("aiter_gemm.kernels.launching.probe._FACTORS", (float("nan"), 1.0))
     monkeypatch.setattr(plans, "gpu_calls", lambda place: torch_internals.PUBLIC_GPU_CALLS)
     checked_mm(*inputs_for(GPU, 19, 80, 400, bias=True, scale="tensor"))
     checked(operands_for(GPU, 19, 80, 400, batch=2, accumulate=True)._replace(alpha=2.0))
@@ -86,7 +86,7 @@ def test_if_the_trials_fail_the_public_ways_serve(route, untried, monkeypatch):
 
 @pytest.mark.skipif(not IS_HOPPER, reason="needs a driver that knows its kernels' parameters")
 def test_parameters_of_other_sizes_are_never_launched(untried, monkeypatch):
-    monkeypatch.setattr("aiter_gemm.kernels.launcher._INTEGER_CODES", {"i32": "q", "i64": "q"})
+    monkeypatch.setattr("aiter_gemm.kernels.launching.launcher._INTEGER_CODES", {"i32": "q", "i64": "q"})
     with state.forcing(SPLIT), pytest.warns(TableWarning, match="driver is turned off"):
         checked_mm(*inputs_for(GPU, 19, 80, 400))
     assert "gave the kernel parameters of" in untried[DIRECT, GPU]
@@ -94,8 +94,8 @@ def test_parameters_of_other_sizes_are_never_launched(untried, monkeypatch):
 
 @needs_gluon
 def test_the_gluon_kernels_pass_their_trials(untried):
-    from aiter_gemm.backends.gluon_trials import why_off
-    from aiter_gemm.backends.triton_space.gluon import PARAMETERS
+    from aiter_gemm.backends.triton.configs.gluon import PARAMETERS
+    from aiter_gemm.backends.triton.trials import why_off
     from aiter_gemm.core.device import identify
 
     assert [why_off(kernel, identify(GPU), GPU) for kernel in PARAMETERS] == [None] * 3
@@ -104,7 +104,7 @@ def test_the_gluon_kernels_pass_their_trials(untried):
 @needs_gluon
 @pytest.mark.falls_back
 def test_a_gluon_kernel_that_gives_a_wrong_result_is_turned_off(untried, monkeypatch):
-    from aiter_gemm.kernels import awq_pairs
+    from aiter_gemm.kernels.hopper import awq_pairs
 
     operands, describe = awq_operands(GPU, 16, 4096, 4096), awq_pairs.describe
 

@@ -104,7 +104,9 @@ def test_a_copy_is_patched_and_independent(model, tokens, routed, clone):
 
 def test_a_pickle_opens_in_a_process_that_has_patched_nothing(tmp_path):
     torch.save(patch(nn.Linear(4, 2)), tmp_path / "layer.pt")
-    assert b"aiter_gemm.nn.classes\nnew_layer" in (tmp_path / "layer.pt").read_bytes()  # Stored pickles need it.
+    assert (
+        b"aiter_gemm.nn.classes\nnew_layer" in (tmp_path / "layer.pt").read_bytes()
+    )  # Stored pickles need it.
     done = run_python("-c", "import torch; print(torch.load('layer.pt', weights_only=False))", cwd=tmp_path)
     assert done.stdout == "Linear(in_features=4, out_features=2, bias=True, patched)\n", done.stderr
 

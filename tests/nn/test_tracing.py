@@ -42,7 +42,7 @@ def test_export_and_symbolic_tracing(plain, model, tokens):
 
 @pytest.mark.parametrize("check", [torch_internals.is_transformed, torch_internals._public_transformed])
 def test_what_only_torch_can_do_goes_to_torch(monkeypatch, check):
-    monkeypatch.setattr("aiter_gemm.nn.forward.is_transformed", check)
+    monkeypatch.setattr("aiter_gemm.integrations.models.forward.is_transformed", check)
     plain, x = nn.Linear(16, 8), torch.randn(3, 16)
     layer = patch(copy.deepcopy(plain))
 

@@ -13,7 +13,7 @@ from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.products import call_for
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
-from aiter_gemm.tuner.public import public_call
+from aiter_gemm.tuner.benchmark.public import public_call
 from support import CPU, GPU, assert_close, checked, operands_for, row_for, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
@@ -149,7 +149,7 @@ def test_a_row_for_either_major_serves_scales_of_one_row(tmp_path):
 @every_kind
 def test_the_torch_route_in_pieces_and_under_reduced_precision(place, kind, monkeypatch):
     monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
-    monkeypatch.setattr("aiter_gemm.backends.torch_sums.CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr("aiter_gemm.backends.pytorch.sums.CHUNK_ELEMENTS", 1500)
     operands = operands_for(place, 10, 144, 256, **KINDS[kind])
     torch.set_float32_matmul_precision("medium")
     try:

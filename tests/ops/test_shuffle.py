@@ -6,8 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 from aiter_gemm import shuffle_weight, tgemm
 from aiter_gemm.core.problem import Solution
-from aiter_gemm.core.shuffle import unshuffled
 from aiter_gemm.dispatch import state
+from aiter_gemm.formats.shuffled import unshuffled
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from support import CPU, FP8_NAME, GPU, TRITON_PLACE, assert_right, checked_mm, inputs_for
 

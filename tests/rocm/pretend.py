@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import torch
 
 import library_models
-from aiter_gemm.backends import plans, rocblas, torch_sums
-from aiter_gemm.backends.vendor import backend, handles, rocm
+from aiter_gemm.backends import plans
+from aiter_gemm.backends.pytorch import sums as torch_sums
+from aiter_gemm.backends.vendor import backend, handles, rocblas, rocm
 from aiter_gemm.core import device, libraries, scratch, torch_internals
 
 # `scripts/check-rocm` sets these. Without them, models take the libraries' place.

@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 
-from aiter_gemm.backends import rocblas
-from aiter_gemm.backends.blaslt import hipblaslt, library
-from aiter_gemm.backends.blaslt.hipblaslt import DIALECT
+from aiter_gemm.backends.vendor import blaslt as library
+from aiter_gemm.backends.vendor import hipblaslt, rocblas
+from aiter_gemm.backends.vendor.hipblaslt import DIALECT
 
 lt = pytest.importorskip("rocm.bindings.hipblaslt", reason="needs rocm-bindings-libraries")
 blas, hip = (importlib.import_module(f"rocm.bindings.{name}") for name in ("hipblas", "hip"))
@@ -64,7 +64,7 @@ def test_functions_exist_and_take_as_many_arguments():
 
 
 def test_the_launchers_numbers_and_functions():
-    driver = pytest.importorskip("aiter_gemm.kernels.driver", reason="needs Triton")
+    driver = pytest.importorskip("aiter_gemm.kernels.launching.driver", reason="needs Triton")
     assert hip.hipDeviceAttribute_t.hipDeviceAttributeMaxSharedMemoryPerBlock == driver.HIP_MAX_SHARED
     assert driver._MAX_THREADS_OF_FUNCTION == hip.hipFunction_attribute.HIP_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
     assert hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed == driver._RELAXED_CAPTURE

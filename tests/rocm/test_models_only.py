@@ -5,7 +5,8 @@ import torch
 
 import aiter_gemm
 from aiter_gemm import tgemm
-from aiter_gemm.backends import BACKENDS, rocblas
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.vendor import rocblas
 from aiter_gemm.core import libraries
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 
 from aiter_gemm import shuffle_weight, tgemm
-from aiter_gemm.backends import BACKENDS, triton_gemm, triton_space
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton import backend as triton_gemm
+from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core import trials
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import describe

@@ -8,8 +8,9 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import update_table
-from aiter_gemm.tuner import bench, tune
+from aiter_gemm.tuner.benchmark import bench
 from aiter_gemm.tuner.shapes import overridden
+from aiter_gemm.tuner.tuning import tune
 from support import CPU, inputs_for, row_for, write_rows
 
 ON_CPU = ("--device", "cpu")

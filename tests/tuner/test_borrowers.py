@@ -9,8 +9,8 @@ from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.index import reach
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.timer import timer_for
-from aiter_gemm.tuner import progress, search
-from aiter_gemm.tuner.schedule import Finished
+from aiter_gemm.tuner.tuning import progress, search
+from aiter_gemm.tuner.tuning.schedule import Finished
 from faulty import Faulty
 from support import CPU, LIBRARIES
 

@@ -16,7 +16,7 @@ import pytest
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.tuner.tune import tune
+from aiter_gemm.tuner.tuning.tune import tune
 from faulty import Faulty
 from support import HAS_GPU, ROOT
 
@@ -24,7 +24,7 @@ from support import HAS_GPU, ROOT
 os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
 ray = pytest.importorskip("ray")
 
-from aiter_gemm.tuner import cluster  # noqa: E402
+from aiter_gemm.tuner.tuning import cluster  # noqa: E402
 
 SHAPES = [Shape(Problem(m, 8, 16, "fp32", "fp32", "fp32")) for m in range(1, 7)]
 

@@ -4,7 +4,7 @@ import pytest
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.tuner import checkup
+from aiter_gemm.tuner.doctor import checkup
 from faulty import Faulty
 from support import LIBRARIES, row_for, run_python, write_rows
 

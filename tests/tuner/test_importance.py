@@ -12,9 +12,9 @@ from aiter_gemm.core.problem import K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.tables.index import Index
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Row, Shape, Table
-from aiter_gemm.tuner import tune
-from aiter_gemm.tuner.importance import cost, rows_for, totals
-from aiter_gemm.tuner.pool import Local
+from aiter_gemm.tuner.tuning import tune
+from aiter_gemm.tuner.tuning.importance import cost, rows_for, totals
+from aiter_gemm.tuner.tuning.pool import Local
 from faulty import Faulty
 from support import CPU, row_for, write_rows
 

@@ -11,10 +11,10 @@ from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import BY_IDS, MASKED, Problem
 from aiter_gemm.tables.read import read_shapes, read_whole_table
 from aiter_gemm.testing import products
-from aiter_gemm.tuner import importance
 from aiter_gemm.tuner.models import Serving, shapes_of
 from aiter_gemm.tuner.models.architectures import ARCHITECTURES
 from aiter_gemm.tuner.shapes import for_device
+from aiter_gemm.tuner.tuning import importance
 from support import CPU, ROOT
 
 MODELS = ROOT / "scripts/models"

@@ -14,12 +14,13 @@ from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.tuner import bench, checkup
-from aiter_gemm.tuner.pool import Local
-from aiter_gemm.tuner.schedule import Finished
-from aiter_gemm.tuner.search import SCREEN_ABOVE, SHORTLIST, beats_noise, search
+from aiter_gemm.tuner.benchmark import bench
+from aiter_gemm.tuner.doctor import checkup
 from aiter_gemm.tuner.shapes import for_device
-from aiter_gemm.tuner.tune import tune
+from aiter_gemm.tuner.tuning.pool import Local
+from aiter_gemm.tuner.tuning.schedule import Finished
+from aiter_gemm.tuner.tuning.search import SCREEN_ABOVE, SHORTLIST, beats_noise, search
+from aiter_gemm.tuner.tuning.tune import tune
 from faulty import Faulty
 from support import CPU, GPU
 

@@ -12,7 +12,7 @@ from aiter_gemm.tables.index import is_same_card
 from aiter_gemm.tables.write import replace_file
 
 from .. import machine, shapes
-from ..options import DeviceName, Inputs, Tables, load_whole, require_own_kind
+from ..cli.options import DeviceName, Inputs, Tables, load_whole, require_own_kind
 from ..output import say, show
 from . import page
 from .findings import examine

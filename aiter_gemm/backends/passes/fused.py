@@ -10,7 +10,7 @@ from ...core.device import identify
 from ...core.errors import Declined
 from ...core.torch_internals import gpu_calls
 from ...core.warning import warn_once
-from ..triton_modules import MAX_SIZE, bound, cannot_run, kernels
+from ..triton.modules import MAX_SIZE, bound, cannot_run, kernels
 
 _RUNNERS_KEPT = 4096
 _IS_ROCM = torch.version.hip is not None

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...core.elements import cdiv
 from ...core.encodings import packed_ue8m0
-from ..spans import spans
-from ..triton_modules import MAX_SIZE
+from ..pytorch.spans import spans
+from ..triton.modules import MAX_SIZE
 from .fused import is_done_without_data, launched
 from .transposes import transpose_into
 

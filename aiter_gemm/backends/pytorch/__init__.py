@@ -1,0 +1,1 @@
+"""The back ends that are made of torch's operations."""

@@ -1,0 +1,108 @@
+"""Any product in plain torch operations: widen the operands, sum in fp32, then scale, add and round."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.call import NO_COPY_UP_TO_M, Call, Plan
+from ...core.settings import reduces_fp32_precision
+from ...core.threads import in_new_thread
+from ..plans import as_described, finish
+from .dequantize import bf16_terms, dequantized, in_bf16
+
+CHUNK_ELEMENTS = 2**26
+_widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
+
+
+def summing_plan(call: Call, swap: bool) -> Plan:
+    """Works in blocks, so that the widened copies stay small however large the operands are."""
+    problem = call.problem
+    m, n, k = problem[:3]
+    widens = mm_widens(call)
+    columns = min(n, max(2, CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
+    rows = min(m, max(2, CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
+    batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
+    pieces = list(itertools.product(*map(cut, (problem.batch, n, m), (batches, columns, rows))))
+
+    def piece(x: Tensor, w: Tensor, added: Any, scales: Any, factors: Any, g: slice, j: slice, i: slice) -> Tensor:
+        a, b, c = scales
+        if blocks := problem.blocks:
+            x = dequantized(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
+            w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+            a = b = None
+        else:
+            x, w = (x[i], w[j]) if problem.batch == 1 else (x[g, i], w[g, j])
+            a = a.reshape(-1, 1)[i] if call.scale_a and call.scale_a.strides else a
+            b = b.reshape(1, -1)[:, j] if call.scale_b and call.scale_b.strides else b
+        if added is not None:
+            added = added[j] if call.bias else added[i, j] if problem.batch == 1 else added[g, i, j]
+        sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
+        return finish(sums, added, a, b, c, call.y.dtype, factors)
+
+    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, factors: Any = None) -> Tensor:
+        if not problem.blocks:
+            x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
+        added = as_described(added, call, call.addend, m, n) if call.addend else added
+        if len(pieces) == 1 and out is None:
+            # Autograd restricts in-place changes to a view, and the other routes do not return one.
+            return piece(x, w, added, (a, b, c), factors, *pieces[0]).view(call.shape).detach()
+        y = x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
+        target = as_described(y, call, call.y, m, n)
+        for g, j, i in pieces:
+            (target if problem.batch == 1 else target[g])[..., i, j] = piece(x, w, added, (a, b, c), factors, g, j, i)
+        return y
+
+    return plan
+
+
+def cut(size: int, length: int) -> list[slice]:
+    return [slice(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
+    if not call.fits_blas:
+        a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
+    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
+    if widens:
+        if call.problem.blocks:
+            a, b = in_bf16(a, bf16_terms(call), False), in_bf16(b, bf16_terms(call), True)
+        elif a.dtype.itemsize == 1:
+            a, b = a.bfloat16(), b.bfloat16()  # exact
+        return multiply(a, b.mT, out_dtype=torch.float32)  # type: ignore[no-any-return]
+    # Where torch is allowed to, it cuts fp32 operands to bf16 or TF32. The first holds every type here but fp16,
+    # and neither holds a scaled value.
+    may_be_cut = call.problem.blocks or (a.dtype == torch.float16 and a.is_cpu)
+    if a.dtype == torch.int8 or (may_be_cut and reduces_fp32_precision(a.device.type)):
+        return multiply(a.double(), b.double().mT).float()  # type: ignore[no-any-return]
+    return multiply(a.float(), b.float().mT)  # type: ignore[no-any-return]
+
+
+def mm_widens(call: Call) -> bool:
+    """Whether to multiply in 16 bits, with an fp32 result."""
+    if call.problem.blocks:  # For a few rows, making the terms takes longer than a product in fp32.
+        is_suited = bf16_terms(call) > 0 and call.sizes[0] > NO_COPY_UP_TO_M
+    else:
+        is_suited = call.x.dtype not in (torch.float32, torch.int8)
+    if not (is_suited and call.problem.k):
+        return False
+    if not call.device.is_amd:
+        return call.device.generation >= 80
+    # On ROCm that depends on the build and the card, so it is tried.
+    key = call.place, torch.float16 if call.x.dtype == torch.float16 else torch.bfloat16, call.problem.batch > 1
+    with torch.cuda.device(call.place):
+        if key not in _widening and not torch.cuda.is_current_stream_capturing():
+            _widening[key] = in_new_thread(lambda: _tries_to_widen(*key))
+    return _widening.get(key, False)
+
+
+def _tries_to_widen(place: torch.device, dtype: torch.dtype, is_batched: bool) -> bool:
+    """The sums are 2049, which neither 16-bit type holds."""
+    try:
+        x = torch.zeros((2, 16, 64) if is_batched else (16, 64), dtype=dtype, device=place)
+        x[..., 0], x[..., 1] = 2048, 1
+        multiply: Any = torch.bmm if is_batched else torch.mm
+        return bool((multiply(x, torch.ones_like(x).mT, out_dtype=torch.float32) == 2049).all())
+    except RuntimeError:
+        return False

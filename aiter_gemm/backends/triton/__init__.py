@@ -1,0 +1,1 @@
+"""The back end of our own kernels."""

@@ -1,0 +1,41 @@
+"""K-major copies of 8-bit operands. The matrix units read no other order, so at large M a copy repays itself."""
+
+from typing import Any
+
+import torch
+
+from ...core.call import GROUPS, NO_COPY_UP_TO_M, Call, Operand, Plan
+from ..passes.transposes import transpose
+from ..plans import as_described
+
+TRANSPOSED = "transposed"  # a solution's parameter
+
+
+def k_major(call: Call) -> Call | None:
+    """The call after those copies, if there are any to make."""
+    problem = call.problem
+    majors = problem.a_major, problem.b_major
+    if (
+        "mn" not in majors
+        or call.x.dtype.itemsize > 1
+        or call.features & {"fp4", GROUPS}
+        or problem.m <= NO_COPY_UP_TO_M
+    ):
+        return None
+    x, w = (
+        Operand(each.dtype, (problem.k, 1)) if major == "mn" else each
+        for each, major in zip((call.x, call.w), majors, strict=True)
+    )
+    return call._replace(problem=problem._replace(a_major="k", b_major="k"), x=x, w=w)
+
+
+def after_copies(plan: Plan, call: Call) -> Plan:
+    """`plan`, made for `k_major(call)`, as a plan for the call."""
+    problem = call.problem
+
+    def copying(x: torch.Tensor, w: torch.Tensor, *others: Any) -> torch.Tensor:
+        if problem.a_major == "mn":
+            x = transpose(as_described(x, call, call.x, problem.m, problem.k).mT)
+        return plan(x, transpose(w.mT) if problem.b_major == "mn" else w, *others)
+
+    return copying

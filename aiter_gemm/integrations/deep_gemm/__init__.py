@@ -1,0 +1,1 @@
+"""DeepGEMM's functions, which `aiter_gemm.deep_gemm` exports."""

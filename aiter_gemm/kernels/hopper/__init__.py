@@ -1,0 +1,1 @@
+"""Product kernels in Gluon, for NVIDIA's sm90."""

@@ -1,0 +1,121 @@
+"""What the Hopper kernels are compiled for, and how a tile's buffers share a compute unit's memory."""
+
+import math
+from typing import NamedTuple
+
+from triton.experimental.gluon import language as gl
+
+from ...core.call import ALIGNMENT, Call, Operand
+from ...core.errors import Declined
+from ..launching.launch import Tiles
+from ..shared.arguments import stacked
+
+_SHARED_BYTES = 227 << 10
+_COMPILERS_BYTES = 1024  # for its own barriers and the roles' arguments
+_CONTROL_BYTES = 1024  # for ours, and for drafts of descriptors
+_CHUNK = 8  # blocks of K whose scales are fetched together: a whole memory sector, if they lie along K
+_REGISTERS = 200  # of a multiplying thread, for sums and scales
+_ELEMENTS = {"e4m3fn": "e4m3", "bf16": "bf16", "fp16": "f16"}
+
+
+class Config(NamedTuple):
+    element: str
+    result: str
+    block_m: int
+    block_n: int
+    block_k: int
+    depth: int  # elements in 128 bytes, which is what one fetch takes of K
+    halves: int  # such fetches in a step
+    slabs: int  # of 64 rows
+    groups: int  # of warps that multiply
+    overlaps: bool  # whether a group has registers for a second fp8 product
+    takes_turns: bool  # whether the two groups are made to alternate at the matrix units
+    strip: int  # columns of a slab that leave together
+    pair: int  # 2 if blocks work in pairs, one above the other, each fetching half of w for both; and else 1
+    x_is_mn: bool
+    w_is_mn: bool
+    is_scaled: bool  # in blocks
+    along_k: bool  # how the scales of A lie
+    strip_scales: int  # of B, for each strip: 1, one for each column, or 0 if the whole tile has the same
+    chunk: int
+    helper_registers: int  # for each thread that does not multiply
+    stages: int = 0
+    buffers: int = 0  # for each warp's strips on their way out
+    stage_bytes: int = 0
+    own_bytes: int = 0  # the stages, those buffers, and the barriers
+    residents: int = 1  # blocks that fit on a compute unit
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 128}
+
+
+def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_split: bool = False) -> Config:
+    """All but the use of memory, which `fitted` adds."""
+    problem, blocks = call.problem, call.problem.blocks
+    block_m, block_n, block_k = block
+    if call.device.generation != 90:
+        raise Declined("hopper needs an NVIDIA GPU of sm90")
+    if problem.dtype not in _ELEMENTS or problem.wdtype != problem.dtype:
+        raise Declined("hopper needs two operands of e4m3fn, bf16 or fp16")
+    if call.y.dtype.itemsize == 1 or not call.y.has_aligned_rows(problem.n):
+        raise Declined("hopper needs a row-major result of 16 bits or more, whose rows start on 16 bytes")
+    if problem.n * call.y.dtype.itemsize % ALIGNMENT:  # TMA would write on to the end of a row's last 16 bytes.
+        raise Declined("hopper needs the result's rows to be a multiple of 16 bytes long")
+    if blocks and (blocks.a_depth % 128 or blocks.b_depth % 128):
+        raise Declined("hopper needs scale blocks of a multiple of 128 along K")
+    depth, slabs = 128 // call.x.dtype.itemsize, block_m // 64
+    if block_k not in (depth, 128):
+        raise Declined("hopper needs a block_k of 128 for fp8")
+    if is_split and (multicast or block_n & (block_n - 1)):
+        raise Declined("a split needs a block_n that is a power of two, and no multicast")
+    halves, groups = block_k // depth, min(slabs, 2)
+    strip = block_n if is_split else math.gcd(block_n, 128 // call.y.dtype.itemsize)
+    strip_scales = 0 if not blocks or blocks.b_rows % block_n == 0 else 1 if blocks.b_rows % strip == 0 else strip
+    registers = (slabs // groups + (depth == 128) + (strip_scales > 1) / 2) * block_n / 2
+    overlaps = slabs < 4 and registers + block_n / 2 <= _REGISTERS
+    if registers > _REGISTERS or block_n > (256 if slabs == 2 and strip_scales <= 1 else 128):
+        raise Declined("the tile's sums and scales do not fit in registers")
+    if multicast and groups == 1:
+        raise Declined("multicast needs a block_m of 128 or more")
+    return Config(
+        _ELEMENTS[problem.dtype], problem.outdtype, block_m, block_n, block_k, depth, halves, slabs, groups, overlaps,
+        takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,
+        strip=strip, pair=1 + multicast, x_is_mn=problem.a_major == "mn", w_is_mn=problem.b_major == "mn",
+        is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
+        # With fewer, the warps that fetch four slabs' scales spill, and from Triton 3.9 so does the loop over K.
+        chunk=_CHUNK, helper_registers=72 if depth == 64 or slabs == 4 else 56 if groups == 2 else 40,
+    )  # fmt: skip
+
+
+def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
+    """With as many of `stages` as fit, and what is left as buffers for results of `result_size` bytes, if any."""
+    strips = config.block_n // config.strip
+    columns = (1 << (strips - 1).bit_length()) * config.strip_scales
+    factor_bytes = 8 * config.chunk * (config.block_m + columns) * config.is_scaled
+    fixed = _COMPILERS_BYTES + _CONTROL_BYTES + -(-factor_bytes // 1024) * 1024
+    buffer_bytes = config.groups * 64 * config.strip * result_size
+    stage_bytes = (config.block_m + config.block_n) * 128 * config.halves
+    turns = config.slabs // config.groups * strips
+    # Buffers for a whole tile's results are worth more than further stages, once there are a few of those.
+    beside_all, beside_one = ((_SHARED_BYTES - fixed - count * buffer_bytes) // stage_bytes for count in (turns, 1))
+    stages = min(stages, beside_all if beside_all >= (3 if config.depth == 128 else 4) else beside_one)
+    if stages < 2:
+        raise Declined("the tile does not fit in shared memory")
+    taken = fixed + stages * stage_bytes
+    half = (_SHARED_BYTES - 1024) // 2  # The driver keeps 1 KiB for each block.
+    residents = 2 if config.groups == 1 and taken + buffer_bytes <= half else 1
+    room = (half if residents == 2 else _SHARED_BYTES) - taken
+    buffers = max(count for count in range(1, turns + 1) if turns % count == 0 and count * buffer_bytes <= room)
+    return config._replace(
+        stages=stages, buffers=buffers, stage_bytes=stage_bytes, residents=residents,
+        own_bytes=stages * stage_bytes + buffers * buffer_bytes + _CONTROL_BYTES,
+    )  # fmt: skip
+
+
+def boxes(matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Tiles:
+    """For TMA to move in boxes of `height` rows, by default 128 bytes wide. The kernel is compiled for any height."""
+    size = matrix.dtype.itemsize
+    width = width or 128 // size
+    tiles = stacked(matrix, groups, shape, (8, width))
+    return tiles._replace(layout=gl.NVMMASharedLayout(width * size, 8 * size, 2), height=height)

@@ -1,0 +1,1 @@
+"""Product kernels in plain Triton, for NVIDIA and AMD."""

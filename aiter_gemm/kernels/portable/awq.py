@@ -1,0 +1,140 @@
+"""AWQ's 4-bit weights, read as the checkpoint packs them: `y = x @ w`, and the weights alone.
+
+A word holds eight columns of one row of K. Each weight is rounded to the scales' type before it is multiplied, so
+the product is that of the dequantized weights. Otherwise it works as `split_k` does.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from ...core.backend import Parameters
+from ...core.call import Call, Operand
+from ..launching.launch import Launch
+from ..shared.arguments import AMD_PARAMETERS, product_launch
+from ..shared.epilogue import store_result
+from ..shared.mainloop import load_k, multiply_add
+from ..shared.reduction import joined_parts, part_constants, part_offsets
+
+PARAMETERS: Parameters = {
+    "block_m": (16, 32, 64, 128),
+    "block_n": (32, 64, 128, 256),
+    "block_k": (32, 64, 128),
+    "split": range(1, 129),
+    "warps": (1, 2, 4, 8),
+    "stages": range(1, 17),
+    **{name: AMD_PARAMETERS[name] for name in ("mfma", "kpack", "waves")},
+}
+
+
+@triton.jit
+def _unpacked(words: tl.tensor) -> tl.tensor:
+    """The even columns are in the low half of a word, and the odd ones in the high half."""
+    column = tl.arange(0, 8)[None, None, :]
+    nibbles = words[:, :, None] >> column // 2 * 4 + column % 2 * 16 & 15
+    # Under this exponent an integer reads as itself plus 2**23, which spares a slow conversion.
+    return (nibbles | 0x4B000000).to(tl.float32, bitcast=True).reshape(words.shape[0], 8 * words.shape[1])
+
+
+@triton.jit
+def _dequantized_tile(
+    w: tl.tensor, scales: tl.tensor, zeros: tl.tensor, strides: tl.tuple, k_start: tl.tensor, n_start: tl.tensor,
+    K: tl.tensor, N: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[BLOCK_K, BLOCK_N]`, and zero outside the weights. `strides` has two for each of the three tensors."""
+    k = k_start + tl.arange(0, BLOCK_K)[:, None]
+    n = n_start + tl.arange(0, BLOCK_N)[None, :]
+    word = n_start // 8 + tl.arange(0, BLOCK_N // 8)[None, :]
+    GROUPS: tl.constexpr = 1 if GROUP % BLOCK_K == 0 else BLOCK_K
+    first = k_start + tl.arange(0, GROUPS)[:, None]
+    group, word_inside = (first // GROUP).to(tl.int64), word < N // 8
+    words = tl.load(w + k.to(tl.int64) * strides[0] + word.to(tl.int64) * strides[1], (k < K) & word_inside, 0)
+    scale = tl.load(scales + group * strides[2] + n.to(tl.int64) * strides[3], (first < K) & (n < N), 0.0)
+    zero = tl.load(zeros + group * strides[4] + word.to(tl.int64) * strides[5], (first < K) & word_inside, 0)
+    return ((_unpacked(words) - _unpacked(zero)) * scale.to(tl.float32)).to(scale.dtype)
+
+
+@triton.jit
+def _dequantize(
+    w: tl.tensor, scales: tl.tensor, zeros: tl.tensor, y: tl.tensor, K: tl.tensor, N: tl.tensor, strides: tl.tuple,
+    BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    n_tiles = tl.cdiv(N, BLOCK_N)
+    k_start, n_start = tl.program_id(0) // n_tiles * BLOCK_K, tl.program_id(0) % n_tiles * BLOCK_N
+    values = _dequantized_tile(w, scales, zeros, strides, k_start, n_start, K, N, BLOCK_K, BLOCK_N, GROUP)
+    k, n = k_start + tl.arange(0, BLOCK_K)[:, None], n_start + tl.arange(0, BLOCK_N)[None, :]
+    tl.store(y + k.to(tl.int64) * N + n, values, (k < K) & (n < N))
+
+
+@triton.jit(do_not_specialize=["M", "split"])
+def _awq(
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scales: tl.tensor,
+    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, zeros: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor, awq_strides: tl.tuple,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    PRECISION: tl.constexpr, GROUP: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+) -> None:  # fmt: skip
+    m_tiles = tl.cdiv(M, BLOCK_M)
+    tile, part = tl.program_id(0), tl.program_id(1)
+    m = tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+    n_start = tile // m_tiles * BLOCK_N
+    steps = tl.cdiv(K, BLOCK_K)
+    x += m.to(tl.int64) * strides.x_m
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps * part // split, steps * (part + 1) // split):
+        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
+        x_tile = load_k(x + k.to(tl.int64) * strides.x_k, m < M, k < K, EVEN_K)
+        values = _dequantized_tile(
+            w, scales, zeros, awq_strides, step * BLOCK_K, n_start, K, N, BLOCK_K, BLOCK_N, GROUP
+        )
+        sums = multiply_add(values.T, x_tile, sums, BLOCK_K, PRECISION)
+    is_last = True
+    if partials is not None:
+        places = partials + part_offsets(BLOCK_N, BLOCK_M)
+        is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
+    if is_last:
+        store_result(
+            sums, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, added, None, strides, 1.0, 1.0, None
+        )
+
+
+def awq_launch(
+    kernel: Any, call: Call, block: tuple[int, int, int], split: int, warps: int, stages: int, amd: dict[str, int]
+) -> Launch:
+    """The arguments of `_awq`."""
+    assert call.scale_b and call.zeros
+    block_m, block_n, block_k = block
+    tiles = call.problem.tiles(block_m, block_n)
+    split = min(split, triton.cdiv(call.problem.k, block_k))
+    shared = product_launch(
+        kernel, call, (tiles, split), block, warps, stages, 0, amd,
+        partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
+        sizes={"split": split, "awq_strides": (*call.w.strides, *call.scale_b.strides, *call.zeros.strides)},
+    )  # fmt: skip
+    return shared._replace(
+        constants={
+            **{name: shared.constants[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "EVEN_K", "PRECISION")},
+            "GROUP": call.problem.group_size,
+            **part_constants(call.device, block_m * block_n, warps, split),
+        }
+    )
+
+
+def describe(
+    call: Call, *, block_m: int = 16, block_n: int = 128, block_k: int = 64, split: int = 1, warps: int = 4,
+    stages: int = 2, **amd: int,
+) -> Launch:  # fmt: skip
+    return awq_launch(_awq, call, (block_m, block_n, block_k), split, warps, stages, amd)
+
+
+def dequantize(w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, n: int, group: int) -> Launch:
+    block_k, block_n, warps = 32, 256, 4
+    return Launch(
+        _dequantize,
+        (triton.cdiv(k, block_k) * triton.cdiv(n, block_n), 1),
+        buffers=(w, scales, zeros, y),
+        sizes={"K": k, "N": n, "strides": (*w.strides, *scales.strides, *zeros.strides)},
+        constants={"BLOCK_K": block_k, "BLOCK_N": block_n, "GROUP": group},
+        options={"num_warps": warps},
+    )

@@ -1,0 +1,158 @@
+"""`y = x @ w.T` for a few rows, without matrix instructions.
+
+A block takes a few weight rows through all of K. That fills the device even when N is small, and needs no
+sum across blocks, which is what a short split-K launch spends most of its time on.
+"""
+
+import triton
+import triton.language as tl
+
+from ...core.backend import Parameters
+from ...core.call import Call
+from ...core.errors import Declined
+from ..launching.launch import Launch
+from ..shared.arguments import AMD_PARAMETERS, must_decode, product_launch
+from ..shared.block_scales import load_block_scales
+from ..shared.epilogue import load_factor, store_result
+from ..shared.mainloop import enter_batch, load_k, zero_sums
+from ..shared.shuffled import shuffled_offsets
+
+PARAMETERS: Parameters = {
+    "block_m": (1, 2, 4, 8),
+    "block_n": (1, 2, 4, 8, 16),
+    "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
+    "warps": (1, 2, 4, 8, 16),
+    "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
+    "waves": AMD_PARAMETERS["waves"],
+}
+_MAX_PRODUCTS_PER_THREAD = 512
+_REGISTERS = 65536  # of a block
+
+
+@triton.jit
+def _prefetch_rows(
+    w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, K: tl.tensor, ROWS: tl.constexpr
+) -> None:
+    """Starts weights on their way to L2. It reads no value, so the previous kernel need not have ended."""
+    LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
+    LINES: tl.constexpr = 256 // ROWS
+    rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
+    for k in range(0, K, LINES * LINE):
+        addresses = rows + tl.minimum(k + tl.arange(0, LINES) * LINE, K - 1)[None, :]
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
+
+
+@triton.jit
+def _by_position(runs: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """From `[count, length]`, a tensor in `SHAPE` for each position within a run."""
+    parts = (runs,)
+    for level in tl.static_range(1, 5):
+        if runs.shape[1] >> level:
+            halves = ()
+            for at in tl.static_range(len(parts)):
+                halves += tl.split(parts[at].reshape(runs.shape[0], runs.shape[1] >> level, 2))  # type: ignore[assignment]
+            parts = halves  # type: ignore[assignment]
+    shaped = ()
+    for at in tl.static_range(len(parts)):
+        shaped += (parts[at].reshape(SHAPE),)  # type: ignore[assignment]
+    return shaped
+
+
+@triton.jit
+def _add_runs(sums: tl.tensor, x_tile: tl.tensor, w_tile: tl.tensor) -> tl.tensor:
+    """A chain of fused multiply-adds. From Triton 3.8 `tl.sum` makes a tree, which takes half as many again."""
+    of_x = _by_position(x_tile.to(sums.dtype), (sums.shape[0], 1, sums.shape[2]))
+    of_w = _by_position(w_tile.to(sums.dtype), (1, sums.shape[1], sums.shape[2]))
+    for at in tl.static_range(len(of_x)):
+        sums += of_x[at] * of_w[at]
+    return sums
+
+
+@triton.jit
+def _run_scales(
+    scales: tl.tensor, first: tl.tensor, rows: tl.tensor, stride_row: tl.tensor, start: tl.tensor, K: tl.tensor,
+    stride_k: tl.tensor, ROWS: tl.constexpr, RUNS: tl.constexpr, RUN: tl.constexpr, SCALING: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[ROWS, RUNS]`, or a single row if the tile's rows share their scales."""
+    COUNT: tl.constexpr = 1 if SCALING.rows % ROWS == 0 else ROWS
+    at = tl.arange(0, COUNT * RUNS)
+    found = load_block_scales(
+        scales, first + at // RUNS, rows, stride_row, start + at % RUNS * RUN, K, stride_k, SCALING
+    )
+    return found.reshape(COUNT, RUNS)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _gemv(
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
+    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    RUN: tl.constexpr, PDL: tl.constexpr,
+) -> None:  # fmt: skip
+    m_tiles = tl.cdiv(M, BLOCK_M)
+    batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
+    m_start, n_start = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
+    rows, columns = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
+    if PDL:
+        _prefetch_rows(w, n_start, N, strides.w_n, K, BLOCK_N)
+    # A run is one wide load of one thread. The runs of all rows lie along one axis, so that the threads take
+    # neighbouring runs. Given an axis for each, which of them the threads follow differs between releases of Triton.
+    RUNS: tl.constexpr = BLOCK_K // RUN
+    x_run, w_run = tl.arange(0, BLOCK_M * RUNS)[:, None], tl.arange(0, BLOCK_N * RUNS)[:, None]
+    m, x_k = m_start + x_run // RUNS, x_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
+    n, w_k = n_start + w_run // RUNS, w_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
+    x += m.to(tl.int64) * strides.x_m + x_k.to(tl.int64) * strides.x_k
+    if SHUFFLE is not None:
+        w += shuffled_offsets(n, w_k, K, RUN)
+    else:
+        w += n.to(tl.int64) * strides.w_n + w_k.to(tl.int64) * strides.w_k
+
+    if PDL:  # A dependent launch starts before the previous kernel has ended, so this precedes every access.
+        tl.extra.cuda.gdc_wait()
+    factor_a = load_factor(scale_a, rows[:, None], M, strides.a_m, A_SCALING)
+    factor_b = load_factor(scale_b, columns[None, :], N, strides.b_n, B_SCALING)
+    factor_c = load_factor(scale_c, 0, 1, None, None)
+    nothing = zero_sums(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
+    sums = nothing
+    for start in range(0, K, BLOCK_K):
+        w_tile = load_k(w, n < N, w_k < K - start, EVEN_K)
+        x_tile = load_k(x, m < M, x_k < K - start, EVEN_K)
+        if A_SCALING is not None:
+            of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A_SCALING)
+            of_w = _run_scales(scale_b, n_start, N, strides.b_n, start, K, strides.b_k, BLOCK_N, RUNS, RUN, B_SCALING)
+            sums += _add_runs(nothing, x_tile, w_tile) * (of_x[:, None, :] * of_w[None, :, :])
+        else:
+            sums = _add_runs(sums, x_tile, w_tile)
+        x += BLOCK_K * tl.cast(strides.x_k, tl.int64)
+        w += BLOCK_K * tl.cast(strides.w_k if SHUFFLE is None else 16, tl.int64)
+    store_result(
+        tl.sum(sums, 2), batch, rows[:, None], columns[None, :], M, N, y, added, extra, strides,
+        factor_a * factor_b, factor_c, LIMIT,
+    )  # fmt: skip
+
+
+def describe(
+    call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
+    pdl: int = 0, **amd: int,
+) -> Launch:  # fmt: skip
+    if pdl and not call.device.has_hopper_features:
+        raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
+    if pdl and (call.w.strides[1] != 1 or call.problem.preshuffled):
+        raise Declined("pdl needs row-major weights")
+    if must_decode(call):
+        raise Declined("gemv reads only values that the device can convert")
+    if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
+        raise Declined("the tile is too large for this many warps")
+    tiles = call.problem.tiles(block_m, block_n)
+    launch = product_launch(
+        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd,
+        constants={"RUN": 16 // call.x.dtype.itemsize, "PDL": bool(pdl)},
+    )  # fmt: skip
+    options: dict[str, int] = {"launch_pdl": True} if pdl else {}
+    if call.device.is_nvidia:
+        # Given no limit, the assembler sets a low one, and keeps to it by waiting for a load before it issues the next.
+        options["maxnreg"] = min(255, _REGISTERS // (call.device.lanes * warps))
+    return launch._replace(options={**launch.options, **options})

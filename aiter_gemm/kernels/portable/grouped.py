@@ -1,0 +1,153 @@
+"""Grouped products on any GPU: the dense loops over K, under the scheduler in `schedule`."""
+
+import triton
+import triton.language as tl
+
+from ...core.backend import Parameters
+from ...core.call import FLAT_MULTIPLE, Call
+from ...core.errors import Declined
+from ..launching.launch import Launch
+from ..shared.arguments import AMD_PARAMETERS, must_decode, product_launch, rows_apart
+from ..shared.block_scales import sum_scaled_tile
+from ..shared.epilogue import store_result
+from ..shared.mainloop import grouped_by_chiplet, sum_tile
+from ..shared.schedule import (
+    RUN_TIME,
+    clear_padding,
+    form_of,
+    locate,
+    most_jobs,
+    next_piece,
+    read_groups,
+    schedule_sizes,
+)
+
+PARAMETERS: Parameters = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (16, 32, 64, 128, 256),
+    "block_k": (32, 64, 128, 256, 512),
+    "swap": (0, 1),  # The weights are the tall operand of the matrix instruction, so that few rows waste little.
+    "widen": (0, 1),  # fp8 is multiplied as fp16, which NVIDIA's matrix units read in either major
+    "blocks": range(1, 65),  # for each compute unit, at most; they loop over the jobs
+    "warps": (1, 2, 4, 8),
+    "stages": range(1, 17),
+    "tma": (0, 1),
+    **AMD_PARAMETERS,
+}
+_SCALINGS = "A_SCALING", "B_SCALING"
+
+
+@triton.jit
+def _operand(
+    values: tl.tensor, start: tl.tensor, end: tl.tensor, rows: tl.tensor, strides: tl.tuple, rows_apart: tl.tensor,
+    scales: tl.tensor, scale_strides: tl.tuple, group: tl.tensor, depth: tl.tuple, F: tl.constexpr, TMA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """One group's operand, as `sum_scaled_tile` takes it. Strides are along rows, along K, and between groups."""
+    stride_row = strides[0]
+    if F.flat_multiple:
+        values += depth[0].to(tl.int64) * rows
+        stride_row = depth[1]
+    elif not TMA:
+        values += group.to(tl.int64) * strides[2] + tl.cast(depth[0], tl.int64) * strides[1]
+    if scales is None:
+        operand = values, start, end, stride_row, strides[1], 0, 0, 0, group * rows_apart
+    else:
+        scales += group.to(tl.int64) * scale_strides[2] + tl.cast(depth[2], tl.int64) * scale_strides[1]
+        operand = (
+            values,
+            start,
+            end,
+            stride_row,
+            strides[1],
+            scales,
+            scale_strides[0],
+            scale_strides[1],
+            group * rows_apart,
+        )
+    return operand
+
+
+@triton.jit
+def _sum(
+    a: tl.tuple, b: tl.tuple, K: tl.tensor, steps: tl.tensor, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
+    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, A: tl.constexpr, B: tl.constexpr, TMA: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if A is not None:
+        sums = sum_scaled_tile(a, b, K, 0, steps, BLOCK_A, BLOCK_B, BLOCK_K, EVEN_K, A, B, PRECISION)
+    else:
+        sums = sum_tile(
+            a[0], a[1] + a[8] if TMA else a[1], a[2], a[3], a[4], b[0], b[1] + b[8] if TMA else b[1], b[2], b[3], b[4],
+            K, 0, steps, BLOCK_A, BLOCK_B, BLOCK_K, EVEN_K, TMA, PRECISION,
+        )  # fmt: skip
+    return sums
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def _grouped(
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
+    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, layout: tl.tensor,
+    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, groups: tl.tensor, alignment: tl.tensor,
+    scale_columns: tl.tensor, layout_stride: tl.tensor, group_m: tl.tensor, apart: tl.tuple,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
+    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
+    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    F: tl.constexpr, SWAP: tl.constexpr,
+) -> None:  # fmt: skip
+    sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
+    lanes = tl.arange(0, F.lanes)
+    jobs, table = read_groups(layout, lanes, sizes, F)
+    first_job = tl.program_id(0)
+    if XCDS > 1:  # Only the blocks that have work are renumbered, or one chiplet would get all of it.
+        busy = min(tl.num_programs(0), jobs)
+        first_job = tl.where(first_job < busy, grouped_by_chiplet(first_job, busy, XCDS), jobs)
+    for job in range(first_job, jobs, tl.num_programs(0)):
+        located = locate(job, table, lanes, sizes, F)
+        row, n_start, depth = located[1], located[4], located[5]
+        while row < located[3]:
+            group, end, padded_end = next_piece(row, located, layout, lanes, sizes, F)
+            a = _operand(
+                x, row, M if F.along_k else end, M, (strides.x_m, strides.x_k, strides.x_batch), apart[0],
+                scale_a, (strides.a_m, strides.a_k, strides.a_batch), group, depth, F, TMA,
+            )  # fmt: skip
+            b = _operand(
+                w, n_start, N, N, (strides.w_n, strides.w_k, strides.w_batch), apart[1],
+                scale_b, (strides.b_n, strides.b_k, strides.b_batch), group, depth, F, TMA,
+            )  # fmt: skip
+            steps = tl.where(row < end, tl.cdiv(depth[1], BLOCK_K), 0)
+            if SWAP:
+                sums = _sum(
+                    b, a, depth[1], steps, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, B_SCALING, A_SCALING, TMA, PRECISION
+                )
+            else:
+                sums = _sum(
+                    a, b, depth[1], steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, A_SCALING, B_SCALING, TMA, PRECISION
+                )
+            m = row + tl.expand_dims(tl.arange(0, BLOCK_M), 1 - SWAP)
+            n = n_start + tl.expand_dims(tl.arange(0, BLOCK_N), SWAP)
+            store_result(sums, group.to(tl.int64), m, n, end, N, y, added, None, strides, 1.0, 1.0, None)
+            columns = n_start + tl.arange(0, BLOCK_N)[None, :]
+            clear_padding(y, end, padded_end, tl.arange(0, 16)[:, None], columns, N, strides, F)
+            row = padded_end
+
+
+def describe(
+    call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64, swap: int = 0, widen: int = 0,
+    blocks: int = 16, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
+) -> Launch:  # fmt: skip
+    problem, form = call.problem, form_of(call, block_m, block_n)
+    if problem.blocks and problem.blocks.a_rows > 1 and not (form.is_masked or form.along_k):
+        raise Declined("grouped needs a scale for each row of A, where a group may start on any row")
+    # Blocks without a job cost time, so a buffer that is mostly unused gets few. Too few cost only balance.
+    expected = problem._replace(m=problem.m + problem.m // 3).tiles(form.lanes if form.by_ids else block_m, block_n)
+    units = call.device.cu_num
+    grid = min(most_jobs(call, form), max(expected, 2 * units), blocks * units)
+    is_even = FLAT_MULTIPLE % block_k == 0 and problem.is_flat if form.along_k else call.sizes[2] % block_k == 0
+    launch = product_launch(
+        _grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd,
+        sizes={**schedule_sizes(call), "apart": (rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0)},
+        constants={"EVEN_K": is_even, "F": form, "SWAP": swap},
+    )  # fmt: skip
+    if widen and problem.blocks and not must_decode(call):
+        launch.constants.update({name: launch.constants[name]._replace(decode="native") for name in _SCALINGS})
+    return launch

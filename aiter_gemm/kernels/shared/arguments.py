@@ -1,0 +1,180 @@
+"""From a call to the arguments that all product kernels share."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...core.backend import Parameters
+from ...core.call import BATCHES, Call, Operand
+from ...core.device import Device
+from ...core.elements import FP8
+from ...core.errors import Declined
+from ...core.problem import K_GROUPED
+from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
+from ..launching.launch import INTERPRETED, Floats, Launch, Tiles
+
+AMD_PARAMETERS: Parameters = {
+    "mfma": (16, 32),  # the matrix instruction's height and width
+    "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
+    "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers
+    "xcds": range(1, 9),  # chiplets to group neighbouring tiles on
+    "gather": (0, 1),  # how shuffled weights are read; see `shuffled`
+}
+_AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
+
+
+class Strides(NamedTuple):
+    """In stored elements. `a` and `b` are the scales. A tensor that lacks an axis has None for it."""
+
+    x_m: int
+    x_k: int
+    w_n: int
+    w_k: int
+    y_m: int
+    y_n: int
+    added_m: int | None
+    added_n: int | None
+    a_m: int | None
+    a_k: int | None
+    b_n: int | None
+    b_k: int | None
+    x_batch: int | None
+    w_batch: int | None
+    y_batch: int | None
+    added_batch: int | None
+    a_batch: int | None
+    b_batch: int | None
+
+
+class Scaling(NamedTuple):
+    """How a kernel reads a block-scaled operand."""
+
+    rows: int  # that share a scale
+    depth: int  # elements of K that share a scale
+    stretch: int  # elements of K that are multiplied at a time, within a block of both operands
+    order: str  # "strided", "tma", "shuffled", or for fp4 "k_pairs" or "mn_pairs"
+    decode: str | None  # the format of values that arrive as bytes, or "native" to widen fp8 all the same
+    stages: int
+
+
+def must_decode(call: Call) -> bool:
+    """Whether block-scaled values are read as bytes and widened, because the matrix units do not take them."""
+    problem = call.problem
+    is_native = problem.dtype == "e4m3fn" if INTERPRETED else call.device.multiplies_fp8(problem.dtype)
+    return bool(problem.blocks) and not (is_native and problem.wdtype == problem.dtype)
+
+
+def product_launch(
+    kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
+    warps: int, stages: int, tma: int, amd: dict[str, int],
+    *, partial_sums: int = 0, sizes: dict[str, Any] | None = None, constants: dict[str, Any] | None = None,
+) -> Launch:  # fmt: skip
+    """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
+    m, n, k = call.sizes
+    block_m, block_n, block_k = block
+    if max(grid[0] * call.device.lanes * warps, call.problem.tiles(block_m, block_n)) >= 2**31:
+        raise Declined("the grid is too large")
+    if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
+        raise Declined(f"the partial sums of {grid[0]} tiles in {grid[1]} parts do not fit in the workspace")
+    a_scaling, b_scaling = _scalings(call, block_k, stages, tma)
+    x: Operand | Tiles = call.x._replace(dtype=torch.uint8) if must_decode(call) else call.x
+    w: Operand | Tiles = call.w._replace(dtype=torch.uint8) if must_decode(call) else call.w
+    if tma:
+        if not (call.device.has_hopper_features or INTERPRETED):
+            raise Declined("tma needs an NVIDIA GPU of sm90 or later")
+        is_plain = not (call.problem.preshuffled or BATCHES in call.features or must_decode(call))
+        if not (is_plain and call.has_aligned_operands) or call.problem.op == K_GROUPED:
+            raise Declined("tma needs two plain row-major matrices whose rows start on 16 bytes")
+        depth = a_scaling.stretch if a_scaling else block_k
+        x = stacked(call.x, call.problem.batch, (m, k), (block_m, depth))
+        w = stacked(call.w, call.problem.batch, (n, k), (block_n, depth))
+    scratch = (Operand(torch.float32, ()), Operand(torch.int32, ())) if partial_sums else (None, None)
+    extra = call.grouping.layout if call.grouping else Floats(2) if call.has_factors else call.zeros
+    return Launch(
+        kernel,
+        grid,
+        buffers=(x, w, call.y, call.added, *call.scales, *scratch, extra),
+        sizes={"M": m, "N": n, "K": k, "strides": _strides(call), **(sizes or {})},
+        constants={
+            "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
+            "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
+            "PRECISION": _precision(call), "TMA": bool(tma),
+            "SHUFFLE": ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None,
+            "XCDS": amd.get("xcds", 1),
+            "A_SCALING": a_scaling, "B_SCALING": b_scaling,
+            **(constants or {}),
+        },
+        options={"num_warps": warps, "num_stages": stages, **_amd_options(call.device, amd)},
+        workspace_bytes=4 * partial_sums, is_near=_is_near(call),
+    )  # fmt: skip
+
+
+def rows_apart(matrix: Operand) -> int:
+    """How many rows lie between the starts of two groups' matrices."""
+    return matrix.batch_stride // max(matrix.strides[0], 1)
+
+
+def stacked(matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[int, int]) -> Tiles:
+    """The row-major matrices of all groups as a single tall one."""
+    rows = (groups - 1) * rows_apart(matrix) + shape[0]
+    if rows_apart(matrix) * matrix.strides[0] != matrix.batch_stride or rows >= 2**31:
+        raise Declined("tma needs the groups' matrices to be whole rows apart, with fewer than 2**31 rows in all")
+    return Tiles(matrix.dtype, (rows, shape[1]), matrix.strides[0], block)
+
+
+def _is_near(call: Call) -> bool:
+    m, n, k = call.sizes
+    of_w = (k, n) if call.zeros else (n, k)  # AWQ's tensors are stored the other way round.
+    shapes = (
+        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), (call.addend, (m, n)), (call.bias, (n,)),
+        (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
+        (call.grouping and call.grouping.layout, (max(m, call.problem.batch),)),
+    )  # fmt: skip
+    for operand, shape in shapes:
+        if operand:
+            reach = call.problem.batch * operand.batch_stride + sum(map(operator.mul, shape, operand.strides))
+            if max(reach, math.prod(shape)) * operand.dtype.itemsize >= 2**31:
+                return False
+    return True
+
+
+def _strides(call: Call) -> Strides:
+    added = call.addend.strides if call.addend else (None, call.bias.strides[0] if call.bias else None)
+    a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
+    matrices = call.x, call.w, call.y, call.addend, call.scale_a, call.scale_b
+    has_batches = call.problem.batch > 1 or call.grouping
+    batch = (each.batch_stride if each and has_batches else None for each in matrices)
+    return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *added, *a, *b, *batch))
+
+
+def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling, Scaling] | tuple[None, None]:
+    problem = call.problem
+    if (blocks := problem.blocks) is None:
+        return None, None
+    stretch = math.gcd(blocks.a_depth, blocks.b_depth, block_k, 128)
+
+    def scaling(rows: int, depth: int, dtype: str, major: str, is_shuffled: bool) -> Scaling:
+        order = f"{major}_pairs" if dtype == "fp4" else "shuffled" if is_shuffled else "tma" if tma else "strided"
+        return Scaling(rows, depth, stretch, order, dtype if must_decode(call) else None, stages)
+
+    return (
+        scaling(*blocks[:2], problem.dtype, problem.a_major, False),
+        scaling(*blocks[2:], problem.wdtype, problem.b_major, problem.preshuffled),
+    )
+
+
+def _amd_options(device: Device, params: dict[str, int]) -> dict[str, int]:
+    options = {option: params[name] for name, option in _AMD_OPTIONS.items() if name in params}
+    if options and not device.is_amd:
+        raise Declined("mfma, kpack and waves need an AMD GPU")
+    if params.get("kpack", 1) > 1 and not device.has_kpack:
+        raise Declined(f"{device.arch} has no kpack")
+    return options
+
+
+def _precision(call: Call) -> str:
+    if INTERPRETED:
+        return "interpreter"
+    return "tf32" if call.problem.tf32 and (call.device.is_nvidia or call.device.arch == "gfx942") else "ieee"

@@ -1,0 +1,1 @@
+"""Our public calls, timed against torch and DeepGEMM."""

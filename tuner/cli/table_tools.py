@@ -1,0 +1,106 @@
+"""`aiter-gemm table check` and `table merge`."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from aiter_gemm.backends import running_version
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.errors import Declined, Stale
+from aiter_gemm.dispatch.select import prepare_row, staleness
+from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.index import is_same_card, may_serve
+from aiter_gemm.tables.read import read_table, read_whole_table
+from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.tables.versions import conflict, nearest_first
+from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
+from aiter_gemm.testing import products
+
+from ..output import require_writable, say, show
+
+
+def check(files: Sequence[Path], place: torch.device) -> bool:
+    """Names each row that is bad, stale, declined or for another card. Returns whether none is at fault."""
+    device = identify(place)
+    seen = RowSet()
+    clean = True
+    for table in map(read_table, files):
+        faults = list(table.errors)
+        foreign: dict[Device, list[int]] = {}
+        outranked = _for_other_versions(table.rows, place)
+        for row in table.rows:
+            at = seen.hiding(row)
+            first = row if at is None else seen.rows[at]
+            seen.add(row)
+            if first is not row and first.file == row.file:
+                faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
+            elif first is not row:
+                show(f"{row.where}: note: {first.where} has the same key, and wins")
+            if not is_aiter_only(row.solution) and (fault := fault_of(row, place, row not in outranked)):
+                faults.append(f"{row.where}: {fault}")
+            if not is_same_card(row.device, device):
+                foreign.setdefault(row.device, []).append(row.line)
+        for fault in faults:
+            show(fault)
+        for other, lines in foreign.items():
+            use = "used only where this card has no row" if may_serve(other, device) else "not used here"
+            show(f"{table.file}:{_spans(lines)}: note: tuned for {other}, not {device}; {use}")
+        if lines := [row.line for row in table.rows if is_aiter_only(row.solution)]:
+            show(
+                f"{table.file}: note: {len(lines)} rows name kernels that only aiter has; they serve as shapes to tune"
+            )
+        backends = Counter(row.solution.backend for row in table.rows)
+        counts = "".join(f", {count} {name}" for name, count in backends.most_common())
+        show(f"{table.file}: {len(table.rows)} rows{counts}; {len(faults) or 'no'} faults")
+        clean = clean and not faults
+    return clean
+
+
+def _for_other_versions(rows: Sequence[Row], place: torch.device) -> set[Row]:
+    """Those beside which the table has a row that was measured with nearer versions."""
+    by_key: dict[object, list[Row]] = {}
+    for row in rows:
+        by_key.setdefault(row.key, []).append(row)
+    running = functools.partial(running_version, place=place)
+    nearest = {key: nearest_first(rivals, running)[0] for key, rivals in by_key.items()}
+    return {row for row in rows if conflict(row.libver, nearest[row.key].libver)}
+
+
+def fault_of(row: Row, place: torch.device, is_wanted: bool = True) -> str | None:
+    """Whether a row is stale or declined, and why. For a row that may serve here, this compiles its kernel."""
+    applies = is_wanted and may_serve(row.device, identify(place))
+    shape = Shape(row.problem, row.lda, row.ldb)
+    try:
+        if reason := staleness(row, place if applies else None):
+            raise Stale(reason)
+        if applies and not products.unsupported(shape, place):
+            prepare_row(row, products.call_for(shape, place))
+    except Declined as error:
+        return f"{'stale' if isinstance(error, Stale) else 'declined'}: {error}"
+    return None
+
+
+def _spans(lines: Sequence[int]) -> str:
+    """Rising line numbers in the form "2-5,9"."""
+    runs: list[list[int]] = []
+    for line in lines:
+        if runs and runs[-1][-1] == line - 1:
+            runs[-1][1:] = [line]
+        else:
+            runs.append([line])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def merge_files(files: Sequence[Path], target: Path | None) -> None:
+    tables = [read_whole_table(path) for path in files]
+    merged = merge(tables)
+    if target is None:
+        print(table_text(merged), end="")
+    else:
+        require_writable(target, "--output")
+        update_table(target, merged, keep_other_versions=False)
+    shadowed = sum(len(table.rows) for table in tables) - len(merged.rows)
+    say(f"Merged {len(merged.rows)} rows; {shadowed} more had the key of an earlier row.")

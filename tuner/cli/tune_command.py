@@ -1,0 +1,205 @@
+"""The options of `aiter-gemm tune`, and what they ask for."""
+
+import functools
+import importlib.util
+import itertools
+import os
+import re
+import shutil
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Annotated, cast
+
+import torch
+import typer
+from typer import Option
+
+from aiter_gemm.backends import BACKENDS, backend_named
+from aiter_gemm.core import environment
+from aiter_gemm.core.backend import Backend
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.problem import Solution
+from aiter_gemm.tables import sources
+from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.read import read_whole_table
+from aiter_gemm.tables.rows import Shape
+from aiter_gemm.tables.text import column_key, read_lines, sheet_of
+from aiter_gemm.tables.write import read_existing
+
+from .. import machine, shapes
+from ..benchmark import bench
+from ..output import say
+from ..tuning import compare, tune
+from ..tuning.pool import Local, Pool
+from ..tuning.progress import PROFILE_COLUMNS
+from ..tuning.seeds import Seeded
+from . import model_options
+from .options import DeviceName, Inputs, Suites, dtype_named, load_whole, require_own_kind
+
+
+def tune_command(
+    inputs: Inputs = None,
+    suites: Suites = None,
+    model: model_options.Model = None,
+    tp: model_options.Ranks = None,
+    ep: model_options.WholeExperts = False,
+    tokens: model_options.Tokens = None,
+    projections: model_options.Projections = None,
+    dtype: model_options.Dtype = None,
+    output: Annotated[
+        str | None,
+        Option("-o", "--output", metavar="PATH", help="The table to add to. Default: one that tgemm.mm finds itself."),
+    ] = None,
+    device: DeviceName = None,
+    libtype: Annotated[str, Option(help=f"Back ends to try against torch: {','.join(BACKENDS)}.")] = "all",
+    mp: Annotated[int | None, Option(min=1, help="The most GPUs to use. Default: all.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Use the GPUs of a running Ray cluster.")] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="Stop after this long, as in 90s, 5m or 1h. The costliest go first.")
+    ] = None,
+    every_m: Annotated[bool, Option("--every-m", help="Tune each M of a recording or model, not just a few.")] = False,
+    again: Annotated[bool, Option("--all", help="Also tune shapes that the table already has.")] = False,
+    seeds: Annotated[
+        list[Path] | None,
+        Option("--from", metavar="TABLE", help="Try only what this table, of any card, has for the same weights."),
+    ] = None,
+    timeout: Annotated[float, Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
+    profile: Annotated[Path | None, Option(help="A CSV file to append every candidate's result to.")] = None,
+    verbose: Annotated[bool, Option("-v", "--verbose", help="Print every candidate that is checked.")] = False,
+    indtype: Annotated[str | None, Option(help="Tune with these operands instead: bf16, f16, f32 or fp8.")] = None,
+    outdtype: Annotated[str | None, Option(help="Tune with this type of result instead.")] = None,
+    all_bias: Annotated[bool, Option("--all_bias", help="Tune each shape with a bias and without.")] = False,
+    preshuffle: Annotated[bool, Option("--preshuffle", help="Tune for shuffled weights.")] = False,
+    run_config: Annotated[
+        str | None, Option("--run_config", metavar="[TABLE]", help="Only benchmark: the shapes, or this table.")
+    ] = None,
+    comparing: Annotated[
+        bool, Option("--compare", help="Benchmark before and after; leave the table as it is.")
+    ] = False,
+    update: Annotated[bool, Option("--update_improved", help="With --compare, save the rows that improve.")] = False,
+    least_gain: Annotated[float, Option("--min_improvement_pct", min=0, help="What counts as improving.")] = 3.0,
+) -> None:
+    """Find the fastest right kernel for each shape, and save the winners in a table.
+
+    With no shapes it tunes the recording made with AITER_GEMM_RECORD or AITER_TUNE_GEMM. aiter's flags are accepted.
+    """
+    if update and not comparing:
+        raise InputError("--update_improved needs --compare")
+    if ray is not None and (comparing or run_config is not None):
+        raise InputError("--compare and --run_config benchmark on this machine, so they do not go with --ray")
+    seconds = None if budget is None else _seconds(budget)
+    dtypes = [name and dtype_named(name, flag) for name, flag in ((indtype, "--indtype"), (outdtype, "--outdtype"))]
+    # By steps, the largest prefill would seem to matter most, and a budget would run out before decoding.
+    derived = model_options.model_shapes(model, tp, ep, tokens, projections, dtype, by_tokens=True)
+    counted, listed = (
+        shapes.overridden(each, dtypes[0] or None, dtypes[1] or None, all_bias, preshuffle)
+        for each in _shapes([Path(run_config)] if run_config else inputs or [], suites or [], derived)
+    )
+    wanted, backends = counted + listed, _backends(libtype)
+    if seeds:
+        rows = [row for path in sources.expand(seeds) for row in read_whole_table(path).rows]
+        backends = [cast(Backend, Seeded(backend, rows)) for backend in backends]
+    with _pool(ray, device, mp, timeout) as pool:
+        table = _table(output, pool.device)
+        if run_config is not None:
+            load_whole([Path(run_config)] if run_config else [table] * table.exists())
+            report = bench.bench({run_config or "The shapes": wanted}, machine.places(device)[0])
+            raise typer.Exit(0 if bench.is_clean(report) else 1)
+        if profile is not None and profile.resolve() == table.resolve():
+            raise InputError(f"--profile {profile}: this is the table; name another file")
+        require_own_kind(profile, "--profile", ",".join(PROFILE_COLUMNS))
+        tune_into = functools.partial(
+            tune.tune, wanted if every_m else listed, pool, backends, counted=[] if every_m else counted,
+            timeout=timeout, budget=seconds, profile=profile, verbose=verbose,
+        )  # fmt: skip
+        if update or not comparing:
+            _keep_aiters_original(table)
+        if comparing:
+            is_whole = compare.compare(wanted, machine.places(device)[0], table, tune_into, least_gain / 100, update)
+        else:
+            is_whole = tune_into(table, again=again)
+    if table.exists() and not _is_in_force(table):
+        say(f"To serve from {table}, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
+    raise typer.Exit(0 if is_whole else 1)
+
+
+def _seconds(budget: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*) ?(s?|m|min|h)", budget.strip().lower())
+    if not found or not float(found[1]):
+        raise InputError(f"--budget is {budget!r}; expected a time such as 90s, 5m or 1.5h, or a number of seconds")
+    return float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1)
+
+
+def _shapes(inputs: list[Path], suites: list[str], derived: list[Shape]) -> tuple[list[Shape], list[Shape]]:
+    """Those that come with counts of their calls, and the rest."""
+    if not inputs and not suites and not derived:
+        if not sources.files_in(recorded := sources.recording_folder()):
+            raise InputError("nothing to tune; give shapes with -i or --model, record some, or try --suite demo")
+        say(f"Reading the recording in {recorded}")
+        inputs = [recorded]
+    counted, listed = shapes.counted_and_listed(inputs)
+    return counted + derived, listed + shapes.gather([], suites)
+
+
+def _pool(address: str | None, device: str | None, most: int | None, timeout: float) -> AbstractContextManager[Pool]:
+    if address is None:
+        return nullcontext(Local(_places(device)[:most]))
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("--ray needs Ray; pip install ray, in the version that the cluster runs")
+    from ..tuning import cluster
+
+    return cluster.connected(address.strip(), device, most, timeout)
+
+
+def _backends(libtype: str) -> list[Backend]:
+    backends: list[Backend] = []
+    for name in (each.strip().lower() for each in libtype.split(",")):
+        if is_aiter_only(Solution(name)):
+            say(f"Ignoring --libtype {name}: only aiter has those kernels.")
+        else:
+            backends += BACKENDS.values() if name == "all" else [backend_named(name, "--libtype")]
+    if not backends:
+        raise InputError(f"--libtype {libtype} leaves nothing to try; expected some of {', '.join(BACKENDS)}")
+    return list(dict.fromkeys(backends))
+
+
+def _places(device: str | None) -> list[torch.device]:
+    found = machine.places(device)
+    places = [place for place in found if identify(place) == identify(found[0])]
+    if len(places) < len(found):
+        say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
+    return places
+
+
+def _table(output: str | None, device: Device) -> Path:
+    """As in aiter, the default is the table that its variable names, and of a path list the first is written."""
+    if output is not None and not output.strip(os.pathsep + " "):
+        raise InputError("--output is empty; expected a file")
+    listed = environment.path_list("AITER_CONFIG_GEMM_BF16") if output is None else output.split(os.pathsep)
+    if not listed:
+        return tune.default_table(device)
+    first = Path(os.path.expanduser(next(filter(None, listed))))
+    if output is None:
+        first = first / tune.default_table(device).name if first.is_dir() else first
+        say(f"The table is {first}, from AITER_CONFIG_GEMM_BF16.")
+    elif len(listed) > 1:
+        say(f"The table is {first}, the first path of --output.")
+    return first
+
+
+def _keep_aiters_original(table: Path) -> None:
+    """Saving converts a table to our format, which aiter may not be able to use."""
+    if read_existing(table).rows and "format" not in map(column_key, sheet_of(table, read_lines(table)).header):
+        for number in itertools.count():
+            backup = table.with_name(f"{table.name}.bak{number or ''}")
+            if not backup.exists():
+                shutil.copy2(table, backup)
+            if backup.read_bytes() == table.read_bytes():
+                break
+        say(f"{table} will be saved in aiter_gemm's format. The original is kept as {backup}.")
+
+
+def _is_in_force(table: Path) -> bool:
+    searched = {each.resolve() for each in (*sources.named_in_environment(), sources.user_folder())}
+    return not searched.isdisjoint((table.resolve(), table.resolve().parent))

@@ -1,0 +1,1 @@
+"""The search for each shape's fastest solution, and the processes that run it."""
