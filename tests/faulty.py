@@ -52,7 +52,8 @@ class Faulty(Backend):
         if kernel == "declines":
             raise Declined("not today")
 
-        def plan(x, w, bias, a, b, c, out, extra=None):
+        def plan(operands):
+            x, w, out = operands.x, operands.w, operands.out
             if kernel == "crashes":
                 os.kill(os.getpid(), signal.SIGKILL)
             if kernel.startswith("waits_for_") and call.problem.m > 2:

@@ -5,12 +5,11 @@ import torch
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import K_GROUPED, Problem
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import groups, products
 from aiter_gemm.testing.reference import reference
-from support import assert_close
+from support import assert_close, compute
 
 FORMATS = {
     "bf16": {},
@@ -44,7 +43,7 @@ def depth_groups(place, suffix, sizes, m, n, kind="bf16", seed=0, **fields):
 
 def with_layout(operands, values, **fields):
     layout = torch.as_tensor(values, dtype=torch.int32).to(operands.x.device)
-    return operands._replace(groups=operands.groups._replace(layout=layout, **fields))
+    return operands._replace(layout=layout, groups=operands.groups._replace(**fields))
 
 
 def assert_written(out, expected, about=""):
@@ -60,9 +59,9 @@ def checked_groups(operands, served_by=None):
     assert served_by in (None, route.solution, route.backend), route
     expected, about = reference(operands), f"at {call.problem}, by {route}"
     operands.out.fill_(float("nan"))
-    assert product.run(operands) is operands.out
+    assert compute(operands) is operands.out
     assert_written(operands.out, expected, about)
     if operands.addend is not None:
         both = operands.addend.clone()
-        assert_close(product.run(operands._replace(addend=both, out=both)), expected, about)
+        assert_close(compute(operands._replace(addend=both, out=both)), expected, about)
     return operands.out

@@ -20,7 +20,7 @@ from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
+from aiter_gemm.ops import linear, path
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import table_text
@@ -142,6 +142,10 @@ def inputs_for(place, m, n, k, dtype="bf16", outdtype=None, seed=0, **fields):
     return make_inputs(Shape(problem), place, seed)
 
 
+def mm_call(*arguments, **keywords):
+    return call_of(linear.check(Operands(*arguments, **keywords)))
+
+
 def call_on(device, problem):
     """As on a card that this machine need not have."""
     return products.call_for(Shape(problem), CPU)._replace(device=device)
@@ -191,13 +195,17 @@ def assert_close(result, expected, about=""):
     assert error <= 1, f"{error} times the error allowed {about}"
 
 
+def compute(operands):
+    return path.run(path.as_checked, operands)
+
+
 def checked(operands, served_by=None):
     """As `checked_mm` for any product, and with an addend in place too."""
     call = call_of(operands)
     route = state.select(call).explanation()
     assert served_by in (None, route.solution, route.backend), route
     expected, about = reference(operands), f"at {call.problem}, by {route}"
-    result = product.run(operands._replace(out=None))
+    result = compute(operands._replace(out=None))
     assert result.is_contiguous() and result.dtype == operands.otype
     assert_close(result, expected, about)
     written = [operands._replace(out=poisoned(result.shape, result.dtype, result.device))]
@@ -205,7 +213,7 @@ def checked(operands, served_by=None):
         both = operands.addend.clone(memory_format=torch.contiguous_format)
         written.append(operands._replace(addend=both, out=both))
     for each in written:
-        assert_close(product.run(each), expected, about)
+        assert_close(compute(each), expected, about)
     return result
 
 
@@ -213,7 +221,8 @@ def checked_call(function, *arguments, like, **keywords):
     """A public function that makes its own result, against the reference for the operands `like`."""
     result = function(*arguments, **keywords)
     out = poisoned(result.shape, result.dtype, result.device)
-    product.run(function.__wrapped__(*arguments, **keywords)._replace(out=out))
+    check, *request = function.__wrapped__(*arguments, **keywords)
+    compute(check(*request)._replace(out=out))
     assert result.dtype == like.otype
     expected = reference(like)
     for each in (result, out):

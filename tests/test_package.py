@@ -6,16 +6,18 @@ import importlib.util
 import aiter_gemm
 from support import ROOT, run_python
 
-RUNTIME = ["ops", "dispatch", "tables", "backends", "kernels", "core"]
+RUNTIME = ["ops", "dispatch", "tables", "backends", "kernels", "formats", "core"]
 MAY_IMPORT = {
     "core": set(),
+    "formats": {"core"},
     "kernels": {"core"},
-    "backends": {"kernels", "core"},
-    "tables": {"core"},
+    "backends": {"kernels", "formats", "core"},
+    "tables": {"formats", "core"},
     "dispatch": {"tables", "backends", "core"},
-    "ops": {"dispatch", "backends", "core"},
-    "deep_gemm": {"ops", "backends", "core"},
-    "nn": {"ops", "core"},
+    "ops": {"dispatch", "backends", "formats", "core"},
+    "integrations": {"ops", "dispatch", "backends", "formats", "core"},
+    "deep_gemm": {"integrations", "formats", "core"},
+    "nn": {"integrations"},
     "testing": set(RUNTIME),
 }
 

@@ -7,10 +7,11 @@ waiting: its dtypes, majors, batches, bias or addend, factors, scales and weight
 import torch
 from torch import Tensor
 
-from ..core.call import Call, Operand, Plan
+from ..core.call import Call, Plan
 from ..core.elements import cdiv
-from ..core.encodings import awq_integers
+from ..core.operands import Operand, Operands
 from ..core.transfers import to_device, to_host
+from ..formats import awq
 from ..formats.shuffled import shuffled
 
 _TINY = 32, 256, 512
@@ -47,7 +48,7 @@ def _resized(call: Call, m: int, n: int, k: int) -> Call:
     return call._replace(
         problem=problem, shape=(problem.batch, m, n), has_out=True, scale_a=scale_a, scale_b=scale_b,
         x=laid_out(call.x, m, k, problem.a_major), w=laid_out(call.w, n, k, problem.b_major), y=laid_out(call.y, m, n),
-        addend=call.addend and laid_out(call.addend, m, n),
+        epilogue=call.epilogue._replace(addend=call.epilogue.addend and laid_out(call.epilogue.addend, m, n)),
     )  # fmt: skip
 
 
@@ -82,25 +83,32 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     x = integers(reach, problem.batch, m, k)
     left, scale_a = scaled(x, 0)
     scale_b: Tensor | None
-    extra: object = _FACTORS if call.has_factors else None
+    zeros = None
     if call.zeros and call.scale_b:
-        group = problem.group_size
-        w, zeros = (integers(2**31 - 1, rows, n // 8, dtype=torch.int64).int() for rows in (k, k // group))
-        scales = 2 ** integers(1, k // group, n)
-        right = ((awq_integers(w).view(-1, group, n) - awq_integers(zeros)[:, None]) * scales[:, None]).view(k, n).T
-        scale_b, extra = placed(scales, call.scale_b), placed(zeros, call.zeros)
+        groups = k // problem.group_size
+        w, points = (integers(2**31 - 1, rows, n // 8, dtype=torch.int64).int() for rows in (k, groups))
+        scales = 2 ** integers(1, groups, n)
+        right, scale_b, zeros = (
+            awq.weights(w, scales, points).T,
+            placed(scales, call.scale_b),
+            placed(points, call.zeros),
+        )
     else:
         w = integers(reach, problem.batch, n, k)
         right, scale_b = scaled(w, 1)
-    if call.grouping:
-        extra = placed(x.new_full((problem.batch,), m), call.grouping.layout)
-    alpha, beta = _FACTORS if call.has_factors else (1, 1)
-    expected, added = alpha * left @ right.mT, None
-    if call.added:
-        values = 4 * integers(7, *(call.shape if call.addend else (n,)))
-        expected += values * (beta if call.addend else 1)
-        added = placed(values, call.added)
+    alpha, beta = _FACTORS if call.epilogue.has_factors else (1, 1)
+    expected = alpha * left @ right.mT
+
+    def added(operand: Operand | None, shape: tuple[int, ...], factor: float) -> Tensor | None:
+        if operand is None:
+            return None
+        expected.add_(values := 4 * integers(7, *shape), alpha=factor)
+        return placed(values, operand)
+
     w = shuffled(w.to(call.w.dtype)) if problem.preshuffled else w
     out = placed(torch.full_like(expected, float("nan")), call.y)
-    plan(placed(x, call.x), placed(w, call.w), added, scale_a, scale_b, None, out, extra)
+    bias, addend = added(call.epilogue.bias, (n,), 1), added(call.epilogue.addend, call.shape, beta)
+    layout = placed(x.new_full((problem.batch,), m), call.grouping.layout) if call.grouping else None
+    x, w = placed(x, call.x), placed(w, call.w)
+    plan(Operands(x, w, bias, out.dtype, scale_a, scale_b, None, out, addend, zeros, layout, alpha, beta))
     return int((to_host(out) != expected.to(out.dtype)).sum())

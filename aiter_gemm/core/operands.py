@@ -1,16 +1,16 @@
-"""The arguments of any product, once a public function has checked them and put them in one form."""
+"""The arguments of any product by name, and how one tensor lies in memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-AWQ = "awq"
+# Wide loads, TMA and the vendor libraries all want addresses and rows on this boundary.
+ALIGNMENT = 16
 
 
 class Groups(NamedTuple):
     op: str  # one of `problem.GROUPED`
-    layout: Tensor
     expected_m: int = 0  # rows in a group, if the caller has said
     alignment: int = 0  # of each group's start, if the layout holds ends
 
@@ -18,7 +18,7 @@ class Groups(NamedTuple):
 class Operands(NamedTuple):
     """`out = otype(scale_c * (alpha * (scale_a * x) @ (scale_b * w).mT + bias + beta * addend))`.
 
-    The first eight are the arguments of `tgemm.mm`.
+    The first eight are the arguments of `tgemm.mm`. A plan reads only the tensors, `alpha` and `beta`.
     """
 
     x: Tensor  # [..., K]
@@ -29,36 +29,45 @@ class Operands(NamedTuple):
     scale_b: Tensor | None = None
     scale_c: Tensor | None = None
     out: Tensor | None = None
-    addend: Tensor | None = None  # in the result's shape
-    zeros: Tensor | None = None
+    addend: Tensor | None = None  # in the result's shape; it may be `out`
+    zeros: Tensor | None = None  # of a format that has zero points
+    layout: Tensor | None = None  # of the groups
     alpha: float = 1.0
     beta: float = 1.0
-    # Blocks, as in "1x128/128x128"; or `AWQ`, for which w, scale_b and zeros are as in a checkpoint.
-    # Otherwise the scales' sizes say whether they are per tensor or per row.
-    recipe: str = ""
+    format: str = ""  # of w, as `formats` names it; empty for a plain matrix
+    recipe: str = ""  # Blocks, as in "1x128/128x128". Otherwise the scales' sizes say if they are per tensor or row.
     x_pairs: int | None = None  # for fp4: the dimension along which two values share a byte
     w_pairs: int | None = None
-    shuffled: bool = False
     # A grouped product always has `out`. Groups of M have w as [G, N, K], and x as [M, K] or, if masked, [G, M, K].
     # Groups of K have x as [M, K] and w as [N, K], or both flat. The dimensions of pairs do not count that of groups.
     groups: Groups | None = None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """Of the result."""
-        if self.groups is not None and self.out is not None:
-            return tuple(self.out.shape)
-        if self.recipe == AWQ:
-            return *self.x.shape[:-1], 8 * self.w.shape[1]
-        rows = (2 * self.x.shape[0],) if self.x_pairs == 0 else self.x.shape[:-1]
-        return *rows, self.w.shape[-2] * (2 if self.w_pairs == 0 else 1)
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: each for name, each in zip(self._fields, self, strict=True) if isinstance(each, Tensor)}
+
+
+class Operand(NamedTuple):
+    dtype: torch.dtype
+    strides: tuple[int, ...]  # (row, column) as stored for a matrix, one for a vector, none for a single scale
+    aligned: bool = True
+    batch_stride: int = 0
 
     @property
-    def has_factors(self) -> bool:
-        return self.alpha != 1 or self.beta != 1
+    def transposed(self) -> "Operand":
+        return self._replace(strides=self.strides[::-1])
 
-    @property
-    def for_plan(self) -> tuple[Any, ...]:
-        x, w, bias, _, scale_a, scale_b, scale_c, out, addend, zeros, alpha, beta = self[:12]
-        extra = (alpha, beta) if alpha != 1 or beta != 1 else zeros if self.groups is None else self.groups.layout
-        return x, w, addend if bias is None else bias, scale_a, scale_b, scale_c, out, extra
+    def is_row_major(self, width: int) -> bool:
+        """Whether this matrix starts on `ALIGNMENT`, and its rows are dense and apart."""
+        row, column = self.strides
+        return self.aligned and column == 1 and row >= width
+
+    def has_aligned_rows(self, width: int) -> bool:
+        steps = self.strides[0] | self.batch_stride
+        return self.is_row_major(width) and steps * self.dtype.itemsize % ALIGNMENT == 0
+
+
+def span(tensor: Tensor) -> int:
+    """Elements from the first to the last, gaps included."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0

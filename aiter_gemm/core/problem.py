@@ -58,13 +58,18 @@ class Problem(NamedTuple):
         return self.op in GROUPED
 
     @property
+    def is_packed(self) -> bool:
+        """Whether the weights are in a format with its own scales, whose name is then the operation's."""
+        return self.op != "gemm" and self.op not in GROUPED
+
+    @property
     def is_flat(self) -> bool:
         """Whether each group of K is a row-major matrix of its own, laid end to end with the others."""
         return self.op == K_GROUPED and self.a_major == "k"
 
     @property
     def group_size(self) -> int:
-        """Of AWQ weights, whose recipe is such as "none/1x128"."""
+        """Of packed weights, whose recipe is such as "none/1x128"."""
         return int(self.scale.rpartition("x")[2])
 
     @property

@@ -39,28 +39,27 @@ class DeviceScratch:
         self._place = place
         self._capacity = capacity
         self._lock = threading.Lock()
-        self._by_stream: dict[int, Scratch] = {}
+        self.by_stream: dict[int, Scratch] = {}
         self._reserve: torch.Tensor | None = None
         self._lent = 0
         self._last_capture: dict[int, tuple[int, torch.Tensor]] = {}
 
-    def borrow(self, stream: int, workspace_bytes: int, counters: int = 0) -> Scratch:
-        """Memory for one launch on `stream`, the current stream of the current device."""
-        # torch never captures the default stream, and asking is a driver call.
-        if stream and torch.cuda.is_current_stream_capturing():
-            workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
-            return workspace, self._captured_counters(stream) if counters else workspace
-        return self._by_stream.get(stream) or self._open(stream, with_reserve=counters > 0)
+    def for_capture(self, stream: int, workspace_bytes: int, counters: int) -> Scratch:
+        """Memory for one launch on `stream`, the current stream of the current device, which is being captured."""
+        workspace = torch.empty(-(-workspace_bytes // 4), dtype=torch.float32, device=self._place)
+        return workspace, self._captured_counters(stream) if counters else workspace
 
     def held_bytes(self) -> int:
-        tensors = [tensor for pair in list(self._by_stream.values()) for tensor in pair]
+        tensors = [tensor for pair in list(self.by_stream.values()) for tensor in pair]
         return sum(tensor.nbytes for tensor in [*tensors, self._reserve] if tensor is not None)
 
     def reclaim(self) -> None:
         with self._lock:
             self._lent = 0
 
-    def _open(self, stream: int, with_reserve: bool) -> Scratch:
+    def open(self, stream: int, with_reserve: bool) -> Scratch:
+        """The memory for eager launches on `stream`, which `by_stream` has from then on."""
+
         def allocate() -> Scratch:
             if with_reserve and self._reserve is None:
                 self._reserve = self._zeros(_RESERVE_CAPTURES, MAX_COUNTERS)
@@ -70,11 +69,11 @@ class DeviceScratch:
             return workspace, counters
 
         with self._lock:
-            if stream not in self._by_stream:
+            if stream not in self.by_stream:
                 # The caller's thread may be routing allocations to a pool that is later recycled, as
                 # torch.compile's graphs and `use_mem_pool` do. A new thread allocates normally.
-                self._by_stream[stream] = in_new_thread(allocate)
-            return self._by_stream[stream]
+                self.by_stream[stream] = in_new_thread(allocate)
+            return self.by_stream[stream]
 
     def _captured_counters(self, stream: int) -> torch.Tensor:
         capture = capture_id(stream)

@@ -3,6 +3,7 @@
 The private forms save microseconds on each eager call. Each is used if it passes its trial.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,7 +31,7 @@ def _public_intercepted(x: torch.Tensor, *others: object) -> bool:
     return (
         (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind))
         or torch.overrides.has_torch_function((x,))
-        or _is_tracing()
+        or is_tracing()
         or any(has_tangent(each) for each in (x, *others) if isinstance(each, torch.Tensor))
     )
 
@@ -50,16 +51,11 @@ _autocast, _modes, _transforms = (
     getattr(torch._C, name, bool)
     for name in ("_is_any_autocast_enabled", "_len_torch_dispatch_stack", "_are_functorch_transforms_active")
 )
-_is_tracing = getattr(torch._C, "_is_tracing", None) or getattr(getattr(torch, "jit", None), "is_tracing", bool)
-
-
-def beyond_guards() -> bool:
-    """Whether a dispatch mode or forward-mode AD is on, which a guard does not see. Only for use with one."""
-    return _modes() > 0 or forward_ad._current_level >= 0
+is_tracing = getattr(torch._C, "_is_tracing", None) or getattr(getattr(torch, "jit", None), "is_tracing", bool)
 
 
 def _private_intercepted(*arguments: object) -> bool:
-    return _autocast() or _is_tracing() or beyond_guards()
+    return _autocast() or is_tracing() or _modes() > 0 or forward_ad._current_level >= 0
 
 
 def _private_transformed(*tensors: object) -> bool:
@@ -69,6 +65,18 @@ def _private_transformed(*tensors: object) -> bool:
 def _private_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
     guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
     return guards.check
+
+
+def _public_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    def signature(*tensors: torch.Tensor) -> object:
+        if _public_transformed(*tensors) or any(each.layout != torch.strided for each in tensors):
+            return None
+        return intercepted(*tensors), [
+            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_neg()) for each in tensors
+        ]
+
+    types, known = tuple(map(type, tensors)), signature(*tensors)
+    return lambda *others: tuple(map(type, others)) == types and signature(*others) == known
 
 
 def _missed(**checks: object) -> str | None:
@@ -97,8 +105,8 @@ def _try_guards() -> str | None:
     def like(**changes: Any) -> torch.Tensor:
         return torch.empty_strided(**{"size": (2, 4), "stride": (4, 1), "dtype": torch.float16, **changes})
 
-    x = like()
-    check = _private_guard(x, x)
+    x, z = like(), like(dtype=torch.complex64)
+    check = _private_guard(x, like())
     return _missed(
         equal_tensors=check(like(), like()),
         sizes=not check(x, like(size=(3, 4))),
@@ -107,7 +115,8 @@ def _try_guards() -> str | None:
         devices=not check(x, like(device="meta")),
         gradients=not check(x, like(requires_grad=True)),
         subclasses=not check(x, torch.nn.Parameter(x, requires_grad=False)),
-        autocast=not _within(torch.autocast("cpu"), lambda: check(x, x)),
+        autocast=not _within(torch.autocast("cpu"), lambda: check(x, like())),
+        negation=not _private_guard(z.imag)(z.conj().imag),
     )
 
 
@@ -129,11 +138,18 @@ _sees_state = _passes("torch's private checks for autocast, modes and transforms
 intercepted: Callable[..., bool] = _private_intercepted if _sees_state else _public_intercepted
 is_transformed: Callable[..., bool] = _private_transformed if _sees_state else _public_transformed
 
-# make_guard(*tensors) gives a function that says whether other tensors have the same types, dtypes, devices,
-# sizes, strides and `requires_grad`, under the same autocast and tracing state. Callers can do without it.
-make_guard: Callable[..., Callable[..., bool]] | None = (
-    _private_guard if _passes("torch's tensor guards", _try_guards) and _sees_state else None
+# make_guard(*tensors) gives a function that says whether other tensors have the same types, dtypes, devices, sizes,
+# strides, negation and `requires_grad`, under the same autocast and tracing state. The tensors must be distinct, and
+# a nested one would abort the process.
+_has_guards = _passes("torch's tensor guards", _try_guards) and _sees_state
+make_guard: Callable[..., Callable[..., bool]] = _private_guard if _has_guards else _public_guard
+# A private guard does not see dispatch modes or forward-mode AD. While neither is on, these give 0 and -1.
+dispatch_modes: Callable[[], int] = _modes if _sees_state else int
+dual_level: Callable[[], int] = (
+    functools.partial(getattr, forward_ad, "_current_level") if _sees_state else functools.partial(int, -1)
 )
+# A context in which reading a subclass's metadata does not go through its `__torch_function__`.
+without_subclass_hooks: Callable[[], Any] = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 
 # True where `torch.compile` has given up on the calling function, but would still trace those that it calls. It must
 # be a built-in, or it would be traced too. There is no public form.

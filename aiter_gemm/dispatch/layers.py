@@ -9,12 +9,11 @@ from pathlib import Path
 
 from ..core.device import Device
 from ..core.errors import InputError
-from ..core.warning import warn_once
+from ..core.warning import logger, warn_once
 from ..tables import sources
 from ..tables.index import Index, may_serve
 from ..tables.read import read_table
 from ..tables.rows import Table
-from .reporting import logger
 
 
 class Layers:

@@ -14,13 +14,13 @@ import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..core import environment
 from ..core.call import Call, Plan
 from ..core.errors import InputError
+from ..core.operands import Operands
 from ..core.warning import warn_once
 from ..tables import sources
 from ..tables.rows import Shape
@@ -123,8 +123,8 @@ def asking_variable() -> str | None:
 
 
 def counting(plan: Plan, call: Call) -> Plan:
-    """`plan`, counted if a recording is on. Plans are made anew when one starts or ends."""
-    if not (active and all(call.problem[:3])):
+    """`plan`, counted by the recordings that are on. Plans are made anew when one starts or ends."""
+    if not all(call.problem[:3]):
         return plan
     problem = call.problem
     strides = (
@@ -135,10 +135,10 @@ def counting(plan: Plan, call: Call) -> Plan:
     # The strides of 4-bit values count the integers that hold them.
     shape = Shape.laid_out(problem, lda * (problem.dtype != "fp4"), ldb * (problem.wdtype not in ("fp4", "int4")))
 
-    def counted(*arguments: Any) -> torch.Tensor:
+    def counted(operands: Operands) -> torch.Tensor:
         for recorder in tuple(active):
             recorder.count(shape)
-        return plan(*arguments)
+        return plan(operands)
 
     return counted
 

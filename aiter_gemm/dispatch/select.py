@@ -8,15 +8,14 @@ from typing import NamedTuple
 import torch
 
 from ..backends import BACKENDS, running_version
-from ..backends.pytorch.ops import is_native, may_round_twice
-from ..backends.triton.configs import few_rows
 from ..core.backend import Backend
-from ..core.call import NO_COPY_UP_TO_M, Call, Plan
+from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, Declined, NotDuringCapture, Stale, Unavailable
-from ..core.problem import Problem, Solution
+from ..core.problem import Solution
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
 from ..tables.rows import Row
+from . import rule
 
 AITER_ONLY = "only aiter has this row's kernel; give the file to `aiter-gemm tune -i` to replace such rows"
 
@@ -98,35 +97,9 @@ def prepare_row(row: Row, call: Call) -> Plan:
     return plan
 
 
-def _default_order(call: Call) -> tuple[str, ...]:
-    """The back ends to try before torch. Where it has the product, only one that has been measured to beat it."""
-    problem, device = call.problem, call.device
-    if not device.is_gpu or (problem.op == "awq" and problem.m > NO_COPY_UP_TO_M):
-        return ()
-    if call.grouping:
-        return ("triton", "grouped_mm") if device.is_nvidia else ("triton",)
-    if problem.blocks and device.is_nvidia:
-        return "triton", "cublaslt"
-    if problem.is_encoded:
-        return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
-    if device.multiplies_fp8(problem.dtype):
-        return "scaled_mm", "triton"
-    is_general = bool(call.features) or (may_round_twice(call) and not call.bias)
-    torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
-    if few_rows.applies(call):
-        return ("triton", "cublaslt") if torch_falls_short else ("triton",)
-    return ("cublaslt", "triton") if torch_falls_short else ()
-
-
-def only_torch_serves(m: int, n: int, k: int, index: Index) -> bool:
-    """Whether a dense linear layer and its gradients get torch's own products, in every float type on every card."""
-    products = Problem(m, n, k), *(Problem(*sizes, b_major="mn") for sizes in ((m, n, k), (m, k, n), (n, k, m)))
-    return m > few_rows.MAX_M and (n | k) % 8 == 0 and not any(map(index.has_rival_to_torch, products))
-
-
 def by_default(call: Call) -> Choice:
     misses: list[Miss] = []
-    for name in _default_order(call):
+    for name in rule.backends_for(call):
         try:
             return Choice(*prepare(BACKENDS[name], call), "default", None, misses)
         except Declined as error:

@@ -4,39 +4,43 @@ import contextlib
 import os
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
 
 from ..backends import backend_named
-from ..backends.pytorch.ops import linear_plan
 from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
+from ..core.operands import Operands
 from ..core.problem import Solution
-from ..core.warning import warn_once
+from ..core.warning import forget_warnings, logger, warn_once
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
-from . import recording, reporting
+from . import recording
 from .layers import Layers
 from .select import AITER_ONLY, Choice, Miss, choose
 
 MAX_PLANS = 8192
-_SHORTCUTS_PER_KEY = 8
+_ENTRIES_PER_KEY = 16
 
-# Read without the lock on every call, so these are always the same dicts.
-plans: dict[Hashable, Plan] = {}
-# The same plans as functions of (x, w, bias), under a coarser key, each with a guard that recognises its calls.
-shortcuts: dict[Hashable, tuple[tuple[Callable[..., bool], Callable[..., torch.Tensor]], ...]] = {}
-# Whether a patched layer's call may go straight to torch, by its sizes.
-bypasses: dict[Hashable, bool] = {}
+# entry(operands) runs its plan if the operands are like those that it was made for, and otherwise gives None.
+Entry = Callable[[Operands], torch.Tensor | None]
+
+# The cache. A call finds its plan through `entries`, without the lock, so that is always the same dict. When
+# `_plans` is half of the limit it becomes `_older`, and whatever is not called again before the next time is dropped.
+entries: dict[Hashable, tuple[Entry, ...]] = {}
+_plans: dict[Call, Plan] = {}
+_older: dict[Call, Plan] = {}
+epoch = 0  # changes with the tables, so that what was chosen under the old ones is not kept
+
 _lock = threading.Lock()
 _layers = Layers()
-_epoch = 0  # changes with the tables, so that a plan chosen under the old ones is not kept
+_counts: Counter[tuple[str, str]] = Counter()
 _forced: Solution | None = None
 _has_read_environment = False
 
@@ -56,7 +60,7 @@ def select(call: Call) -> Choice:
 
 def select_and_report(call: Call) -> Choice:
     choice = select(call)
-    reporting.logger().debug("%s: %s", call.problem, choice.explanation())
+    logger().debug("%s: %s", call.problem, choice.explanation())
     _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
         if not isinstance(miss.error, BelowMinM):
@@ -71,7 +75,8 @@ def select_and_report(call: Call) -> Choice:
 
 def _report(miss: Miss, call: Call, choice: Choice) -> None:
     reason, is_stale = str(miss.error), isinstance(miss.error, Stale)
-    reporting.count("passed_over", "stale" if is_stale else "declined")
+    with _lock:
+        _counts["passed_over", "stale" if is_stale else "declined"] += 1
     if isinstance(miss.error, NotBuilt):
         return
     instead = f"Using {choice.solution.backend} for {call.problem}."
@@ -86,60 +91,48 @@ def _report(miss: Miss, call: Call, choice: Choice) -> None:
         warn_once(topic, f"{miss}. {instead}")
 
 
-def make_plan(key: Hashable, call: Call, adapt: Callable[[Plan], Plan]) -> Plan:
-    """Chooses a plan, and keeps it under `key` as `adapt` returns it."""
+def plan_for(call: Call) -> tuple[Plan, bool]:
+    """The call's plan, and whether it lasts: one that stands in during graph capture does not."""
+    global _plans, _older
     _record_if_asked()
-    epoch = _epoch
-    choice = select_and_report(call)
-    reporting.count("sources", choice.source)
-    reporting.count("backends", choice.solution.backend)
-    plan = recording.counting(adapt(choice.plan), call)
+    began, plan = epoch, _plans.get(call) or _older.get(call)
+    if plan is None:
+        choice = select_and_report(call)
+        with _lock:
+            _counts.update([("sources", choice.source), ("backends", choice.solution.backend)])
+        plan = recording.counting(choice.plan, call) if recording.active else choice.plan
+        if not all(miss.lasting for miss in choice.misses):
+            return plan, False
     with _lock:
-        if epoch == _epoch and all(miss.lasting for miss in choice.misses):
-            if len(plans) >= MAX_PLANS:
-                del plans[next(iter(plans))]
-                shortcuts.clear()
-            plans[key] = plan
-    return plan
+        if began == epoch and call not in _plans:
+            _older.pop(call, None)
+            if len(_plans) >= MAX_PLANS // 2:
+                _older, _plans = _plans, {}
+                entries.clear()
+            _plans[call] = plan
+    return plan, True
 
 
-def keep_shortcut(key: Hashable, make_guard: Callable[[], Callable[..., bool]], plan_key: Hashable) -> None:
+def keep(key: Hashable, entry: Entry, began: int) -> None:
+    """`began` is the epoch from before the entry's plan was chosen."""
     with _lock:
-        entries = shortcuts.get(key, ())
-        if plan_key in plans and len(entries) < _SHORTCUTS_PER_KEY:
-            plan = plans[plan_key]
-            shortcuts[key] = (*entries, (make_guard(), _with_only_bias(plan)))
+        if began == epoch:
+            if len(entries) >= MAX_PLANS:
+                entries.clear()
+            entries[key] = (*entries.get(key, ())[1 - _ENTRIES_PER_KEY :], entry)
 
 
-def _with_only_bias(plan: Plan) -> Callable[..., torch.Tensor]:
-    """Where it can be helped, without one more Python call."""
-    if plan is linear_plan:
-        return linear
-    if hasattr(plan, "needs_only_bias"):
-        return plan
-    return lambda x, w, bias: plan(x, w, bias, None, None, None, None)
-
-
-def keep_bypass(key: Hashable, judge: Callable[[], bool]) -> bool:
-    """Keeps the verdict of `judge` under `key`. A recording, or a forced back end, must see every call."""
+def must_see_every_call() -> bool:
     _record_if_asked()
-    epoch = _epoch
-    verdict = not (recording.active or forced()) and judge()
-    with _lock:
-        if epoch == _epoch:
-            if len(bypasses) >= MAX_PLANS:
-                bypasses.clear()
-            bypasses[key] = verdict
-    return verdict
+    return bool(recording.active or forced())
 
 
 def drop_plans() -> None:
-    global _epoch
+    global epoch
     with _lock:
-        _epoch += 1
-        plans.clear()
-        shortcuts.clear()
-        bypasses.clear()
+        epoch += 1
+        for each in (entries, _plans, _older):
+            each.clear()
 
 
 def load_tables(*paths: str | os.PathLike[str]) -> None:
@@ -199,18 +192,23 @@ def ignore_recording_variables() -> None:
 def stats() -> dict[str, Any]:
     """What dispatch has done so far. It counts choices, one for each new kind of call, and not calls."""
     tables = _layers.index().tables
-    passed_over = reporting.counted("passed_over")
+    passed_over = _counted("passed_over")
     return {
         "tables": {table.file: len(table.rows) for table in tables},
         "bad_rows": sum(len(table.errors) for table in tables),
         "aiter_only_rows": sum(is_aiter_only(row.solution) for table in tables for row in table.rows),
-        "plans": len(plans),
-        "sources": reporting.counted("sources"),
-        "backends": reporting.counted("backends"),
+        "plans": len(_plans) + len(_older),
+        "sources": _counted("sources"),
+        "backends": _counted("backends"),
         "stale": passed_over.get("stale", 0),
         "declined": passed_over.get("declined", 0),
         "device_bytes": scratch.held_bytes(),
     }
+
+
+def _counted(group: str) -> dict[str, int]:
+    with _lock:
+        return {name: amount for (each, name), amount in _counts.items() if each == group}
 
 
 @contextlib.contextmanager
@@ -233,5 +231,6 @@ def reset() -> None:
         recording.active.pop().close()
     _has_read_environment = False
     _layers = Layers()
-    reporting.reset()
+    _counts.clear()
+    forget_warnings()
     drop_plans()

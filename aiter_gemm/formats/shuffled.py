@@ -6,6 +6,11 @@ so on. The tensor keeps its shape.
 
 import torch
 
+from ..core.operands import Operands
+from ..core.problem import Problem
+from .base import Format
+from .maker import Maker
+
 GROUP_ROWS = 16
 RUN_BYTES = 16
 K_MULTIPLE = 32
@@ -26,3 +31,74 @@ def _swapped(weights: torch.Tensor, outer: int, inner: int, run: int) -> torch.T
     groups = weights.numel() // max(1, outer * inner * run)
     swapped = weights.reshape(groups, outer, inner, run).transpose(1, 2)
     return swapped.clone(memory_format=torch.contiguous_format).view(weights.shape)
+
+
+def is_marked(weights: torch.Tensor) -> bool:
+    return bool(getattr(weights, "is_shuffled", False))
+
+
+def checked(name: str, operands: Operands, is_promised: bool = False) -> Operands:
+    """In this format if the caller has said so, or the weights are marked."""
+    if not (is_promised or is_marked(operands.w)):
+        return operands
+    Shuffled().check(name, operands)
+    return operands._replace(format=Shuffled.name)
+
+
+def refuse_marks(tensors: dict[str, torch.Tensor], expected: str) -> None:
+    for name, values in tensors.items():
+        if is_marked(values):
+            raise ValueError(f"{name} is marked is_shuffled; expected {expected}")
+
+
+def transposed(values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """The transpose of plain weights, which keeps any word on `source` that they are not shuffled."""
+    view = values.mT
+    if hasattr(source, "is_shuffled"):
+        view.is_shuffled = False  # type: ignore[attr-defined]
+    return view
+
+
+class Shuffled(Format):
+    name = "shuffled"
+
+    def holds(self, problem: Problem) -> bool:
+        return problem.preshuffled
+
+    def check(self, name: str, operands: Operands) -> None:
+        w = operands.w
+        if isinstance(order := getattr(w, "is_shuffled", True), str):
+            raise ValueError(f"{name} was shuffled with {order}; expected shuffle_weight's defaults")
+        if w.dim() != 2 or w.shape[0] % GROUP_ROWS or w.shape[1] % K_MULTIPLE:
+            raise ValueError(
+                f"{name} is shuffled and has shape {list(w.shape)}; "
+                f"expected [N, K] with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
+            )
+        if not w.is_contiguous():
+            raise ValueError(f"{name} is shuffled and has strides {w.stride()}; expected it contiguous")
+
+    def rows(self, operands: Operands) -> int:
+        return operands.w.shape[0]
+
+    def problem(self, plain: Problem, operands: Operands) -> Problem:
+        return plain._replace(preshuffled=True)
+
+    def plain(self, problem: Problem) -> Problem:
+        return problem._replace(preshuffled=False)
+
+    def dequantize(self, operands: Operands) -> torch.Tensor:
+        return unshuffled(operands.w)
+
+    def with_weights(self, operands: Operands, weights: torch.Tensor) -> Operands:
+        return operands._replace(w=weights, format="")  # The scales are not part of this format.
+
+    def unsupported(self, problem: Problem) -> str | None:
+        is_whole = problem.n % GROUP_ROWS == problem.k % K_MULTIPLE == 0
+        if is_whole and problem.b_major == "k" and problem.batch == 1 and problem.wdtype != "fp4":
+            return None
+        return f"shuffled weights are one contiguous matrix, not fp4, with N a multiple of {GROUP_ROWS} and K of 32"
+
+    def make(self, make: Maker, plain: Operands) -> Operands:
+        w = shuffled(plain.w)
+        w.is_shuffled = True  # type: ignore[attr-defined]
+        return plain._replace(w=w, format=self.name)

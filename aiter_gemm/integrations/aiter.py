@@ -1,19 +1,22 @@
 """aiter's 8-bit products, with its names and arguments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..core import checks
 from ..core.operands import Operands
-from ..ops import checks
-from ..ops.product import operation
+from ..formats import blocks, shuffled
+from ..ops.path import Request, operation
 
 
 @operation
 def gemm_a8w8(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16, splitK: int | None = None,
-) -> Operands:  # fmt: skip
+) -> Request:  # fmt: skip
     """`dtype(x_scale * w_scale * XQ @ WQ.T + bias)`, with a scale for each row of either operand.
 
     Args:
@@ -21,74 +24,71 @@ def gemm_a8w8(
         x_scale, w_scale: fp32, with M and N elements, or one.
         splitK: Ignored; the tables choose how K is split.
     """
-    return _by_rows(XQ, WQ, x_scale, w_scale, bias, dtype, False)
+    return _by_rows, Operands(XQ, WQ, bias, dtype, x_scale, w_scale), False
 
 
 @operation
 def gemm_a8w8_bpreshuffle(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16, check: bool = False,
-) -> Operands:  # fmt: skip
+) -> Request:  # fmt: skip
     """`gemm_a8w8` for weights from `shuffle_weight`, marked or not. The scales are not shuffled.
 
     The weights' K may have been padded beyond the input's. `check` is ignored: the arguments always are.
     """
-    checks.require_tensors({"XQ": XQ, "WQ": WQ})
-    if XQ.dim() and WQ.dim() == 2 and XQ.element_size() == 1 and XQ.shape[-1] < WQ.shape[1]:
-        XQ = pad(XQ.view(torch.uint8), (0, WQ.shape[1] - XQ.shape[-1])).view(XQ.dtype)
-    return _by_rows(XQ, WQ, x_scale, w_scale, bias, dtype, True)
+    return _by_rows, Operands(XQ, WQ, bias, dtype, x_scale, w_scale), True
 
 
 @operation
 def gemm_a8w8_blockscale(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16,
     isBpreshuffled: bool = False,
-) -> Operands:  # fmt: skip
+) -> Request:  # fmt: skip
     """`XQ @ WQ.T` for fp8 operands with a scale for each 1 x 128 block of `XQ` and each 128 x 128 block of `WQ`.
 
     Args:
         x_scale, w_scale: fp32, `[M, ceil(K / 128)]` and `[ceil(N / 128), ceil(K / 128)]`, with any strides.
         isBpreshuffled: Makes this `gemm_a8w8_blockscale_bpreshuffle`, with its convention for `x_scale`.
     """
-    return _by_blocks(XQ, WQ, x_scale, w_scale, dtype, None, bool(isBpreshuffled))
+    return _by_blocks, Operands(XQ, WQ, None, dtype, x_scale, w_scale), bool(isBpreshuffled)
 
 
 @operation
 def gemm_a8w8_blockscale_bpreshuffle(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16,
     out: Tensor | None = None,
-) -> Operands:  # fmt: skip
+) -> Request:  # fmt: skip
     """`gemm_a8w8_blockscale` for weights from `shuffle_weight`, marked or not.
 
     As in aiter, the memory of `x_scale` is column-major, even if the tensor says that it is contiguous. From
     row-major scales `s`, pass `s.T.contiguous().T` or `s.T.contiguous().view(s.shape)`.
     """
-    return _by_blocks(XQ, WQ, x_scale, w_scale, dtype, out, True)
+    return _by_blocks, Operands(XQ, WQ, None, dtype, x_scale, w_scale, None, out), True
 
 
-def _by_rows(
-    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, is_shuffled: bool
-) -> Operands:
+def _by_rows(given: Any, is_shuffled: bool) -> Operands:
+    x, w, bias, dtype, x_scale, w_scale = given[:6]
     checks.require_tensors({"XQ": x, "WQ": w, "x_scale": x_scale, "w_scale": w_scale}, {"bias": bias})
+    if is_shuffled and x.dim() and w.dim() == 2 and x.element_size() == 1 and x.shape[-1] < w.shape[1]:
+        x = pad(x.view(torch.uint8), (0, w.shape[1] - x.shape[-1])).view(x.dtype)
     checks.require_dtype("XQ", x, (torch.int8, *checks.FP8_TYPES))
     checks.require_linear("XQ", x, "WQ", w)
     checks.require_row_scales("x_scale", x_scale, x, is_weights=False)
     checks.require_row_scales("w_scale", w_scale, w, is_weights=True)
     checks.require_bias(bias, w.shape[0])
     otype = checks.result_type("dtype", dtype, "", None, torch.bfloat16)
-    return Operands(x, w, bias, otype, x_scale, w_scale, shuffled=checks.reads_as_shuffled("WQ", w, is_shuffled))
+    return shuffled.checked("WQ", given._replace(x=x, otype=otype), is_shuffled)
 
 
-def _by_blocks(
-    x: Tensor, w: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype, out: Tensor | None, is_shuffled: bool
-) -> Operands:
+def _by_blocks(given: Any, is_shuffled: bool) -> Operands:
+    x, w, _, dtype, x_scale, w_scale, _, out = given[:8]
     checks.require_tensors({"XQ": x, "WQ": w, "x_scale": x_scale, "w_scale": w_scale}, {"out": out})
     checks.require_dtype("XQ", x, checks.FP8_TYPES)
     checks.require_rank("XQ", x, (2,), "[M, K]")
     checks.require_linear("XQ", x, "WQ", w)
     m, (n, k) = x.shape[0], w.shape
-    checks.require_block_scales("x_scale", x_scale, m, k, (1, 128))
-    checks.require_block_scales("w_scale", w_scale, n, k, (128, 128))
+    blocks.require_scales("x_scale", x_scale, m, k, (1, 128))
+    blocks.require_scales("w_scale", w_scale, n, k, (128, 128))
     if out is not None:
         checks.require_shape("out", out, (m, n))
     otype = checks.result_type("dtype", dtype, "out", out, torch.bfloat16)
@@ -96,5 +96,4 @@ def _by_blocks(
         x_scale = x_scale.view(x_scale.shape[1], m).t()
     elif is_shuffled and x_scale.stride(0) != 1 and m > 1:
         raise ValueError(f"x_scale has strides {x_scale.stride()}; expected column-major memory")
-    is_shuffled = checks.reads_as_shuffled("WQ", w, is_shuffled)
-    return Operands(x, w, None, otype, x_scale, w_scale, out=out, recipe="1x128/128x128", shuffled=is_shuffled)
+    return shuffled.checked("WQ", given._replace(otype=otype, scale_a=x_scale, recipe="1x128/128x128"), is_shuffled)

@@ -1,1 +1,1 @@
-"""The public operations: validate tensors, describe a call, hand it to dispatch."""
+"""The public functions, and the one call path that they all take."""

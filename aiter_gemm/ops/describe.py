@@ -7,64 +7,81 @@ from typing import Any
 
 import torch
 
-from ..core.call import ALIGNMENT, Call, Grouping, Operand, Plan
+from ..core.call import Call, Grouping, Plan
 from ..core.device import identify
 from ..core.elements import FP8, NAMES, cdiv
-from ..core.operands import AWQ, Groups, Operands
+from ..core.epilogue import Epilogue
+from ..core.operands import ALIGNMENT, Groups, Operand, Operands
 from ..core.problem import K_GROUPED, Problem
 from ..core.settings import reduces_fp32_precision
-from .arguments import check
+from ..formats import FORMATS
 
 
-def describe(inp: Any, weights: Any, bias: Any, otype: Any, scale_a: Any, scale_b: Any, scale_c: Any, out: Any) -> Call:
-    """The call for the arguments of `tgemm.mm`, which this checks."""
-    otype = check(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-    is_shuffled = bool(getattr(weights, "is_shuffled", False))
-    return call_of(Operands(inp, weights, bias, otype, scale_a, scale_b, scale_c, out, shuffled=is_shuffled))
+def result_shape(operands: Operands) -> tuple[int, ...]:
+    x, w = operands[:2]
+    if operands.groups is not None and operands.out is not None:
+        return tuple(operands.out.shape)
+    rows = (2 * x.shape[0],) if operands.x_pairs == 0 else x.shape[:-1]
+    if operands.format:
+        return *rows, FORMATS[operands.format].rows(operands)
+    return *rows, w.shape[-2] * (2 if operands.w_pairs == 0 else 1)
 
 
 def call_of(operands: Operands) -> Call:
     """A tensor whose leading dimensions do not collapse into rows is described as its dense copy; see `adapt`."""
-    x, w, bias, otype, _, _, scale_c, out, addend, zeros = operands[:10]
-    assert otype is not None
-    shape = operands.shape
-    if (
-        out is not None
-        and out.numel()
-        and (0, True) in zip(out.stride(), (size > 1 for size in out.shape), strict=True)
-    ):
+    out = operands.out
+    if out is not None and out.numel() and (0, True) in zip(out.stride(), (n > 1 for n in out.shape), strict=True):
         raise ValueError(f"the output has strides {out.stride()}, so its elements share memory; expected distinct ones")
     if operands.groups is not None:
         return _grouped_call(operands, operands.groups)
-    batch = shape[0] if _is_batched(operands) else 1
+    operands = _by_rows(operands)
+    x, w, bias, otype, _, _, scale_c, out, addend, zeros = operands[:10]
+    assert otype is not None
+    shape = result_shape(operands)
+    batch = shape[0] if _is_batched(operands, shape) else 1
     m, n = shape[-2] if batch > 1 else math.prod(shape[:-1]), shape[-1]
     k = x.shape[-1] * (2 if operands.x_pairs == 1 else 1)
-    a = _matrix(x, batch) or Operand(x.dtype, (k, 1))
-    b = _stored(w) if operands.recipe == AWQ else _batch_of(w, batch)
-    y = None if out is None else _output_matrix(out, batch)
-    recipe, scale_a, scale_b = _scaling(operands)
-    dtype, wdtype = _formats(operands)
+    a, b = _matrix(x, batch) or Operand(x.dtype, (k, 1)), _batch_of(w, batch)
+    y = None if out is None or interleaves(out) else _matrix(out, batch)
+    recipe, scale_a, scale_b = _scaling(operands, shape)
+    dtype, wdtype = _types(operands)
     problem = Problem(
         m, n, k, dtype, wdtype, NAMES[otype],
         bias=bias is not None,
         scale=recipe or ("tensor" if dtype in FP8 or scale_a or scale_b or scale_c is not None else "none"),
-        a_major=_major(a, operands.x_pairs), b_major="k" if operands.recipe == AWQ else _major(b, operands.w_pairs),
+        a_major=_major(a, operands.x_pairs), b_major=_major(b, operands.w_pairs),
         tf32=dtype == "fp32" and x.is_cuda and reduces_fp32_precision("cuda"),
-        op=AWQ if operands.recipe == AWQ else "gemm", batch=batch, accumulate=addend is not None,
-        preshuffled=operands.shuffled,
+        batch=batch, accumulate=addend is not None,
         s_major=_major(scale_a) if scale_a and len(scale_a.strides) == 2 else "k",
     )  # fmt: skip
+    if operands.format and (problem := FORMATS[operands.format].problem(problem, operands)).is_packed:
+        b, scale_b = _stored(w), _stored(operands.scale_b)
+    laid_out = {
+        "bias": _vector(bias),
+        "addend": None if addend is None else _matrix(addend, batch),
+        "scale_c": _single(scale_c),
+    }
     return Call(
         problem, identify(x.device), x.device, shape, a, b, y or Operand(otype, (n, 1), True, m * n * (batch > 1)),
-        None if bias is None else _vector(bias), scale_a, scale_b, _single(scale_c), has_out=y is not None,
-        addend=None if addend is None else _matrix(addend, batch), has_factors=operands.has_factors,
-        zeros=None if zeros is None else _stored(zeros),
+        scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
     )  # fmt: skip
+
+
+def _by_rows(operands: Operands) -> Operands:
+    """The vendors' libraries write only rows, so a column-major result is computed as its transpose."""
+    x, w, out, addend = operands.x, operands.w, operands.out, operands.addend
+    if out is None or not operands.tensors.keys() <= {"x", "w", "out", "addend"} or operands.format:
+        return operands
+    if x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
+        return operands
+    return operands._replace(x=w, w=x, out=out.mT, addend=None if addend is None else addend.mT)
 
 
 def _grouped_call(operands: Operands, groups: Groups) -> Call:
     x, w, _, _, _, _, _, out, addend = operands[:9]
     assert out is not None
+    if out.numel() and interleaves(out):
+        raise ValueError(f"d has strides {out.stride()}, so its rows and columns interleave; expected them apart")
     count = len(w if w.dim() == 3 else out)
     m, n = out.shape[-2:]
 
@@ -84,90 +101,86 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
         expected = min(groups.expected_m, m) or cdiv(m, count), n, k
         a_major, b_major = _major(a, operands.x_pairs), _major(b, operands.w_pairs)
     problem = Problem(
-        *expected, *_formats(operands), NAMES[out.dtype], scale=_scaling(operands)[0] or "none", a_major=a_major,
+        *expected, *_types(operands), NAMES[out.dtype], scale=_scaling(operands, ())[0] or "none", a_major=a_major,
         b_major=b_major, op=groups.op, batch=count, accumulate=addend is not None,
         s_major=_major(scale_a) if scale_a else "k",
     )  # fmt: skip
     scale_columns = 0 if operands.scale_a is None else operands.scale_a.shape[-1]
+    layout = _vector(operands.layout)
+    assert layout is not None
     return Call(
-        problem, identify(x.device), x.device, operands.shape, a, b, described(out), None, scale_a, scale_b,
-        has_out=True, addend=None if addend is None else described(addend),
-        grouping=Grouping(_vector(groups.layout), m, k, groups.alignment, scale_columns),
+        problem, identify(x.device), x.device, tuple(out.shape), a, b, described(out), scale_a, scale_b,
+        Epilogue(addend=None if addend is None else described(addend)), has_out=True,
+        grouping=Grouping(layout, m, k, groups.alignment, scale_columns),
     )  # fmt: skip
 
 
-def _formats(operands: Operands) -> tuple[str, str]:
+def _types(operands: Operands) -> tuple[str, str]:
     x, w = operands[:2]
     dtype = "fp4" if operands.x_pairs is not None else "int8" if x.dtype == torch.int8 else NAMES[x.dtype]
-    return dtype, "int4" if operands.recipe == AWQ else "fp4" if operands.w_pairs is not None else NAMES.get(
-        w.dtype, dtype
-    )
+    return dtype, "fp4" if operands.w_pairs is not None else NAMES.get(w.dtype, dtype)
 
 
 def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
     """`plan`, made for that call, as a plan for tensors laid out like these."""
+    if operands.groups is not None:
+        return plan
+    if (swapped := _by_rows(operands)) is not operands:
+        by_rows = adapt(plan, call, swapped)
+
+        def by_columns(operands: Any) -> torch.Tensor:
+            by_rows(_by_rows(operands))
+            return operands.out
+
+        return by_columns
     inp, out, scale_a = operands.x, operands.out, operands.scale_a
     copy_input, copy_output = _matrix(inp, call.problem.batch) is None, out is not None and not call.has_out
     copy_scales = call.problem.scale == "row" and scale_a is not None and _column(scale_a) is None
     # torch picks its kernel by the row stride even of a single row, so that must be as described too.
     restride = inp.dim() == 2 and len(inp) == 1 and inp.stride() != call.x.strides
     shares_weights = operands.w.dim() == 3 and call.problem.batch == 1 and len(operands.w) > 0
+    restride, shares_weights = (
+        each and not hasattr(plan, "reads_only_addresses") for each in (restride, shares_weights)
+    )
     if not (copy_input or copy_output or copy_scales or restride or shares_weights):
         return plan
 
-    def adapted(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, extra: Any = None) -> torch.Tensor:
+    def adapted(operands: Any) -> torch.Tensor:
+        x, w, a, out = operands.x, operands.w, operands.scale_a, operands.out
         if copy_input:
             x = x.clone(memory_format=torch.contiguous_format)
         elif restride:
             x = x.as_strided(x.shape, call.x.strides)
         if copy_scales:
             a = a.clone(memory_format=torch.contiguous_format)
-        y = plan(x, w[0] if shares_weights else w, added, a, b, c, None if copy_output else out, extra)
-        return out.copy_(y) if copy_output else y  # type: ignore[no-any-return]
+        y = plan(operands._replace(x=x, w=w[0] if shares_weights else w, scale_a=a, out=None if copy_output else out))
+        return out.copy_(y) if copy_output else y
 
     return adapted
 
 
-def _is_batched(operands: Operands) -> bool:
+def _is_batched(operands: Operands, shape: tuple[int, ...]) -> bool:
     """Where a batch shares its weights and its matrices follow each other as rows do, it is one taller product."""
-    if operands.w.dim() == 2 or len(operands.w) == 1 or 0 in operands.shape:
+    if operands.w.dim() == 2 or len(operands.w) == 1 or 0 in shape:
         return False
     others = (each for each in (operands.x, operands.addend, operands.out) if each is not None)
     return operands.w.stride(0) != 0 or not all(_matrix(each, 1) for each in others)
 
 
-def _scaling(operands: Operands) -> tuple[str, Operand | None, Operand | None]:
+def _scaling(operands: Operands, shape: tuple[int, ...]) -> tuple[str, Operand | None, Operand | None]:
     """The recipe, unless the scales are per tensor, and the scales."""
-    scale_a, scale_b, recipe = operands.scale_a, operands.scale_b, operands.recipe
-    if not recipe and any(each is not None and each.numel() != 1 for each in (scale_a, scale_b)):
-        # One element counts as a vector if the operand has one row, and otherwise serves every row.
-        a, b = (
-            _vector(scale) if scale is not None and scale.numel() == rows else _single(scale)
-            for scale, rows in ((scale_a, math.prod(operands.shape[:-1])), (scale_b, operands.shape[-1]))
-        )
-        return "row", a, b
-    if not recipe:
-        return "", _single(scale_a), _single(scale_b)
-    assert scale_b is not None
-    if scale_a is None:
-        return f"none/1x{len(operands.w) // max(len(scale_b), 1) or 1}", None, _stored(scale_b)
-    return recipe + "/ue8m0" * (torch.int32 in (scale_a.dtype, scale_b.dtype)), _stored(scale_a), _stored(scale_b)
-
-
-def may_overlap(out: torch.Tensor, *others: torch.Tensor | None) -> bool:
-    first, last = out.data_ptr(), _end(out)
-    return any(other is not None and other.data_ptr() < last and first < _end(other) for other in others)
-
-
-def _end(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.data_ptr() + tensor.nbytes
-    return tensor.data_ptr() + span(tensor) * tensor.element_size()
-
-
-def span(tensor: torch.Tensor) -> int:
-    """Elements from the first to the last of a tensor that is not empty, gaps included."""
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    scales = operands.scale_a, operands.scale_b
+    if operands.recipe:
+        is_packed = any(each is not None and each.dtype == torch.int32 for each in scales)
+        return operands.recipe + "/ue8m0" * is_packed, _stored(scales[0]), _stored(scales[1])
+    if all(each is None or each.numel() == 1 for each in scales):
+        return "", _single(scales[0]), _single(scales[1])
+    # One element counts as a vector if the operand has one row, and otherwise serves every row.
+    a, b = (
+        _vector(scale) if scale is not None and scale.numel() == rows else _single(scale)
+        for scale, rows in zip(scales, (math.prod(shape[:-1]), shape[-1]), strict=True)
+    )
+    return "row", a, b
 
 
 def _matrix(tensor: torch.Tensor, batch: int) -> Operand | None:
@@ -197,11 +210,13 @@ def _collapsed(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int
     return Operand(tensor.dtype, (leading[-1][1] if leading else width * column, column), _aligned(tensor))
 
 
-def _stored(tensor: torch.Tensor) -> Operand:
-    return Operand(tensor.dtype, tensor.stride(), _aligned(tensor))
+def _stored(tensor: Any) -> Any:
+    return None if tensor is None else Operand(tensor.dtype, tensor.stride(), _aligned(tensor))
 
 
-def _vector(tensor: torch.Tensor) -> Operand:
+def _vector(tensor: torch.Tensor | None) -> Operand | None:
+    if tensor is None:
+        return None
     column = _column(tensor) or Operand(tensor.dtype, (1, 1))
     return column._replace(strides=column.strides[:1])
 
@@ -218,10 +233,6 @@ def _major(matrix: Operand, pairs: int | None = None) -> str:
 
 def _aligned(tensor: torch.Tensor) -> bool:
     return tensor.data_ptr() % ALIGNMENT == 0
-
-
-def _output_matrix(out: torch.Tensor, batch: int) -> Operand | None:
-    return None if interleaves(out) else _matrix(out, batch)
 
 
 def interleaves(out: torch.Tensor) -> bool:

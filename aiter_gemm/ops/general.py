@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
+from ..core.checks import autocast_type, require_dtype, require_shape, require_tensors, result_type
 from ..core.elements import FLOATS
 from ..core.operands import Operands
-from .checks import is_marked_shuffled, require_dtype, require_shape, require_tensors, result_type, swapped
-from .direct import autocast_type
-from .product import operation
+from ..formats.shuffled import is_marked, transposed
+from .path import Request, operation
 
 
 @operation
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 0.0,
     out: Tensor | None = None, out_dtype: torch.dtype | None = None,
-) -> Operands:  # fmt: skip
+) -> Request:  # fmt: skip
     """`alpha * a @ b + beta * c`, summed in fp32 and rounded once.
 
     Args:
@@ -25,15 +25,21 @@ def gemm(
         out: A tensor to write into and return instead.
         out_dtype: The type of a new result; by default that of `a`.
     """
+    given = Operands(a, b, None, out_dtype, None, None, None, c if out is None else out, c, None, None, alpha, beta)
+    return _check, given, out is None
+
+
+def _check(given: Operands, writes_c: bool) -> Operands:
+    a, b, c, target, alpha, beta = given.x, given.w, given.addend, given.out, given.alpha, given.beta
+    name, out = ("c", None) if writes_c else ("out", target)
     require_tensors({"a": a, "b": b}, {"c": c, "out": out})
-    for name, value in (("alpha", alpha), ("beta", beta)):
+    for factor, value in (("alpha", alpha), ("beta", beta)):
         if not isinstance(value, (int, float, torch.SymFloat)):
-            raise TypeError(f"{name} is of type {type(value).__name__}; expected a number")
+            raise TypeError(f"{factor} is of type {type(value).__name__}; expected a number")
     if c is None and beta != 0:
         raise ValueError(f"beta is {beta}, but there is no c; expected 0")
-    if is_marked_shuffled(a) or is_marked_shuffled(b):
+    if is_marked(a) or is_marked(b):
         raise ValueError("a or b is marked is_shuffled; expected plain matrices, or a call of tgemm.mm")
-    name, target = ("c", c) if out is None else ("out", out)
     if target is None:
         a, b = a.to(autocast_type(a) or a.dtype), b.to(autocast_type(b) or b.dtype)
     require_dtype("a", a, FLOATS)
@@ -52,12 +58,12 @@ def gemm(
         require_shape("c", c, (*c.shape[:-2][:1], m, n))
     if target is not None:
         require_shape(name, target, (*batch, m, n))
-    otype = result_type("out_dtype", out_dtype, name, target, a.dtype)
+    otype = result_type("out_dtype", given.otype, name, target, a.dtype)
     if alpha == 0:  # As in BLAS, the operands are then not read.
         a, b, alpha = a[..., :0], b[..., :0, :], 1.0
     x, w, addend = (
         _broadcast(a, batch),
-        swapped(_broadcast(b, batch), b),
+        transposed(_broadcast(b, batch), b),
         None if c is None or beta == 0 else _broadcast(c, batch),
     )
     return Operands(x, w, None, otype, out=target, addend=addend, alpha=float(alpha), beta=float(beta) if beta else 1.0)

@@ -3,19 +3,17 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch import Tensor
 
-from ..core.torch_internals import compiles_callees, intercepted
-from ..dispatch import state
+from ..core import checks
+from ..core.elements import FLOATS
+from ..core.operands import Operands
 from ..dispatch.select import Explanation
-from . import custom_op, eager, shortcut
-from .arguments import check_kinds
-from .describe import describe
-from .direct import PLAIN, is_plain
+from ..formats import shuffled
+from . import path
+from .path import run
 
 
-@shortcut.tried_first
 def mm(
     inp: Tensor,
     weights: Tensor,
@@ -38,26 +36,7 @@ def mm(
         scale_c: The same, with one element.
         out: A tensor `[..., N]` to write into and return.
     """
-    if not (is_dynamo_compiling() or compiles_callees()) and type(inp) in PLAIN and type(weights) in PLAIN:
-        simple = scale_a is scale_b is scale_c is out is None
-        if (
-            not intercepted(inp, weights, bias, scale_a, scale_b, scale_c)
-            and not ((inp.requires_grad or weights.requires_grad) and is_grad_enabled())
-            and (bias is None or is_plain(bias))
-            and (simple or _are_plain(scale_a, scale_b, scale_c, out))
-        ):
-            try:
-                return eager.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out, simple)
-            except eager.NotInMemory:
-                pass
-    return custom_op.run(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-
-
-def _are_plain(*tensors: Any) -> bool:
-    for tensor in tensors:  # noqa: SIM110  (a generator costs half a microsecond)
-        if not (tensor is None or is_plain(tensor)):
-            return False
-    return True
+    return run(check, Operands(inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
 
 
 def explain(
@@ -72,6 +51,24 @@ def explain(
     out: Tensor | None = None,
 ) -> Explanation:
     """How `mm` would serve these arguments. It may compile a kernel or start a library, but computes nothing."""
-    check_kinds(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)
-    inp, weights, bias = custom_op.autocast(inp, weights, bias)
-    return state.select(describe(inp, weights, bias, otype, scale_a, scale_b, scale_c, out)).explanation()
+    return path.explain(check, Operands(inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
+
+
+def check(given: Operands) -> Operands:
+    checks.require_mm_kinds(given)
+    operands = autocast(given)
+    operands = operands._replace(otype=checks.require_mm(operands))
+    if given.out is not None and torch.is_grad_enabled() and any(each.requires_grad for each in given.tensors.values()):
+        raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
+    return shuffled.checked("weights", operands)
+
+
+def autocast(given: Any) -> Operands:
+    """The operands as autocast would hand them to `F.linear`."""
+    if (dtype := checks.autocast_type(given.x)) is None:
+        return given
+    x, w, bias = given[:3]
+    if w.dtype != dtype and w.dtype in FLOATS and shuffled.checked("weights", given).format:
+        w = shuffled.unshuffled(w)  # The order depends on the size of an element, and the cast copies anyway.
+    x, w, bias = [each.to(dtype) if each is not None and each.dtype in FLOATS else each for each in (x, w, bias)]
+    return given._replace(x=x, w=w, bias=bias)

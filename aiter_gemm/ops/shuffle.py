@@ -6,12 +6,13 @@ from typing import Any
 import torch
 
 from ..core.call import Plan
+from ..core.operands import Operands
 from ..dispatch import state
 from ..formats.shuffled import GROUP_ROWS, RUN_BYTES, shuffled
 
 __all__ = ["shuffle_weight"]
 
-_has_shuffled = False  # Until then, plain weights need no watching.
+has_shuffled = False  # Until then, plain weights need no watching.
 
 
 def shuffle_weight(
@@ -62,22 +63,18 @@ def shuffle_weight(
     result.is_shuffled = True if is_usual else f"layout={tuple(layout)}, use_int4={use_int4}"
     if not torch.compiler.is_compiling():
         _mark_storage(result)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _mark_storage(weights: torch.Tensor) -> None:
-    global _has_shuffled
+    global has_shuffled
     if type(weights) is not torch.Tensor or weights.is_meta:
         return
     with contextlib.suppress(RuntimeError):  # Inside `vmap` there is no storage.
         weights.untyped_storage().holds_shuffled_weights = True  # type: ignore[attr-defined]
-    if not _has_shuffled:
-        _has_shuffled = True
+    if not has_shuffled:
+        has_shuffled = True
         state.drop_plans()
-
-
-def has_shuffled() -> bool:
-    return _has_shuffled
 
 
 def refuse_lost_mark(w: torch.Tensor) -> None:
@@ -85,7 +82,7 @@ def refuse_lost_mark(w: torch.Tensor) -> None:
 
     It cannot assume that they are still shuffled, because plain weights may since have been loaded into that memory.
     """
-    if _has_shuffled and getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
+    if getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
         if not hasattr(w, "is_shuffled"):
             raise ValueError(
                 "weights shares its memory with a result of shuffle_weight, but has lost the attribute is_shuffled; "
@@ -95,11 +92,8 @@ def refuse_lost_mark(w: torch.Tensor) -> None:
 
 
 def refusing_lost_marks(plan: Plan) -> Plan:
-    if not _has_shuffled:
-        return plan
-
-    def checked(x: torch.Tensor, w: torch.Tensor, *others: Any) -> torch.Tensor:
-        refuse_lost_mark(w)
-        return plan(x, w, *others)
+    def checked(operands: Operands) -> torch.Tensor:
+        refuse_lost_mark(operands.w)
+        return plan(operands)
 
     return checked

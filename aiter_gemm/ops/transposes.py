@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.passes import transposes
-from .checks import require_rank, require_tensors
-from .direct import as_operator
+from ..core.checks import require_rank, require_tensors
+from .passes import as_operator
 
 
 def _backward(ctx: Any, grad: Tensor) -> Tensor:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..core.call import Call
+from ..core import checks
+from ..core.operands import Operands
 from ..core.threads import in_new_thread
 from ..dispatch import state
-from . import custom_op
-from .arguments import check_kinds
-from .describe import describe
+from . import linear
+from .describe import call_of
 
 
 def warmup(
@@ -30,19 +30,17 @@ def warmup(
     """
     if not isinstance(weights, Tensor):
         raise TypeError(f"weights is of type {type(weights).__name__}; expected a tensor")
-    check_kinds(weights, weights, bias, otype, scale_a, scale_b, scale_c, None)
-    sizes = sizes_of("m", m)
-    _, weights, bias = custom_op.autocast(weights, weights, bias)
-    k = weights.shape[-1] if weights.dim() else 0
+    given = Operands(weights, weights, bias, otype, scale_a, scale_b, scale_c)
+    checks.require_mm_kinds(given)
+    sizes, given = sizes_of("m", m), linear.autocast(given)
 
-    def scales_for(size: int) -> Tensor | None:
-        return scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size)
-
-    def call_with(size: int) -> Call:
-        return describe(weights.new_empty((size, k)), weights, bias, otype, scales_for(size), scale_b, scale_c, None)
+    def operands_with(size: int) -> Operands:
+        x = given.w.new_zeros((size, weights.shape[-1] if weights.dim() else 0))
+        scales = scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size)
+        return linear.check(given._replace(x=x, scale_a=scales))
 
     # A scale for a single row counts as one for each row, and beside more rows as one for all.
-    single, several = call_with(1), call_with(2)
+    single, several = call_of(operands_with(1)), call_of(operands_with(2))
     if weights.is_meta:
         return
     launched = set()
@@ -53,7 +51,7 @@ def warmup(
             choice = state.select_and_report(call)
             if (choice.solution, call.scales) not in launched:
                 launched.add((choice.solution, call.scales))
-                choice.plan(weights.new_zeros((size, k)), weights, bias, scales_for(size), scale_b, scale_c, None)
+                choice.plan(operands_with(size))
         if weights.is_cuda:
             # torch gives each thread a BLAS handle, and cannot create one during capture. A thread that
             # ends hands its own back, ready for a new thread whose first product is captured.

@@ -1,14 +1,12 @@
 """Finds the rows that may serve a problem, in order of preference."""
 
-import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..core.device import ANY_AMD, Device
-from ..core.elements import FLOAT_NAMES
-from ..core.problem import K_GROUPED, Problem, Solution
+from ..core.problem import K_GROUPED, Problem
 from .rows import Row, Table
 from .versions import nearest_first
 
@@ -86,21 +84,6 @@ class Index:
             rows = sorted((row for _, _, row in tied if may_serve(row.device, device)), key=lambda row: row.line)
             source = "sibling" if is_sibling else "neighbour" if is_neighbour else "exact"
             yield from ((source, row) for row in nearest_first(rows, running))
-
-    def has_rival_to_torch(self, problem: Problem) -> bool:
-        """Whether a row in reach, for float weights of this shape and major on any card, is not torch's product."""
-        low, high = reach(problem)
-        rivals = self._rivals.get((problem.n, problem.k, problem.b_major), ())
-        return any(low <= row.problem.m <= high and not row.turns_away(problem) for row in rivals)
-
-    @functools.cached_property
-    def _rivals(self) -> dict[tuple[Any, ...], list[Row]]:
-        found: dict[tuple[Any, ...], list[Row]] = {}
-        for row in itertools.chain.from_iterable(table.rows for table in self.tables):
-            problem = row.problem
-            if problem.op == "gemm" and problem.dtype in FLOAT_NAMES and row.solution != Solution("torch"):
-                found.setdefault((problem.n, problem.k, problem.b_major), []).append(row)
-        return found
 
 
 def _equivalents(problem: Problem) -> list[Problem]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..core.device import Device
 from ..core.problem import GROUPED, Problem, Solution
+from ..formats import FORMATS
 
 FORMAT_VERSION = 1
 COLUMNS = (
@@ -13,7 +14,7 @@ COLUMNS = (
     "libtype", "kernelName", "solidx", "params", "libver", "min_M",
     "us", "torch_us", "err", "tflops", "bw",
 )  # fmt: skip
-OPERATIONS = ("gemm", *GROUPED, "awq")
+OPERATIONS = ("gemm", *GROUPED, *(name for name in FORMATS if name != "shuffled"))
 
 
 class Shape(NamedTuple):

@@ -11,9 +11,9 @@ from ..core.call import FLAT_MULTIPLE
 from ..core.elements import FP8, TORCH_TYPES, cdiv
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem
+from ..formats.maker import Maker, pairs_of
 from ..tables.rows import Shape
 from .accuracy import poisoned
-from .tensors import Maker, pairs_of
 
 ALIGNMENT = 128
 _USUAL_CAPACITY, _ROWS_IN_ALL = 4096, 2**17  # of a group's buffer, and of all groups' together
@@ -86,16 +86,15 @@ def make_operands(
         scale_a = make.block_scales((*leading, k), *blocks[:2], problem.s_major)
         scale_a = _with_nan(scale_a, ids) if blocks.a_rows == 1 else scale_a
         scale_b = make.block_scales((count, n, k), *blocks[2:], problem.s_major if blocks.b_rows == 1 else "k")
-    if problem.op == BY_IDS:
-        groups = Groups(BY_IDS, ids)
-    else:
+    layout, groups = ids, Groups(BY_IDS)
+    if problem.op != BY_IDS:
         layout = torch.tensor(sizes if problem.op == MASKED else ends, dtype=torch.int32, device=place)
-        groups = Groups(problem.op, layout, m, alignment * (problem.op == BY_ENDS))
+        groups = Groups(problem.op, m, alignment * (problem.op == BY_ENDS))
     otype, (x_pairs, w_pairs) = TORCH_TYPES[problem.outdtype], pairs_of(problem)
     return Operands(
         x, make.matrix(problem.wdtype, (count, n, k), problem.b_major, shape.ldb), None, otype, scale_a, scale_b,
         out=poisoned((*leading, n), otype, place), recipe=problem.scale.removesuffix("/ue8m0") if blocks else "",
-        x_pairs=x_pairs, w_pairs=w_pairs, groups=groups,
+        x_pairs=x_pairs, w_pairs=w_pairs, layout=layout, groups=groups,
     )  # fmt: skip
 
 
@@ -125,5 +124,5 @@ def _by_depth(shape: Shape, make: Maker, sizes: Sequence[int]) -> Operands:
         x, w, None, otype, scale_a, scale_b, out=poisoned((count, m, n), otype, make.place),
         addend=make.values(problem.outdtype, count, m, n, size=k**0.5) if problem.accumulate else None,
         recipe=problem.scale.removesuffix("/ue8m0") if blocks else "",
-        groups=Groups(K_GROUPED, torch.tensor(sizes, dtype=torch.int32, device=make.place)),
+        layout=torch.tensor(sizes, dtype=torch.int32, device=make.place), groups=Groups(K_GROUPED),
     )  # fmt: skip

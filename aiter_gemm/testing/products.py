@@ -9,16 +9,15 @@ from torch import Tensor
 from ..core.call import Call
 from ..core.device import identify
 from ..core.elements import FLOAT_NAMES, FP8, HALVES, TORCH_TYPES, bits_of
-from ..core.operands import AWQ, Operands
+from ..core.operands import Operands
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
-from ..formats.shuffled import GROUP_ROWS, K_MULTIPLE
+from ..formats import blocks, format_of
+from ..formats.maker import Maker, pairs_of
 from ..ops.describe import call_of
-from ..ops.shuffle import shuffle_weight
 from ..tables.rows import Shape
 from . import groups
 from .reference import CHUNK
-from .tensors import Maker, pairs_of
 
 
 def unsupported(shape: Shape, place: torch.device) -> str | None:
@@ -27,12 +26,12 @@ def unsupported(shape: Shape, place: torch.device) -> str | None:
     if problem.is_grouped and (reason := groups.unsupported(problem)):
         return reason
     judged = problem._replace(batch=1) if problem.is_grouped else problem
-    if reason := (_not_awq if problem.op == AWQ else _not_in_blocks if "/" in problem.scale else _not_dense)(judged):
+    if stored := format_of(problem):
+        if reason := stored.unsupported(problem) or ("ldb is only for plain weights" if shape.ldb else None):
+            return reason
+        judged = stored.plain(judged)
+    if reason := (blocks.unsupported if "/" in judged.scale else _not_dense)(judged):
         return reason
-    if problem.preshuffled and (
-        problem.n % GROUP_ROWS or problem.k % K_MULTIPLE or shape.ldb or problem.b_major != "k" or problem.batch > 1
-    ):
-        return f"shuffled weights are one contiguous matrix, with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
     if problem.s_major != "k" and not problem.blocks:
         return "smajor is only for block scales"
     if problem.tf32 and place.type != "cuda":
@@ -57,37 +56,6 @@ def _not_dense(problem: Problem) -> str | None:
     return None
 
 
-def _not_in_blocks(problem: Problem) -> str | None:
-    formats, blocks = {problem.dtype, problem.wdtype}, problem.blocks
-    if not blocks or not formats <= {*FP8, "fp4"} or formats == {*FP8} or problem.outdtype not in FLOAT_NAMES:
-        return f"block scales are for two operands in fp4 or one fp8 format, and a result in {', '.join(FLOAT_NAMES)}"
-    if problem.batch > 1 or problem.bias or (problem.preshuffled and problem.wdtype == "fp4"):
-        return "block-scaled products have no batches, bias or shuffled fp4"
-    sides = (problem.dtype, problem.a_major, problem.m), (problem.wdtype, problem.b_major, problem.n)
-    if any(dtype == "fp4" and (problem.k if major == "k" else rows) % 2 for dtype, major, rows in sides):
-        return "fp4 values come in pairs"
-    if problem.scale.endswith("ue8m0") and 1 not in (blocks.a_rows, blocks.b_rows):
-        return "packed UE8M0 scales are for blocks of one row"
-    return None
-
-
-def _not_awq(problem: Problem) -> str | None:
-    group = problem.scale.removeprefix("none/1x")
-    usual = Problem(*problem[:4], "int4", problem.dtype, problem.bias, problem.scale, problem.a_major, op=AWQ)
-    if (
-        problem != usual
-        or problem.dtype not in HALVES
-        or not group.isdecimal()
-        or problem.n % 8
-        or problem.k % int(group)
-    ):
-        return (
-            "awq needs fp16 or bf16 for the input and the result, int4 weights, N a multiple of 8, and a recipe such "
-            "as none/1x128 whose group divides K"
-        )
-    return None
-
-
 def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     """Random data, laid out as the shape says."""
     problem = shape.problem
@@ -102,28 +70,25 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     bias = make.values(bias_type, n, size=k**0.5) if problem.bias else None
     addend = make.values(problem.outdtype, *batch, m, n, size=k**0.5) if problem.accumulate else None
     x, otype = make.matrix(problem.dtype, (*batch, m, k), problem.a_major, shape.lda), TORCH_TYPES[problem.outdtype]
-    if problem.op == AWQ:
-        count = k // problem.group_size
-        qweight, zeros = (make.values("int4", rows, n // 8) for rows in (k, count))
-        return Operands(
-            x, qweight, bias, otype, None, make.scales(count, n, about=0.1).to(otype), zeros=zeros, recipe=AWQ
-        )
+    stored = format_of(problem)
+    if stored and problem.is_packed:
+        return stored.make(make, Operands(x, x, bias, otype))
     w = make.matrix(problem.wdtype, (*batch, n, k), problem.b_major, shape.ldb)
     unit = 1 / 64 if problem.dtype == "int8" else 1
     scale_a = scale_b = None
-    if blocks := problem.blocks:
-        scale_a = make.block_scales((m, k), *blocks[:2], problem.s_major)
-        scale_b = make.block_scales((n, k), *blocks[2:], problem.s_major if blocks.b_rows == 1 else "k")
+    if block := problem.blocks:
+        scale_a = make.block_scales((m, k), *block[:2], problem.s_major)
+        scale_b = make.block_scales((n, k), *block[2:], problem.s_major if block.b_rows == 1 else "k")
     elif problem.scale == "row":
         scale_a, scale_b = make.scales(m, 1, about=unit / 2), make.scales(n, about=unit / 2)
     elif problem.scale == "tensor" and not problem.accumulate:
         scale_a, scale_b = (torch.tensor([value * unit], device=place) for value in (0.37, 0.81))
     x_pairs, w_pairs = pairs_of(problem)
-    return Operands(
-        x, shuffle_weight(w) if problem.preshuffled else w, bias, otype, scale_a, scale_b, addend=addend,
-        recipe=problem.scale.removesuffix("/ue8m0") if blocks else "", x_pairs=x_pairs, w_pairs=w_pairs,
-        shuffled=problem.preshuffled,
+    operands = Operands(
+        x, w, bias, otype, scale_a, scale_b, addend=addend, x_pairs=x_pairs, w_pairs=w_pairs,
+        recipe=problem.scale.removesuffix("/ue8m0") if block else "",
     )  # fmt: skip
+    return stored.make(make, operands) if stored else operands
 
 
 def call_for(shape: Shape, place: torch.device) -> Call:

@@ -1,28 +1,22 @@
 """What a product's result should be, in fp64, and how far from that it may lie.
 
-It decodes every format by itself, so that it shares no fault with the torch back end.
+It decodes fp4 and block scales by itself, so that it shares no fault with the torch back end.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core.elements import cdiv
-from ..core.operands import AWQ, Groups, Operands
+from ..core.operands import Groups, Operands
 from ..core.problem import BY_IDS, K_GROUPED, MASKED, blocks_of
-from ..formats.shuffled import unshuffled
+from ..formats import dequantized, shuffled
+from ..ops.describe import result_shape
 from .accuracy import Expected, rounded_once, summing_error
 
 CHUNK = 2**27  # elements of the weights that are multiplied at a time
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
-_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
-
-
-def awq_weights(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """`[K, N]`, rounded as the contract says."""
-    shifts = 4 * torch.tensor(_AWQ_NIBBLES, device=qweight.device, dtype=torch.int32)
-    values, points = ((words[..., None] >> shifts & 15).flatten(1) for words in (qweight, zeros))
-    group = len(qweight) // max(len(scales), 1)
-    return ((values - points.repeat_interleave(group, 0)) * scales.float().repeat_interleave(group, 0)).to(scales.dtype)
 
 
 def decoded(values: Tensor, pairs: int | None) -> Tensor:
@@ -51,14 +45,11 @@ def _scaled(values: Tensor, scales: Tensor | None, block: tuple[int, ...] | None
 def reference(operands: Operands, tf32: bool = False) -> Expected:
     if operands.groups is not None:
         return (_by_depth if operands.groups.op == K_GROUPED else _by_rows)(operands, operands.groups)
+    shape = result_shape(operands)
+    operands = dequantized(shuffled.checked("w", operands))
     x, w = decoded(operands.x, operands.x_pairs), decoded(operands.w, operands.w_pairs)
     scale_b, blocks = operands.scale_b, blocks_of(operands.recipe)
     units = x.dtype if x.dtype == w.dtype else torch.float16  # in which the matrix units get them
-    if operands.recipe == AWQ:
-        assert scale_b is not None and operands.zeros is not None
-        w, scale_b = awq_weights(w, scale_b, operands.zeros).t(), None
-    elif operands.shuffled or getattr(w, "is_shuffled", False):
-        w = unshuffled(w)
     n, k = w.shape[-2:]
     x = x if w.dim() == 3 else x.flatten(0, -2) if x.dim() > 1 else x[None]
     x = _scaled(x, operands.scale_a, blocks and blocks[:2], slice(None)) * operands.alpha
@@ -70,7 +61,7 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
         spread[..., start : start + rows] = x.square() @ part.square().mT
     # A running total wanders from the straight line to its end by about the root of its terms' squares.
     slack = spread.sqrt_().mul_(2).add_(sums.abs()).mul_(summing_error(k, units, tf32))
-    sums, slack = sums.view(operands.shape), slack.view(operands.shape)
+    sums, slack = sums.view(shape), slack.view(shape)
     for added, factor in ((operands.bias, 1.0), (operands.addend, operands.beta)):
         if added is not None:
             sums += added.double() * factor
@@ -79,33 +70,35 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
     return rounded_once(sums.mul_(c), slack.mul_(abs(c)), operands.otype or operands.x.dtype)
 
 
-def _spans(groups: Groups) -> list[range]:
+def _spans(layout: Any, groups: Groups) -> list[range]:
     """Of a layout that holds ends or lengths."""
     spans, start = [], 0
-    for value in groups.layout.tolist():
+    for value in layout.tolist():
         spans.append(range(start, max(value, start) if groups.alignment else start + value))
         start = cdiv(max(value, start), groups.alignment) * groups.alignment if groups.alignment else start + value
     return spans
 
 
-def _by_rows(operands: Operands, groups: Groups) -> Expected:
+def _by_rows(operands: Any, groups: Groups) -> Expected:
     """Each group as a dense product. Padding must be exactly zero."""
     x, w, _, _, scale_a, scale_b = operands[:6]
-    ids = torch.full(operands.shape[:-1], -2, device=x.device)  # -1 for padding, and -2 for a row that is left alone
+    ids = torch.full(
+        result_shape(operands)[:-1], -2, device=x.device
+    )  # -1 for padding, and -2 for a row that is left alone
     if groups.op == BY_IDS:
-        ids = groups.layout.where((groups.layout >= 0) & (groups.layout < len(w)), -1)
+        ids = operands.layout.where((operands.layout >= 0) & (operands.layout < len(w)), -1)
     elif groups.op == MASKED:
-        for g, count in enumerate(groups.layout.tolist()):
+        for g, count in enumerate(operands.layout.tolist()):
             ids[g, : max(count, 0)] = g
     else:
-        for g, span in enumerate(_spans(groups)):
+        for g, span in enumerate(_spans(operands.layout, groups)):
             ids[span.start : cdiv(span.stop, groups.alignment) * groups.alignment] = -1
             ids[span.start : span.stop] = g
     recipe, is_written = operands.recipe, ids > -2
     if scale_a is not None and (blocks := blocks_of(recipe)):
         scale_a = scale_a.repeat_interleave(blocks.a_rows, -2)[..., : x.shape[-2], :]
         recipe = "1x" + recipe.partition("x")[2]
-    value = x.new_zeros((int(is_written.sum()), operands.shape[-1]), dtype=torch.float64)
+    value = x.new_zeros((int(is_written.sum()), result_shape(operands)[-1]), dtype=torch.float64)
     bound = torch.full_like(value, 1e-300)
     for g in ids[ids >= 0].unique().tolist():
         own = ids == g
@@ -118,14 +111,14 @@ def _by_rows(operands: Operands, groups: Groups) -> Expected:
 
 def _by_depth(operands: Operands, groups: Groups) -> Expected:
     x, w, _, _, scale_a, scale_b, _, _, addend = operands[:9]
-    value, bound = (x.new_empty(operands.shape, dtype=torch.float64) for _ in range(2))
+    value, bound = (x.new_empty(result_shape(operands), dtype=torch.float64) for _ in range(2))
     column = 0
-    for g, span in enumerate(_spans(groups)):
+    for g, span in enumerate(_spans(operands.layout, groups)):
         a, b = (
             each[span.start * rows : span.stop * rows].view(rows, len(span))
             if each.dim() == 1
             else each[:, span.start : span.stop]
-            for each, rows in zip((x, w), operands.shape[1:], strict=True)
+            for each, rows in zip((x, w), result_shape(operands)[1:], strict=True)
         )
         dense = operands._replace(x=a, w=b, addend=None if addend is None else addend[g], groups=None)
         if scale_a is not None and scale_b is not None and (blocks := blocks_of(operands.recipe)):

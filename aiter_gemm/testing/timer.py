@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..ops.describe import span
+from ..core.operands import span
 
 Weights = tuple[torch.Tensor, ...]
 Product = Callable[..., Any]  # takes the weights, one argument each
@@ -38,7 +38,7 @@ def rotation_bytes(place: torch.device) -> int:
 
 def replica(tensor: torch.Tensor) -> torch.Tensor:
     """A copy at another address, with the same strides and attributes, such as `is_shuffled`."""
-    stored = tensor.detach().as_strided((span(tensor) if tensor.numel() else 0,), (1,))
+    stored = tensor.detach().as_strided((span(tensor),), (1,))
     copy = stored.clone().as_strided(tensor.shape, tensor.stride())
     vars(copy).update(vars(tensor))
     return copy.requires_grad_(tensor.requires_grad)

@@ -6,7 +6,7 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import call_of, describe
+from aiter_gemm.ops.describe import call_of
 from support import (
     GPU,
     IS_HOPPER,
@@ -16,6 +16,7 @@ from support import (
     checked_mm,
     column_major,
     inputs_for,
+    mm_call,
     operands_for,
     row_for,
     run_python,
@@ -49,7 +50,7 @@ def test_every_candidate_is_right(m, dtype, outdtype, bias):
     inputs = inputs_for(GPU, m, 576, 7168, dtype, outdtype, bias=bias, scale="tensor" if dtype == "e4m3fn" else "none")
     if bias and dtype != "e4m3fn":
         inputs = inputs._replace(bias=inputs.bias.to(inputs.otype))
-    candidates = LT.candidates(describe(*inputs, None))
+    candidates = LT.candidates(mm_call(*inputs))
     assert len(candidates) > 1
     for solution in candidates:
         assert LT.invalid(solution) is None
@@ -60,7 +61,7 @@ def test_every_candidate_is_right(m, dtype, outdtype, bias):
 
 @needs_hopper
 def test_the_heuristics_tiles_are_also_tried_with_other_splits():
-    candidates = LT.candidates(describe(*inputs_for(GPU, 128, 256, 7168), None))
+    candidates = LT.candidates(mm_call(*inputs_for(GPU, 128, 256, 7168)))
     offered, varied = ([dict(each.params) for each in part] for part in (candidates[:8], candidates[8:]))
     assert varied and {each["tile"] for each in varied} <= {each["tile"] for each in offered}
     assert max(each.get("split", 1) for each in varied) == 16
@@ -68,7 +69,7 @@ def test_the_heuristics_tiles_are_also_tried_with_other_splits():
 
 @needs_hopper
 def test_an_unknown_algorithm_is_declined():
-    call = describe(*inputs_for(GPU, 16, 576, 7168), None)
+    call = mm_call(*inputs_for(GPU, 16, 576, 7168))
     for solution in (Solution.of("cublaslt", solidx=60000), Solution.of("cublaslt")):
         with pytest.raises(Declined):
             LT.prepare(call, solution)
@@ -85,7 +86,7 @@ print(tgemm.explain(*inputs).solution)
 
 @needs_hopper
 def test_a_row_replays_in_a_new_process(tmp_path):
-    solution = LT.candidates(describe(*inputs_for(GPU, 16, 576, 7168), None))[-1]
+    solution = LT.candidates(mm_call(*inputs_for(GPU, 16, 576, 7168)))[-1]
     table = write_rows(tmp_path / "table.csv", row_for(Problem(16, 576, 7168), solution, GPU))
     done = run_python("-c", REPLAY, cwd=ROOT / "tests", AITER_GEMM_TABLES=str(table))
     assert done.stdout.strip() == str(solution), done.stderr

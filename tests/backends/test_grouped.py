@@ -10,13 +10,12 @@ from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import groups
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from grouping import checked_groups, depth_groups, row_groups, with_layout
-from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, call_on, column_major, padded
+from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, call_on, column_major, compute, padded
 
 IS_SM90 = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 needs_sm90 = pytest.mark.skipif(not IS_SM90, reason="needs a Hopper GPU")
@@ -125,14 +124,14 @@ def test_wrong_ends_and_lengths_reach_nothing_outside_the_tensors(way, form, val
     operands = with_layout(operands, values, alignment=128 * form.endswith("ends"))
     operands = operands._replace(**{name: tensor for name, (tensor, _) in held.items()})
     operands.out.zero_()
-    out, buffer = product.run(operands), held["out"][1].view(3, -1)
+    out, buffer = compute(operands), held["out"][1].view(3, -1)
     assert out.isfinite().all() and buffer[0].isnan().all() and buffer[2].isnan().all()
 
 
 @every_layout
 def test_any_strides_and_offsets(way, op):
     operands = row_groups(way.place, op, [20, 7], 24, 160, "fp8", alignment=8)
-    layout = operands.groups.layout.repeat_interleave(2)[::2]
+    layout = operands.layout.repeat_interleave(2)[::2]
     moved = {name: padded(getattr(operands, name)) for name in ("x", "w", "scale_a", "scale_b")}
     checked_groups(with_layout(operands._replace(out=column_major(operands.out), **moved), layout))
 
@@ -248,7 +247,7 @@ def test_rows_in_gluon_where_each_block_takes_many_pieces(op, kind, major, solut
         for alignment in (128, 48):
             operands = row_groups(GPU, op, sizes, 2320, 1344, kind, alignment, b_major=major)
             first = checked_groups(operands, solution).clone()
-            assert all(same_bits(product.run(operands), first) for _ in range(10))
+            assert all(same_bits(compute(operands), first) for _ in range(10))
 
 
 @needs_sm90
@@ -269,7 +268,7 @@ def test_k_in_gluon_where_each_block_takes_many_groups(kind, suffix, solution):
     operands = depth_groups(GPU, suffix, sizes, 592, 1168, kind)
     with state.forcing(solution):
         first = checked_groups(operands, solution).clone()
-        assert all(same_bits(product.run(operands), first) for _ in range(10))
+        assert all(same_bits(compute(operands), first) for _ in range(10))
 
 
 @pytest.mark.gpu
@@ -282,5 +281,5 @@ def test_more_than_2_to_the_31_elements(solution):
     x, out = (torch.empty(count, rows, size, dtype=torch.bfloat16, device=GPU) for _ in range(2))
     x[:, :128], out[:, :128] = small.x, small.out
     with Route("large", GPU, solution).forced():
-        product.run(small._replace(x=x, out=out))
+        compute(small._replace(x=x, out=out))
         assert same_bits(out[:, :128], checked_groups(small))

@@ -5,10 +5,9 @@ import torch
 
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
 from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.testing.reference import reference
-from support import GPU, HAS_GPU, assert_close, checked, column_major, operands_for, padded
+from support import GPU, HAS_GPU, assert_close, checked, column_major, compute, operands_for, padded
 
 pytestmark = pytest.mark.skipif(
     not HAS_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -97,7 +96,7 @@ def test_rows_that_are_not_fetched_do_not_reach_the_result(solution):
     """An earlier kernel leaves NaN in shared memory, where a small M leaves the rest of a slab as it is."""
     earlier = operands_for(GPU, 64, 272, 1424, "fp8", scale=BLOCKS)
     earlier.x.view(torch.uint8).fill_(0x7F)
-    product.run(earlier)
+    compute(earlier)
     checked(operands_for(GPU, 21, 272, 1424, "fp8", scale=BLOCKS), served_by=solution)
 
 
@@ -105,7 +104,7 @@ def test_blocks_that_take_many_tiles_give_the_same_bits_every_time(solution):
     rows = 700 if "split" in dict(solution.params) else 4100
     operands = operands_for(GPU, rows, 1168 if rows == 700 else 4112, 1424, "fp8", scale=BLOCKS)
     first = checked(operands, served_by=solution)
-    assert all(same_bits(product.run(operands), first) for _ in range(20))
+    assert all(same_bits(compute(operands), first) for _ in range(20))
 
 
 def test_scales_in_any_layout_and_nothing_written_outside_the_result(solution):
@@ -113,7 +112,7 @@ def test_scales_in_any_layout_and_nothing_written_outside_the_result(solution):
     first = checked(operands)
     buffer = first.new_full((80, 304), 7)
     scales = {"scale_a": padded(operands.scale_a), "scale_b": column_major(operands.scale_b)}
-    assert same_bits(product.run(operands._replace(out=buffer[:70, :272], **scales)), first)
+    assert same_bits(compute(operands._replace(out=buffer[:70, :272], **scales)), first)
     assert (buffer[70:] == 7).all() and (buffer[:, 272:] == 7).all()
 
 
@@ -121,5 +120,5 @@ def test_scales_in_any_layout_and_nothing_written_outside_the_result(solution):
 def test_the_default_writes_nothing_beyond_the_end_of_a_row(n):
     operands = operands_for(GPU, 64, n, 256, "fp8", scale=BLOCKS)
     buffer = torch.full((64, 128), 7, dtype=torch.bfloat16, device=GPU)
-    assert_close(product.run(operands._replace(out=buffer[:, :n])), reference(operands))
+    assert_close(compute(operands._replace(out=buffer[:, :n])), reference(operands))
     assert (buffer[:, n:] == 7).all()

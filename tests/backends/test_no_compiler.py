@@ -9,7 +9,7 @@ from aiter_gemm.backends.pytorch.dequantize import in_bf16
 from aiter_gemm.core import trials
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED
-from aiter_gemm.testing.reference import awq_weights
+from aiter_gemm.formats.awq import weights as awq_weights
 from grouping import checked_groups, depth_groups, row_groups
 from support import CPU, GPU, HAS_GLUON, IS_HOPPER, ROOT, TRITON_PLACE, awq_operands, checked, operands_for, run_python
 

@@ -7,11 +7,10 @@ import pytest
 
 from aiter_gemm.core.problem import BY_IDS, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
 from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.tuner.benchmark.baseline import for_timing
 from grouping import checked_groups, depth_groups, row_groups
-from support import GPU, checked, operands_for
+from support import GPU, checked, compute, operands_for
 
 pytestmark = [
     pytest.mark.gpu,
@@ -51,5 +50,5 @@ def test_the_bits_do_not_change_when_a_kernel_is_interrupted():
         for solution, check, operands in cases():
             with state.forcing(solution):
                 check(operands)
-                first = product.run(for_timing(operands)).clone()
-                assert all(same_bits(product.run(for_timing(operands)), first) for _ in range(40)), solution
+                first = compute(for_timing(operands)).clone()
+                assert all(same_bits(compute(for_timing(operands)), first) for _ in range(40)), solution

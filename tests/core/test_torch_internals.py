@@ -20,7 +20,8 @@ print(*(f"{{feature}}: {{reason}}" for (feature, _), reason in verdicts.items() 
 
 def test_they_pass_on_this_torch():
     assert torch_internals.intercepted is torch_internals._private_intercepted
-    assert torch_internals.make_guard is not None and torch_internals.compiles_callees is not bool
+    assert torch_internals.make_guard is torch_internals._private_guard
+    assert torch_internals.compiles_callees is not bool
 
 
 @pytest.mark.parametrize(

@@ -102,13 +102,11 @@ def test_a_hint_in_its_earlier_position(tmp_path):
 def test_the_later_names_ends_and_no_c(place):
     operands = depth_groups(place, "tn", [128, 128], 16, 24, accumulate=False)
     a, b, d = operands.x.t(), operands.w.t(), operands.out
-    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(a, b, d, ks_cpu=[128, 128], grouped_layout=operands.groups.layout)
+    deep_gemm.k_grouped_bf16_gemm_tn_contiguous(a, b, d, ks_cpu=[128, 128], grouped_layout=operands.layout)
     assert_written(d, reference(operands))
     by_ends = with_layout(operands, [100, 131], alignment=128)
     for ks in (None, [], [128, 128]):
-        deep_gemm.k_grouped_bf16_gemm_tn_contiguous(
-            a, b, d.fill_(torch.nan), ks, by_ends.groups.layout, None, "mn", True
-        )
+        deep_gemm.k_grouped_bf16_gemm_tn_contiguous(a, b, d.fill_(torch.nan), ks, by_ends.layout, None, "mn", True)
         assert_written(d, reference(by_ends))
 
 
@@ -213,7 +211,7 @@ def test_parameters_work_and_a_gradient_is_refused_only_when_it_is_asked_for(pla
 
     def layer(w):
         d = torch.empty_like(operands.out)
-        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(operands.x, w, d, operands.groups.layout)
+        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(operands.x, w, d, operands.layout)
         return d
 
     d = (torch.compile(layer, fullgraph=True) if is_compiled else layer)(torch.nn.Parameter(operands.w))
@@ -238,7 +236,7 @@ def test_numpys_integers_and_symbolic_sizes():
     operands = depth_groups(CPU, "tn", [128, 128], 16, 24, accumulate=False)
     deep_gemm.set_mk_alignment_for_contiguous_layout(int64(64))
     deep_gemm.k_grouped_bf16_gemm_tn_contiguous(
-        operands.x.t(), operands.w.t(), operands.out, [int64(128)] * 2, operands.groups.layout
+        operands.x.t(), operands.w.t(), operands.out, [int64(128)] * 2, operands.layout
     )
     assert_written(operands.out, reference(operands))
 
@@ -250,8 +248,8 @@ def test_numpys_integers_and_symbolic_sizes():
 
     small, large = (row_groups(CPU, MASKED, [3, rows], 16, 64, outdtype="bf16") for rows in (5, 70))
     sizes = {1: torch.export.Dim.AUTO}, None, None
-    program = torch.export.export(Layer(), (*small[:2], small.groups.layout), dynamic_shapes=sizes, strict=False)
-    assert_close(program.module()(*large[:2], large.groups.layout), reference(large))
+    program = torch.export.export(Layer(), (*small[:2], small.layout), dynamic_shapes=sizes, strict=False)
+    assert_close(program.module()(*large[:2], large.layout), reference(large))
 
 
 @pytest.mark.parametrize(("ks", "depth"), [([512, 512], 32), ([512, 512], 512), (None, 512)])
@@ -271,7 +269,7 @@ def test_one_graph_stays_right_as_the_groups_change(form, kind, backend):
         graph, _ = captured(public(operands), public(operands))
     for seed, sizes in enumerate(([512, 0, 256], [128, 128, 512], [0, 512, 256]), 1):
         fresh = operands_of(GPU, form, kind, sizes, seed, rows=rows)
-        for old, new in zip((*operands, operands.groups.layout), (*fresh, fresh.groups.layout), strict=True):
+        for old, new in zip(operands, fresh, strict=True):
             if isinstance(old, torch.Tensor):
                 old.copy_(new)
         graph.replay()

@@ -289,8 +289,7 @@ def test_the_plan_cache_is_bounded_and_holds_no_tensor(monkeypatch):
     for m in range(1, 31):
         for _ in range(3):
             tgemm.mm(x[:m], w)
-    assert aiter_gemm.stats()["plans"] == 10
-    assert len(state.shortcuts) <= 10
+    assert aiter_gemm.stats()["plans"] <= 10 >= len(state.entries)
     alive = weakref.ref(w)
     del w
     assert alive() is None

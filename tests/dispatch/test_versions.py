@@ -97,9 +97,9 @@ def test_the_shipped_cublaslt_rows_pass_their_check_as_if_from_another_version()
 
 @pytest.mark.parametrize(("partial_type", "passes"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_the_check_notices_parts_of_k_that_are_added_in_16_bits(partial_type, passes):
-    def plan(x, w, added, a, b, c, out, extra):
-        parts = (each.float().split(512, -1) for each in (x, w))
-        out.copy_(sum((left @ right.mT).to(partial_type).float() for left, right in zip(*parts, strict=True)))
+    def plan(operands):
+        parts = (each.float().split(512, -1) for each in operands[:2])
+        operands.out.copy_(sum((left @ right.mT).to(partial_type).float() for left, right in zip(*parts, strict=True)))
 
     call = small_like(call_for(Shape(Problem(4100, 7168, 2048)), CPU))
     assert (call.sizes, wrong_elements(call, plan, reach=3) == 0) == ((260, 256, 2048), passes)

@@ -1,6 +1,5 @@
 """Compiles each form of the Gluon kernels for sm90, and prints the outcome as JSON."""
 
-import importlib
 import json
 import re
 import subprocess
@@ -45,7 +44,7 @@ def assembler_remarks(ptx):
 def main():
     for kernel, problem, params in CASES:
         call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
-        launch = importlib.import_module(f"aiter_gemm.kernels.{kernel}").describe(call, **params)
+        launch = triton_gemm.kernels(kernel).describe(call, **params)
         built = compiled(binary_of(launch, HOPPER))
         ptx = built.asm["ptx"]
         remarks = assembler_remarks(ptx)

@@ -12,10 +12,10 @@ import torch
 
 from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.backends.triton import configs as triton_space
-from aiter_gemm.core.call import Operand
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
+from aiter_gemm.core.operands import Operand
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.kernels.launching.launcher import _parameters

@@ -11,10 +11,9 @@ import torch
 from aiter_gemm import awq_dequantize, batched_transpose, deep_gemm
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
 from aiter_gemm.ops.describe import call_of
 from grouping import depth_groups, row_groups, with_layout
-from support import GPU, TRITON_ROUTES, awq_operands, operands_for
+from support import GPU, TRITON_ROUTES, awq_operands, compute, operands_for
 
 WRONG = [2**31 - 1, 5, 2**31 - 1], [-(2**31), 300, -1], [250, 3, 129], [400, 400, 400]
 BLOCKS = "1x128/128x128"
@@ -64,7 +63,7 @@ def grouped_cases():
             ]
             forms.append(with_layout(forms[-2], [33, 64, 223], alignment=32))
         for operands in forms:
-            count = len(operands.groups.layout)
+            count = len(operands.layout)
             layouts = [operands, *(with_layout(operands, (values * count)[:count]) for values in WRONG)]
             if operands.addend is not None:
                 layouts += [each._replace(out=each.addend) for each in layouts]
@@ -103,7 +102,7 @@ def main(part=0, parts=1):
         starting(f"{solution} at {call.problem}")
         with state.forcing(solution):
             if state.select(call).solution == solution:
-                product.run(operands)
+                compute(operands)
                 served.add(solution.kernel)
     if part == 0:
         starting("the casts and transposes")

@@ -124,20 +124,20 @@ def test_a_gluon_kernel_that_gives_a_wrong_result_is_turned_off(untried, monkeyp
 FIRST_CALLS = """
 import sys, torch
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import product
+from support import compute
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.testing.reference import reference
 from support import GPU, awq_operands, operands_for
 calls = awq_operands(GPU, 16, 4096, 4096), operands_for(GPU, 128, 4096, 1024, "fp8", scale="1x128/128x128")
 if sys.argv[1] == "in a graph":
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = [product.run(each) for each in calls]
+        results = [compute(each) for each in calls]
     for each in results:
         each.fill_(float("nan"))
     graph.replay()
 else:
     torch.cuda.set_sync_debug_mode("error")
-    results = [product.run(each) for each in calls]
+    results = [compute(each) for each in calls]
     torch.cuda.set_sync_debug_mode("default")
 for each, result in zip(calls, results):
     print(state.select(call_of(each)).solution.kernel, reference(each).error(result) <= 1)

@@ -106,7 +106,7 @@ def test_shuffled_weights_never_reach_torch(layer, monkeypatch):
     with pytest.raises(ValueError, match="lost the attribute"):
         layer(x)
     layer.weight.is_shuffled = True
-    monkeypatch.setattr("aiter_gemm.ops.shuffle._has_shuffled", False)  # As if aiter had shuffled them.
+    monkeypatch.setattr("aiter_gemm.ops.shuffle.has_shuffled", False)  # As if aiter had shuffled them.
     state.drop_plans()
     assert_right(layer(x), operands)
 

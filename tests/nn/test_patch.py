@@ -42,7 +42,7 @@ def test_every_element_of_a_layer_is_right(route, shape):
     layer = patch(nn.Linear(64, 48, dtype=torch.float16, device=route.place))
     x = torch.randn(shape, dtype=torch.float16, device=route.place)
     with torch.inference_mode():
-        for _ in range(3):  # The third call takes the shortcut.
+        for _ in range(3):  # Later calls find an entry in the cache.
             assert_right(layer(input=x), (x, layer.weight, layer.bias))
 
 
@@ -104,9 +104,7 @@ def test_a_copy_is_patched_and_independent(model, tokens, routed, clone):
 
 def test_a_pickle_opens_in_a_process_that_has_patched_nothing(tmp_path):
     torch.save(patch(nn.Linear(4, 2)), tmp_path / "layer.pt")
-    assert (
-        b"aiter_gemm.nn.classes\nnew_layer" in (tmp_path / "layer.pt").read_bytes()
-    )  # Stored pickles need it.
+    assert b"aiter_gemm.nn.classes\nnew_layer" in (tmp_path / "layer.pt").read_bytes()  # Stored pickles need it.
     done = run_python("-c", "import torch; print(torch.load('layer.pt', weights_only=False))", cwd=tmp_path)
     assert done.stdout == "Linear(in_features=4, out_features=2, bias=True, patched)\n", done.stderr
 

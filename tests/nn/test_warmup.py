@@ -28,6 +28,6 @@ def test_after_warmup_ten_thousand_sizes_compile_nothing_and_take_bounded_memory
         before = torch.cuda.memory_allocated()
     for m in range(1, 10_001):
         layer(x[:m])
-        aiter_gemm.tgemm.mm(x[:m], layer.weight)  # The layer leaves some sizes to torch.
-    assert sum(aiter_gemm.stats()["sources"].values()) == 10_000 > max(len(state.plans), len(state.bypasses))
+        aiter_gemm.tgemm.mm(x[:m], layer.weight)
+    assert sum(aiter_gemm.stats()["sources"].values()) == 10_000 > max(aiter_gemm.stats()["plans"], len(state.entries))
     assert not is_gpu or torch.cuda.memory_allocated() <= before

@@ -53,7 +53,7 @@ def test_the_error_names_the_argument(function, changes, error, message):
 
 
 def test_a_warm_call_still_notices_every_change(place):
-    """From the third call on, 16-bit operands take the shortcut."""
+    """From the second call on, there is an entry in the cache."""
     x, w, bias, *_ = inputs_for(place, 16, 16, 16, bias=True)
     for _ in range(3):
         tgemm.mm(x, w, bias), tgemm.mm(x, w)
@@ -92,7 +92,7 @@ def test_a_warm_call_refuses_tensors_without_strides(place, name, convert):
         tgemm.mm(**arguments | {name: convert(arguments[name].view(2, -1))})
 
 
-def test_a_shortcut_made_without_grad_is_not_taken_with_it(place):
+def test_an_entry_made_without_grad_is_not_taken_with_it(place):
     x, w, *_ = inputs_for(place, 4, 16, 16)
     w = torch.nn.Parameter(w)
     with torch.no_grad():

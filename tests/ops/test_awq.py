@@ -4,8 +4,9 @@ import torch
 from aiter_gemm import awq_dequantize, awq_gemm
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.problem import Solution
+from aiter_gemm.formats.awq import weights as awq_weights
 from aiter_gemm.testing.accuracy import same_bits
-from aiter_gemm.testing.reference import awq_weights, reference
+from aiter_gemm.testing.reference import reference
 from support import (
     GPU,
     HAS_GPU,

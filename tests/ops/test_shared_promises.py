@@ -6,15 +6,15 @@ import torch
 import aiter_gemm
 from aiter_gemm import deep_gemm
 from aiter_gemm.core.problem import Solution
-from aiter_gemm.ops import product
-from aiter_gemm.ops.describe import call_of
+from aiter_gemm.ops import operator
+from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.tables.read import read_shapes
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.products import call_for
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
 from aiter_gemm.tuner.benchmark.public import public_call
-from support import CPU, GPU, assert_close, checked, operands_for, row_for, write_rows
+from support import CPU, GPU, assert_close, checked, compute, operands_for, row_for, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 BLOCKS = "1x128/128x128"
@@ -41,7 +41,7 @@ def prepared(kind, place, m=8, n=64, k=256, seed=0):
     if operands.addend is not None:
         operands = operands._replace(out=operands.addend)
     elif "/" in operands.recipe:
-        operands = operands._replace(out=poisoned(operands.shape, operands.otype, place))
+        operands = operands._replace(out=poisoned(result_shape(operands), operands.otype, place))
     return operands, expected, public_call(operands)
 
 
@@ -99,7 +99,7 @@ def test_the_operator_is_as_torch_expects(kind):
     operands = prepared(kind, CPU)[0]
     # Its schema check compares inputs, which torch cannot do in fp8.
     utilities = ("test_faketensor", "test_aot_dispatch_dynamic", *["test_schema"] * (operands.x.element_size() > 1))
-    torch.library.opcheck(product.product_op, (*operands[:6], *operands[8:-1]), test_utils=utilities)
+    torch.library.opcheck(operator.mm_op, operator.arguments_of(operands), test_utils=utilities)
 
 
 def test_the_passes_are_as_torch_expects(place):
@@ -117,7 +117,7 @@ def test_the_passes_are_as_torch_expects(place):
 @every_kind
 def test_meta_tensors(kind):
     operands = operands_for(torch.device("meta"), 8, 64, 256, **KINDS[kind])
-    assert product.run(operands).shape == operands.shape
+    assert compute(operands).shape == result_shape(operands)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -154,7 +154,7 @@ def test_the_torch_route_in_pieces_and_under_reduced_precision(place, kind, monk
     torch.set_float32_matmul_precision("medium")
     try:
         with torch.autocast(place.type):
-            assert_close(product.run(operands), reference(operands))
+            assert_close(compute(operands), reference(operands))
     finally:
         torch.set_float32_matmul_precision("highest")
 

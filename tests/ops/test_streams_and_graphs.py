@@ -11,11 +11,11 @@ from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.vendor import backend as vendor
 from aiter_gemm.core import scratch
+from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
 from aiter_gemm.testing.accuracy import same_bits
-from support import GPU, IS_NVIDIA, LIBRARIES, ROOT, assert_right, checked_mm, inputs_for, run_python
+from support import GPU, IS_NVIDIA, LIBRARIES, ROOT, assert_right, checked_mm, inputs_for, mm_call, run_python
 
 SPLIT = Solution.of("triton", "split_k", block_m=16, block_n=64, block_k=128, split=8, stages=2)
 
@@ -61,12 +61,12 @@ def test_a_warm_call_as_a_threads_first_use_of_the_gpu(gpu_route, sizes):
 @pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
 def test_threads_on_different_back_ends_that_share_a_stream():
     inputs = inputs_for(GPU, 16, 256, 8192)
-    call = describe(*inputs, None)
+    call = mm_call(*inputs)
     library = BACKENDS["cublaslt"]
     two_kernels = next(each for each in library.candidates(call) if "reduction" in dict(each.params))
 
     def work(plan):
-        return [plan(inputs.inp, inputs.weights, *[None] * 5) for _ in range(2000)]
+        return [plan(Operands(*inputs)) for _ in range(2000)]
 
     with ThreadPoolExecutor(2) as pool:
         for results in pool.map(work, [library.prepare(call, two_kernels), BACKENDS["triton"].prepare(call, SPLIT)]):

@@ -10,8 +10,6 @@ import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.core import torch_internals
 from aiter_gemm.core.problem import Problem, Solution
-from aiter_gemm.ops import linear as linear_op
-from aiter_gemm.ops import shortcut
 from aiter_gemm.testing.accuracy import same_bits
 from support import FP8_NAME, assert_right, inputs_for, jit_trace, row_for, scalar, write_rows
 
@@ -19,8 +17,8 @@ from support import FP8_NAME, assert_right, inputs_for, jit_trace, row_for, scal
 @pytest.fixture(params=["private", "public"])
 def either_detection(request, monkeypatch):
     if request.param == "public":
-        monkeypatch.setattr(linear_op, "intercepted", torch_internals._public_intercepted)
-        monkeypatch.setattr(shortcut, "make_guard", None)
+        monkeypatch.setattr(torch_internals, "intercepted", torch_internals._public_intercepted)
+        monkeypatch.setattr(torch_internals, "make_guard", torch_internals._public_guard)
 
 
 def formula(x, w, bias, a, b, c):

@@ -9,14 +9,14 @@ from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import call_of, describe
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.tuner.cli.table_tools import check
 from aiter_gemm.tuner.doctor import checkup
 from aiter_gemm.tuner.tuning import search
 from pretend import REAL_CARD
-from support import CPU, awq_operands, checked, checked_mm, inputs_for, operands_for, row_for, write_rows
+from support import CPU, awq_operands, checked, checked_mm, inputs_for, mm_call, operands_for, row_for, write_rows
 
 PROBLEM = Problem(16, 256, 1024)
 LT, ROCBLAS = BACKENDS["hipblaslt"], BACKENDS["rocblas"]
@@ -29,7 +29,7 @@ def plain(m=16, **fields):
 
 
 def listed(name, inputs):
-    return BACKENDS[name].candidates(describe(*inputs, None))
+    return BACKENDS[name].candidates(mm_call(*inputs))
 
 
 def index_of(solution):
@@ -87,14 +87,14 @@ def test_hipblaslt_applies_bias_and_scales(gpu, monkeypatch, dtype, outdtype):
     ],
 )  # fmt: skip
 def test_rocblas_declines_what_it_cannot_honour(gpu, fields, reason):
-    assert reason in ROCBLAS.declines(describe(*plain(**fields), None))
+    assert reason in ROCBLAS.declines(mm_call(*plain(**fields)))
 
 
 @both
 def test_rows_that_overlap_and_matrices_of_4_gib_are_declined(gpu, name):
     x, w, *rest = plain()
-    assert "row-major" in BACKENDS[name].declines(describe(x[:1].expand(16, -1), w, *rest, None))
-    call = describe(x, w, *rest, None)
+    assert "row-major" in BACKENDS[name].declines(mm_call(x[:1].expand(16, -1), w, *rest))
+    call = mm_call(x, w, *rest)
     assert "4 GiB" in BACKENDS[name].declines(call._replace(problem=call.problem._replace(m=2**21)))
 
 
@@ -172,10 +172,10 @@ def test_an_index_that_now_means_another_kernel_is_stale(gpu, tmp_path):
 
 def test_a_solution_is_checked_against_the_actual_call(gpu):
     """The library would launch a kernel that has no bias, or is for a smaller M, and report success."""
-    call = describe(*plain(), None)
+    call = mm_call(*plain())
     large = call._replace(problem=call.problem._replace(m=2**15), shape=(2**15, 256))
     refused = 0
-    for other in (describe(*plain(bias=True), None), large):
+    for other in (mm_call(*plain(bias=True)), large):
         for solution in sorted(set(LT.candidates(call)) - set(LT.candidates(other)))[:20]:
             with pytest.raises(Declined, match="does not support this call"):
                 LT.prepare(other, solution)
@@ -188,7 +188,7 @@ def test_aiters_rows_serve_when_they_validate(gpu, tmp_path, name):
     solution = listed(name, plain())[-1]
     kernel = "rocblas"
     if name == "hipblaslt":
-        product, extensions = LT._product(describe(*plain(), None)), LT.library.extensions
+        product, extensions = LT._product(mm_call(*plain())), LT.library.extensions
         kernel = extensions.name(product, extensions.by_index(product, index_of(solution)), "kernel")
     key = "256,1024,False,torch.bfloat16,torch.bfloat16,False"
     (tmp_path / "aiter.csv").write_text(

@@ -12,8 +12,8 @@ from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import call_of, describe
-from support import CPU, checked, checked_mm, inputs_for, operands_for, row_for, write_rows
+from aiter_gemm.ops.describe import call_of
+from support import CPU, checked, checked_mm, inputs_for, mm_call, operands_for, row_for, write_rows
 
 LT = BACKENDS["hipblaslt"]
 
@@ -24,8 +24,8 @@ def fp8(gpu, m=16, **fields):
 
 def test_only_the_cards_own_fp8_is_taken(gpu):
     other = "e4m3fn" if gpu.arch == "gfx942" else "e4m3fnuz"
-    assert "no instructions" in LT.declines(describe(*inputs_for(CPU, 16, 64, 256, other, "bf16"), None))
-    assert LT.declines(describe(*fp8(gpu), None)) is None
+    assert "no instructions" in LT.declines(mm_call(*inputs_for(CPU, 16, 64, 256, other, "bf16")))
+    assert LT.declines(mm_call(*fp8(gpu))) is None
 
 
 def test_shuffled_weights_go_to_hipblaslt_without_a_table(gpu):
@@ -44,7 +44,7 @@ def test_before_rocm_7_shuffled_weights_go_to_triton(gpu):
 
 
 def test_solutions_that_use_atomics_or_too_much_workspace_are_never_run(gpu):
-    call = describe(*inputs_for(CPU, 16, 64, 256), None)
+    call = mm_call(*inputs_for(CPU, 16, 64, 256))
     assert [each.kernel.split("_")[3] for each in LT.candidates(call)] == ["plain", "unbiased", "split"]
     for index, reason in ((3, "does not support"), (4, "atomics")):
         with pytest.raises(Declined, match=reason):
@@ -53,7 +53,7 @@ def test_solutions_that_use_atomics_or_too_much_workspace_are_never_run(gpu):
 
 
 def test_tf32_follows_the_problem(gpu):
-    call = describe(*inputs_for(CPU, 16, 64, 256, "fp32"), None)
+    call = mm_call(*inputs_for(CPU, 16, 64, 256, "fp32"))
     assert [LT._product(call._replace(problem=call.problem._replace(tf32=on))).compute for on in (False, True)] == [
         2,
         6,
@@ -63,12 +63,12 @@ def test_tf32_follows_the_problem(gpu):
 def test_without_the_cpp_functions_the_heuristics_list_serves(gpu):
     gpu.lt.missing = ["getAlgosFromIndex"]
     inputs = inputs_for(CPU, 16, 64, 256, bias=True)
-    solution = LT.candidates(describe(*inputs, None))[1]
+    solution = LT.candidates(mm_call(*inputs))[1]
     with state.forcing(solution):
         checked_mm(*inputs)
     assert gpu.launches[-1].index == dict(solution.params)["solidx"] == 2
     with pytest.raises(Declined, match="does not offer solution 1"):
-        LT.prepare(describe(*inputs, None), Solution.of("hipblaslt", solidx=1))
+        LT.prepare(mm_call(*inputs), Solution.of("hipblaslt", solidx=1))
 
 
 def unload(gpu, monkeypatch):
@@ -129,15 +129,15 @@ def test_an_argument_that_the_library_drops_in_silence_is_caught(gpu, monkeypatc
 def test_a_kind_of_call_that_has_no_kernel_leaves_the_others_alone(gpu):
     gpu.lt.kernels = [kernel for kernel in gpu.lt.kernels if kernel.dtype != torch.float32]
     with pytest.raises(Declined, match="no solution for this call"):
-        LT.default(describe(*inputs_for(CPU, 16, 64, 256, "fp32"), None))
-    assert LT.candidates(describe(*inputs_for(CPU, 16, 64, 256), None))
+        LT.default(mm_call(*inputs_for(CPU, 16, 64, 256, "fp32")))
+    assert LT.candidates(mm_call(*inputs_for(CPU, 16, 64, 256)))
 
 
 def test_running_out_of_memory_in_a_self_test_is_no_verdict(gpu, monkeypatch):
     def full(*arguments):
         raise torch.OutOfMemoryError
 
-    call = describe(*inputs_for(CPU, 16, 64, 256), None)
+    call = mm_call(*inputs_for(CPU, 16, 64, 256))
     with monkeypatch.context() as patch, pytest.raises(Declined, match="too little device memory"):
         patch.setattr("aiter_gemm.backends.vendor.backend.wrong_elements", full)
         LT.default(call)

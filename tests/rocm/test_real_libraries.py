@@ -11,14 +11,14 @@ from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.errors import Declined, TableWarning
 from aiter_gemm.core.libraries import loaded_path
+from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
 from aiter_gemm.tables.read import read_shapes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.accuracy import poisoned
 from pretend import REAL_CARD, REAL_LIBRARIES, kernels_of
-from support import CPU, ROOT, checked_mm, child_environment, inputs_for, make_inputs, row_for, write_rows
+from support import CPU, ROOT, checked_mm, child_environment, inputs_for, make_inputs, mm_call, row_for, write_rows
 
 pytestmark = pytest.mark.skipif(not REAL_LIBRARIES, reason="needs the real libraries; run scripts/check-rocm")
 # By library, the cards for which Debian builds its kernels.
@@ -46,7 +46,7 @@ def test_the_mapped_copies_are_the_ones_found(gpu):
 @needs_lt
 def test_the_list_is_all_that_the_heuristic_knows(gpu):
     backend = BACKENDS["hipblaslt"]
-    call = describe(*inputs_for(CPU, 16, 4096, 4096), None)
+    call = mm_call(*inputs_for(CPU, 16, 4096, 4096))
     listed = backend.candidates(call)
     product = backend._product(call)
     assert len(listed) > 500 and all(each.kernel.startswith("Cijk_Alik_Bljk_BBS_") for each in listed)
@@ -60,11 +60,11 @@ def test_every_listed_solution_launches_with_our_pointers_and_sizes(gpu, name):
     problem = Problem(m, n, k, dtype, dtype, "bf16", name == "hipblaslt", "none" if dtype == "bf16" else "tensor")
     x, w, bias, otype, a, b, _ = inputs = make_inputs(Shape(problem, lda, ldb), CPU)
     out = poisoned((m, ldy), otype, CPU)[:, :n]
-    call = describe(*inputs, out)
+    call = mm_call(*inputs, out)
     for solution in BACKENDS[name].candidates(call):
         plan = BACKENDS[name].prepare(call, solution)
         with gpu.on_stream(0x50):
-            kernels = kernels_of(gpu, lambda plan=plan: plan(x, w, bias, a, b, None, out))
+            kernels = kernels_of(gpu, lambda plan=plan: plan(Operands(x, w, bias, None, a, b, None, out)))
         assert {each.stream for each in kernels} == {0x50}
         (main,) = (bytes(each.arguments[: each.size]) for each in kernels if b"_Alik_Bljk_" in each.kernel)
         everything = b"".join(bytes(each.arguments[: each.size]) for each in kernels)
@@ -82,7 +82,7 @@ def test_every_listed_solution_launches_with_our_pointers_and_sizes(gpu, name):
 @working
 def test_a_row_replays_in_a_new_process(gpu, tmp_path, name):
     inputs = inputs_for(CPU, 16, 256, 1024)
-    solution = BACKENDS[name].candidates(describe(*inputs, None))[-3]
+    solution = BACKENDS[name].candidates(mm_call(*inputs))[-3]
     with state.forcing(solution):
         here = [each.kernel.decode() for each in kernels_of(gpu, lambda: tgemm.mm(*inputs))]
     table = write_rows(tmp_path / "table.csv", row_for(Problem(16, 256, 1024), solution))
@@ -105,7 +105,7 @@ def test_a_captured_call_loads_no_code_and_allocates_nothing(gpu, name):
     )
     at_start = held.value
     inputs = inputs_for(CPU, 16, 256, 1024)
-    with state.forcing(BACKENDS[name].candidates(describe(*inputs, None))[-1]):
+    with state.forcing(BACKENDS[name].candidates(mm_call(*inputs))[-1]):
         tgemm.warmup(inputs.weights, m=16)
         before = held.value, loads.value
         with gpu.on_stream(0x10, capturing=True):
@@ -116,7 +116,7 @@ def test_a_captured_call_loads_no_code_and_allocates_nothing(gpu, name):
 
 @needs_lt
 def test_shuffled_weights_are_refused_where_no_kernel_reads_them(gpu):
-    call = describe(*inputs_for(CPU, 16, 256, 1024), None)
+    call = mm_call(*inputs_for(CPU, 16, 256, 1024))
     shuffled = call._replace(problem=call.problem._replace(preshuffled=True))
     backend = BACKENDS["hipblaslt"]
     with pytest.raises(Declined, match="does not support this call"):

@@ -16,8 +16,8 @@ from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.backends.triton import configs as triton_space
 from aiter_gemm.core import trials
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import describe
 from pretend import kernels_of
+from support import mm_call
 
 
 def check(gpu):
@@ -26,7 +26,7 @@ def check(gpu):
     w, bias = shuffle_weight(torch.ones(2048, 1024).bfloat16()), torch.ones(2048).bfloat16()
     for m in (5, 4000):
         x, out = torch.ones(m, 1024).bfloat16(), torch.ones(m, 2048).bfloat16()
-        call = describe(x, w, bias, None, None, None, None, out)
+        call = mm_call(x, w, bias, None, None, None, None, out)
         solution = triton_space.default(call)
         launch = triton_gemm.describe(call, solution)
         pointers = 6 if launch.workspace_bytes else 4

@@ -28,10 +28,10 @@ class Scripted(Faulty):
         if us is None:
             raise Declined("not at this M")
 
-        def noted(x, *others):
-            assert x.shape[-2] == call.problem.m
+        def noted(operands):
+            assert operands.x.shape[-2] == call.problem.m
             self.us = us
-            return plan(x, *others)
+            return plan(operands)
 
         return noted
 

@@ -17,11 +17,11 @@ from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import K_GROUPED, MASKED, Problem
 from aiter_gemm.core.torch_internals import scaled_mm
 from aiter_gemm.dispatch.select import prepare
-from aiter_gemm.ops.describe import call_of
+from aiter_gemm.formats.maker import Maker
+from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.groups import group_sizes
 from aiter_gemm.testing.products import make_operands, weights_of, with_weights
-from aiter_gemm.testing.tensors import Maker
 from aiter_gemm.testing.timer import Product, Weights
 
 from .public import grouped_product
@@ -35,7 +35,7 @@ class Side(NamedTuple):
 
 
 def plan_product(plan: Plan, operands: Operands) -> Product:
-    return lambda *weights: plan(*with_weights(operands, *weights).for_plan)
+    return lambda *weights: plan(with_weights(operands, *weights))
 
 
 def for_timing(operands: Operands) -> Operands:
@@ -95,9 +95,9 @@ def _torch_grouped(call: Call) -> Side:
 
 
 def stand_in(problem: Problem, arch: str) -> Problem:
-    """The nearest product that torch has: plain weights for AWQ, and per-tensor fp8 for int8 and block scales."""
+    """The nearest product that torch has: plain weights for packed, and per-tensor fp8 for int8 and block scales."""
     m, n, k = problem[:3]
-    if problem.op == "awq":
+    if problem.is_packed:
         return Problem(m, n, k, problem.dtype, problem.dtype, problem.dtype, problem.bias)
     if problem.blocks or problem.dtype == "int8":
         fp8 = problem.dtype if problem.dtype in FP8 else native_fp8(arch)
@@ -125,7 +125,7 @@ def deep_gemm_side(operands: Operands, problem: Problem) -> Side | None:
         hint = int(1.2 * groups.expected_m) if blocks else groups.expected_m  # as in its own benchmark
         return Side(grouped_product(module, operands, groups._replace(expected_m=hint)))
     assert blocks is not None
-    d = x.new_empty(operands.shape, dtype=operands.otype) if operands.addend is None else operands.addend
+    d = x.new_empty(result_shape(operands), dtype=operands.otype) if operands.addend is None else operands.addend
     a, recipe = (x, operands.scale_a), (1, blocks.b_rows, 128)
     return Side(lambda *b: module.fp8_gemm_nt(a, b, d, operands.addend, recipe))
 

@@ -17,8 +17,8 @@ from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import K_GROUPED, Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.dispatch.select import prepare
-from aiter_gemm.ops import product
-from aiter_gemm.ops.describe import call_of
+from aiter_gemm.ops.describe import call_of, result_shape
+from aiter_gemm.ops.path import as_checked, run
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned
@@ -96,8 +96,8 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     floor = machine.floor_microseconds(problem, place)
     inputs = products.make_operands(shape, place, seed=1)
     expected = reference(inputs, problem.tf32)
-    out = poisoned(inputs.shape, TORCH_TYPES[problem.outdtype], place)
-    correct = expected.error(product.run(inputs._replace(out=out))) <= 1
+    out = poisoned(result_shape(inputs), TORCH_TYPES[problem.outdtype], place)
+    correct = expected.error(run(as_checked, inputs._replace(out=out))) <= 1
     timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks or inputs.groups else None))
     result: Any = public_call(timed)()
     correct = correct and expected.error(result if timed.out is None else timed.out) <= 1

@@ -5,8 +5,9 @@ from types import ModuleType
 from typing import Any
 
 from aiter_gemm import awq_gemm, deep_gemm, gemm, gemm_a8w8, tgemm
-from aiter_gemm.core.operands import AWQ, Groups, Operands
+from aiter_gemm.core.operands import Groups, Operands
 from aiter_gemm.core.problem import BY_ENDS, K_GROUPED, MASKED, blocks_of
+from aiter_gemm.ops.path import as_checked, run
 from aiter_gemm.testing.products import weights_of, with_weights
 from aiter_gemm.testing.timer import Product
 
@@ -17,12 +18,14 @@ def public_call(operands: Operands) -> functools.partial[Any]:
     x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = arguments
     if operands.groups is not None:
         return functools.partial(grouped_product(deep_gemm, operands, operands.groups), *weights_of(operands))
-    if operands.recipe == AWQ:
+    if operands.format == "awq":
         return functools.partial(awq_gemm, x, w, scale_b, zeros, bias)
+    if operands.format not in ("", "shuffled"):
+        return functools.partial(run, as_checked, operands)
     if blocks := blocks_of(operands.recipe):
         pairs = (x, scale_a), (w, scale_b)
         return functools.partial(deep_gemm.fp8_fp4_gemm_nt, *pairs, out, addend, None, blocks[:2], blocks[2:])
-    if addend is not None and (x.element_size() == 1 or operands.shuffled):
+    if addend is not None and (x.element_size() == 1 or operands.format):
         return functools.partial(deep_gemm.cublaslt_gemm_nt, x, w, out, addend)
     if addend is not None or w.dim() == 3:
         return functools.partial(gemm, x, w.mT, addend, beta=float(addend is not None), out=out, out_dtype=otype)
@@ -38,18 +41,18 @@ def public_product(operands: Operands) -> Product:
     return lambda *weights: public_call(with_weights(operands, *weights))()
 
 
-def grouped_product(module: ModuleType, operands: Operands, groups: Groups) -> Product:
+def grouped_product(module: ModuleType, operands: Any, groups: Groups) -> Product:
     """Through our `deep_gemm`, or through DeepGEMM itself."""
     blocks, out = blocks_of(operands.recipe), operands.out
     is_transposed = groups.op == K_GROUPED and operands.x.dim() == 2
     options: dict[str, Any] = {}
     if groups.op == K_GROUPED:
         name = f"k_grouped_{{}}_gemm_{'tn' if is_transposed else 'nt'}_contiguous"
-        rest: tuple[Any, ...] = groups.layout.tolist(), groups.layout, operands.addend
+        rest: tuple[Any, ...] = operands.layout.tolist(), operands.layout, operands.addend
         options = {"recipe": (1, 1, blocks.a_depth)} if blocks else {}
     else:
         name = f"m_grouped_{{}}_gemm_nt_{'masked' if groups.op == MASKED else 'contiguous'}"
-        rest = (groups.layout, groups.expected_m) if groups.op == MASKED else (groups.layout,)
+        rest = (operands.layout, groups.expected_m) if groups.op == MASKED else (operands.layout,)
         options = {"recipe_a": blocks[:2], "recipe_b": blocks[2:]} if blocks else {}
         if groups.op == BY_ENDS:
             options |= {"use_psum_layout": True, "expected_m_for_psum_layout": groups.expected_m or None}

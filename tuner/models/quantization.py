@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from aiter_gemm.core.elements import ANY_FP8
-from aiter_gemm.core.operands import AWQ
 from aiter_gemm.core.problem import Problem
 
 from .config import Config
@@ -22,7 +21,7 @@ class Format(NamedTuple):
 
     def applied_to(self, plain: Problem) -> Problem:
         if self.wdtype == "int4":
-            return plain._replace(wdtype="int4", scale=self.recipe, op=AWQ)
+            return plain._replace(wdtype="int4", scale=self.recipe, op="awq")
         # Block-scaled products take no bias, so engines add it afterwards.
         bias = plain.bias and "/" not in self.recipe
         return plain._replace(dtype=self.dtype, wdtype=self.wdtype, scale=self.recipe, bias=bias)

@@ -225,9 +225,9 @@ class _Search:
             return inputs._replace(out=poisoned(call.shape, call.y.dtype, call.place))
 
         def fresh_result() -> torch.Tensor:
-            return plan(*(with_poison() if call.grouping else inputs).for_plan)  # Groups have no result of their own.
+            return plan(with_poison() if call.grouping else inputs)  # Groups have no result of their own.
 
-        written = ([] if call.grouping else [with_poison()]) + ([for_timing(inputs)] if call.addend else [])
+        written = ([] if call.grouping else [with_poison()]) + ([for_timing(inputs)] if call.epilogue.addend else [])
         result = fresh_result()
         err = max(map(self.expected.error, (result, *(self._product(solution, each)(*weights) for each in written))))
         if err > 1:

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ...core.device import identify
 from ...core.elements import cdiv
-from ...core.encodings import ceil_to_ue8m0, fp4_codes, fp4_values, packed_ue8m0, scales_by_element
+from ...formats.blocks import ceil_to_ue8m0, dequantize, fp4_codes, packed_ue8m0
 from .fused import is_done_without_data, launched
 
 
@@ -47,5 +47,5 @@ def from_fp4(packed: Tensor, scales: Tensor, width: int) -> Tensor:
     if not (
         is_done_without_data(y) or launched("casts.from_fp4", (packed.view(torch.uint8), scales, y), rows, pairs, width)
     ):
-        torch.mul(fp4_values(packed), scales_by_element(scales, range(rows), 2 * pairs, 1, width), out=y)
+        y.copy_(dequantize(packed, scales, slice(0, rows), 2 * pairs, 1, width, "k"))
     return y

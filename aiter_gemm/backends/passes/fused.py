@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ...core.call import ALIGNMENT, Operand
 from ...core.device import identify
 from ...core.errors import Declined
+from ...core.operands import ALIGNMENT, Operand
 from ...core.torch_internals import gpu_calls
 from ...core.warning import warn_once
 from ..triton.modules import MAX_SIZE, bound, cannot_run, kernels

@@ -1,22 +1,14 @@
 """The layouts of block scales in which neighbours along M or N are adjacent."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from ...core.elements import cdiv
-from ...core.encodings import packed_ue8m0
+from ...formats.blocks import mn_major_strides, packed_ue8m0
 from ..pytorch.spans import spans
 from ..triton.modules import MAX_SIZE
 from .fused import is_done_without_data, launched
 from .transposes import transpose_into
-
-
-def mn_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """Each column of 4-byte elements starts on 16 bytes."""
-    height = 4 * cdiv(shape[-2], 4)
-    return (height * shape[-1], 1, height)[-len(shape) :]
 
 
 def mn_major(scales: Tensor) -> Tensor:

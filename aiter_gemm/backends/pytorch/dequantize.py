@@ -1,27 +1,10 @@
-"""Block-scaled operands in the forms that the vendors' plain products take."""
+"""Dequantized values as sums of bf16 terms, which the vendors' plain products take."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...core.call import Call
-from ...core.elements import FP8, cdiv
-from ...core.encodings import fp4_values, unpacked_ue8m0
-
-
-def dequantized(
-    values: Tensor, scales: Tensor, rows: slice, k: int, height: int, depth: int, pairs: str | None
-) -> Tensor:
-    """Some rows of an operand, or of each of a batch, in fp32."""
-    if pairs == "mn":
-        values = fp4_values(values[..., rows.start // 2 : rows.stop // 2, :].mT).mT
-    else:
-        values = fp4_values(values[..., rows, :]) if pairs else values[..., rows, :].float()
-    scales = scales[..., torch.arange(rows.start, rows.stop, device=scales.device) // height, :]
-    scales = unpacked_ue8m0(scales) if scales.dtype == torch.int32 else scales
-    depth, count = min(depth, k), cdiv(k, depth)
-    blocks = (pad(values, (0, -k % depth)) if k and k % depth else values).unflatten(-1, (count, depth))
-    return blocks.mul_(scales[..., :count, None]).flatten(-2)[..., :k]
+from ...core.elements import FP8
 
 
 def bf16_terms(call: Call) -> int:

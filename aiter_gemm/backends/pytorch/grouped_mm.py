@@ -16,7 +16,9 @@ from ...core.call import BLOCK_SCALES, GROUPS, Call, Plan
 from ...core.device import Device
 from ...core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Solution
 from ...core.torch_internals import grouped_mm
-from .dequantize import bf16_terms, dequantized, in_bf16
+from ...formats.blocks import dequantize
+from .dequantize import bf16_terms, in_bf16
+from .groups import grouped_operands
 from .spans import owners, spans
 from .sums import CHUNK_ELEMENTS, cut
 
@@ -67,37 +69,37 @@ class GroupedMm(Backend):
         m, alignment, groups = call.sizes[0], call.grouping.alignment, call.problem.batch
         product = functools.partial(_scaled_product if call.problem.blocks else _plain_product, call)
 
-        def by_ends(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Any) -> Tensor:
+        def by_ends(x: Any, w: Any, a: Any, b: Any, out: Any, layout: Any) -> Tensor:
             # A group also takes the padding before it, whose results are dropped.
             y = product(x, a, w, b, torch.add(*spans(layout, m, alignment)).int())
             ids, padding = owners(layout, m, alignment)
             return torch.where(ids[:, None] >= 0, y, out.masked_fill_(padding[:, None], 0), out=out)
 
-        def by_ids(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Any) -> Tensor:
+        def by_ids(x: Any, w: Any, a: Any, b: Any, out: Any, layout: Any) -> Tensor:
             ids, order = layout.where((layout >= 0) & (layout < groups), groups).sort(stable=True)
             ends = torch.searchsorted(ids, torch.arange(groups, device=ids.device), right=True, out_int32=True)
             rows = x[order] if a is None else x.view(torch.uint8)[order].view(x.dtype)
             y = product(rows, None if a is None else a[order], w, b, ends)
-            return out.index_copy_(0, order, y.masked_fill_(ids[:, None] == groups, 0))  # type: ignore[no-any-return]
+            return out.index_copy_(0, order, y.masked_fill_(ids[:, None] == groups, 0))
 
-        def masked(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Any) -> Tensor:
+        def masked(x: Any, w: Any, a: Any, b: Any, out: Any, layout: Any) -> Tensor:
             counts = layout.clamp(0, m)
             is_used = torch.arange(m, device=counts.device)[:, None] < counts[:, None, None]
             for g in range(groups):
                 own = slice(g, g + 1)
                 y = product(x[g], None if a is None else a[g], w[own], None if b is None else b[own], counts[own])
                 torch.where(is_used[g], y, out[g], out=out[g])
-            return out  # type: ignore[no-any-return]
+            return out
 
-        plans: dict[str, Plan] = {BY_ENDS: by_ends, BY_IDS: by_ids, MASKED: masked}
-        return plans[call.problem.op]
+        multiply = {BY_ENDS: by_ends, BY_IDS: by_ids, MASKED: masked}[call.problem.op]
+        return lambda operands: multiply(*grouped_operands(operands))
 
 
 def _plain_product(call: Call, x: Tensor, a: None, w: Tensor, b: None, ends: Tensor) -> Tensor:
     # torch looks at the strides even of dimensions of size 1, so they must be as described.
     x = x if len(x) > 1 else x.as_strided(x.shape, call.x.strides)
     strides = call.w.batch_stride if len(w) > 1 else _extent(call), *call.w.strides[::-1]
-    return grouped_mm(x, w.as_strided(w.mT.shape, strides), ends)  # type: ignore[no-any-return]
+    return grouped_mm(x, w.as_strided(w.mT.shape, strides), ends)
 
 
 def _scaled_product(call: Call, x: Tensor, a: Tensor, w: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -107,9 +109,9 @@ def _scaled_product(call: Call, x: Tensor, a: Tensor, w: Tensor, b: Tensor, ends
     x_pairs, w_pairs = "k" if problem.dtype == "fp4" else None, problem.b_major if problem.wdtype == "fp4" else None
     y = x.new_empty((m, n), dtype=torch.bfloat16)
     for i in cut(m, max(1, CHUNK_ELEMENTS // k)):
-        rows = in_bf16(dequantized(x, a, i, k, *problem.blocks[:2], x_pairs), terms, False)
+        rows = in_bf16(dequantize(x, a, i, k, *problem.blocks[:2], x_pairs), terms, False)
         own_ends = (ends - i.start).clamp_(0, len(rows))
         for j in cut(n, max(8, CHUNK_ELEMENTS // (k * len(w)) // 8 * 8)):
-            columns = in_bf16(dequantized(w, b, j, k, *problem.blocks[2:], w_pairs), terms, True)
+            columns = in_bf16(dequantize(w, b, j, k, *problem.blocks[2:], w_pairs), terms, True)
             y[i, j] = grouped_mm(rows, columns.mT, own_ends)
     return y

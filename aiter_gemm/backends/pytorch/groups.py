@@ -6,6 +6,7 @@ the same parts of the buffer, and only skips some.
 """
 
 import itertools
+import operator
 from typing import Any
 
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 
 from ...core.call import Call, Grouping, Plan
 from ...core.elements import cdiv
-from ...core.encodings import unpacked_ue8m0
+from ...core.operands import Operands
 from ...core.problem import BY_ENDS, K_GROUPED, MASKED
-from .dequantize import dequantized
+from ...formats.blocks import dequantize, unpacked_ue8m0
 from .spans import owners, spans
 from .sums import CHUNK_ELEMENTS, cut, fp32_sums, mm_widens
 
 _PARTS = 8
+grouped_operands = operator.attrgetter("x", "w", "scale_a", "scale_b", "out", "layout")
 
 
 def grouped_plan(call: Call, grouping: Grouping) -> Plan:
@@ -51,11 +53,12 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
     def sums(x: Tensor, w: Tensor, a: Any, b: Any, i: slice, j: slice) -> Tensor:
         if not (blocks := problem.blocks):
             return fp32_sums(call, widens, x[i], w[j])
-        x = dequantized(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
-        w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+        x = dequantize(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
+        w = dequantize(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
         return fp32_sums(call, widens, x, w)
 
-    def plan(x: Any, w: Any, added: None, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
+    def plan(operands: Operands) -> Tensor:
+        x, w, a, b, out, layout = grouped_operands(operands)
         if not is_masked:
             padding = (layout < 0) | (layout >= problem.batch)
             ids, padding = owners(layout, m, grouping.alignment) if problem.op == BY_ENDS else (layout, padding)
@@ -70,7 +73,7 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
             for i, j in (tile for part in _parts(call, m, first, end) for tile in _tiles(part, n, k)):
                 result = sums(rows, w[g], of_rows, None if b is None else b[g], i, j).to(out.dtype)
                 target[i, j] = result.where(own[i, None], target[i, j])
-        return out  # type: ignore[no-any-return]
+        return out
 
     return plan
 
@@ -94,7 +97,8 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
             values = values.float() * scales[:, (first_column * per_column + k // depth) * inside]
         return values.where(inside, 0)
 
-    def plan(x: Any, w: Any, addend: Any, a: Any, b: Any, c: None, out: Any, layout: Tensor) -> Tensor:
+    def plan(operands: Operands) -> Tensor:
+        x, w, a, b, out, layout = grouped_operands(operands)
         starts, lengths = spans(layout, total, grouping.alignment)
         first_columns, reach = starts, total
         if problem.blocks:
@@ -107,7 +111,7 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
                 for k in _parts(call, reach, 0, longest):
                     where = torch.arange(k.start, k.stop, device=call.place), starts[g], lengths[g], first_columns[g]
                     sums += fp32_sums(call, widens, part(x, a, m, i, *where), part(w, b, n, j, *where))
-                out[g, i, j] = sums if addend is None else sums.add_(addend[g, i, j])
-        return out  # type: ignore[no-any-return]
+                out[g, i, j] = sums if operands.addend is None else sums.add_(operands.addend[g, i, j])
+        return out
 
     return plan

@@ -6,11 +6,14 @@ import torch
 from torch.nn.functional import linear
 
 from ...core.backend import Backend, Parameters
-from ...core.call import ADDEND, BATCHES, FACTORS, NO_COPY_UP_TO_M, Call, Operand, Plan
+from ...core.call import BATCHES, NO_COPY_UP_TO_M, Call, Plan
+from ...core.elements import STORED_TYPES
+from ...core.epilogue import ADDEND, FACTORS
 from ...core.errors import Declined
+from ...core.operands import Operand, Operands
 from ...core.problem import Problem, Solution
-from ...formats.shuffled import unshuffled
-from ..passes.awq import dequantize
+from ...formats import dequantized, format_of
+from ..passes import awq
 from ..plans import as_described, matrix_plan
 from .groups import grouped_plan
 from .sums import summing_plan
@@ -19,6 +22,7 @@ from .sums import summing_plan
 # fp32:    sums in fp32 whatever the operands, then scales, adds the bias and rounds.
 # swap:    `w @ x.T`, which some libraries block better when M is small.
 _KERNELS = ("default", "fp32", "swap", "swap_fp32")
+_FUSED = {"awq": awq.dequantize}
 
 
 class TorchOps(Backend):
@@ -34,8 +38,8 @@ class TorchOps(Backend):
         if call.grouping:  # On a GPU its loop over the groups is only a last resort.
             return [] if call.place.type == "cuda" else [self.default(call)]
         if call.place.type == "cuda":
-            # Such a row would copy the weights on every call. Only AWQ at large M can repay that.
-            is_repaid = call.problem.op == "awq" and call.problem.m > NO_COPY_UP_TO_M
+            # Such a row would copy the weights on every call. Only packed weights at large M can repay that.
+            is_repaid = call.problem.is_packed and call.problem.m > NO_COPY_UP_TO_M
             return [self.default(call)] if is_repaid or not call.problem.is_encoded else []
         native = is_native(call) and not call.features and call.x.dtype != torch.float32
         kernels = _KERNELS if native else ("default", "swap_fp32")
@@ -46,20 +50,14 @@ class TorchOps(Backend):
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         if 0 in call.shape:
-            return lambda x, *rest: x.new_empty(call.shape, dtype=call.y.dtype) if rest[5] is None else rest[5]
+            return lambda given: given.x.new_empty(call.shape, dtype=call.y.dtype) if given.out is None else given.out
         if call.grouping:
             if solution.kernel != "default":
                 raise Declined(f"the {solution.kernel} kernel does not take groups")
             return grouped_plan(call, call.grouping)
-        if call.problem.preshuffled:
-            plain = call._replace(problem=call.problem._replace(preshuffled=False), w=call.w._replace(aligned=True))
-            plan = self.prepare(plain, solution)
-            return lambda x, w, *rest: plan(x, unshuffled(w), *rest)
-        if call.problem.op == "awq":
-            plan = self.prepare(dequantized(call), solution)
-            return lambda x, w, bias, a, scales, c, out, zeros: plan(
-                x, dequantize(w, scales, zeros).t(), bias, None, None, None, out
-            )
+        if stored := format_of(call.problem):
+            plan = self.prepare(_dequantized(call, stored.plain(call.problem)), solution)
+            return lambda operands: plan(dequantized(operands._replace(format=stored.name), _FUSED))
         if solution.kernel == "swap":
             if not is_native(call) or call.features:
                 raise Declined("the swap kernel takes only a linear layer with no scales and no second dtype")
@@ -69,11 +67,10 @@ class TorchOps(Backend):
         return summing_plan(call, solution.kernel == "swap_fp32")
 
 
-def dequantized(call: Call) -> Call:
-    """An AWQ call as it is once the weights are a dense `[K, N]` matrix."""
-    m, n, k, dtype, _, outdtype, bias, _, a_major = call.problem[:9]
-    problem = Problem(m, n, k, dtype, dtype, outdtype, bias, a_major=a_major, b_major="mn")
-    return call._replace(problem=problem, w=Operand(call.x.dtype, (1, n)), scale_b=None, zeros=None)
+def _dequantized(call: Call, problem: Problem) -> Call:
+    """The call once its weights are a new dense matrix."""
+    w = Operand(STORED_TYPES[problem.wdtype], (problem.k, 1) if problem.b_major == "k" else (1, problem.n))
+    return call._replace(problem=problem, w=w, scale_b=None if call.problem.is_packed else call.scale_b, zeros=None)
 
 
 def is_native(call: Call) -> bool:
@@ -83,7 +80,7 @@ def is_native(call: Call) -> bool:
         dtype.itemsize > 1
         and call.features <= {BATCHES, ADDEND, FACTORS}
         and call.y.dtype == dtype
-        and (call.added is None or call.added.dtype == dtype)
+        and all(each.dtype == dtype for each in (call.epilogue.bias, call.epilogue.addend) if each)
         and not any(call.scales)
         and call.problem.k > 0
         and call.fits_blas
@@ -104,51 +101,54 @@ def may_round_twice(call: Call) -> bool:
         transposed = operand.transposed
         if not ((operand.has_aligned_rows(k) and k % 8 == 0) or (transposed.has_aligned_rows(rows) and rows % 8 == 0)):
             return True
-    if call.addend or (call.features and not call.y.has_aligned_rows(n)):
+    if call.epilogue.addend or (call.features and not call.y.has_aligned_rows(n)):
         return True
-    return n % 8 != 0 or (call.bias is not None and not (call.bias.aligned and call.bias.strides == (1,)))
+    return n % 8 != 0 or (
+        call.epilogue.bias is not None and not (call.epilogue.bias.aligned and call.epilogue.bias.strides == (1,))
+    )
 
 
-def linear_plan(x: torch.Tensor, w: torch.Tensor, bias: Any, *unused: None) -> torch.Tensor:
-    return linear(x, w, bias)
+def linear_plan(operands: Operands) -> torch.Tensor:
+    return linear(operands.x, operands.w, operands.bias)
 
 
 def _native_plan(call: Call) -> Plan:
-    m, n, k = call.problem[:3]
-    rank, has_dense_bias = len(call.shape), call.bias is None or call.bias.strides == (1,)
+    (m, n, k), bias = call.problem[:3], call.epilogue.bias
+    rank, has_dense_bias = len(call.shape), bias is None or bias.strides == (1,)
 
-    def into_out(x: Any, w: Any, bias: Any, a: Any, b: Any, c: Any, out: Any, extra: None = None) -> torch.Tensor:
+    def into_out(operands: Any) -> torch.Tensor:
+        x, w, y = operands.x.view(m, k), operands.w.t(), operands.out.view(m, n)
         if bias is None:
-            torch.mm(x.view(m, k), w.t(), out=out.view(m, n))
+            torch.mm(x, w, out=y)
         else:
-            torch.addmm(bias, x.view(m, k), w.t(), out=out.view(m, n))
-        return out
+            torch.addmm(operands.bias, x, w, out=y)
+        return operands.out
 
     if call.has_out and (call.y.has_aligned_rows(n) or (call.y.aligned and call.y.strides == (n, 1))):
         return into_out
     # On any other input, `F.linear` may round the product first and then add the bias.
     if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1) and has_dense_bias)):
         return linear_plan
-    return matrix_plan(call, lambda x, w, bias, *scales: linear(x, w, bias))
+    return matrix_plan(call, lambda x, operands: linear(x, operands.w, operands.bias))
 
 
-def _swapped(x: torch.Tensor, w: torch.Tensor, bias: Any, *scales: None) -> torch.Tensor:
+def _swapped(x: torch.Tensor, operands: Operands) -> torch.Tensor:
+    _, w, bias = operands[:3]
     y = torch.mm(w, x.t()) if bias is None else torch.addmm(bias[:, None], w, x.t())
     return y.t().contiguous()
 
 
 def _general_plan(call: Call) -> Plan:
-    m, n, k = call.problem[:3]
+    (m, n, k), addend = call.problem[:3], call.epilogue.addend
     multiply_add = torch.addmm if call.problem.batch == 1 else torch.baddbmm
 
-    def plan(x: Any, w: Any, addend: Any, a: Any, b: Any, c: Any, out: Any, factors: Any) -> torch.Tensor:
-        alpha, beta = factors or (1, 1)
-        y = x.new_empty(call.shape) if out is None else out
+    def plan(operands: Any) -> torch.Tensor:
+        y = operands.x.new_empty(call.shape) if operands.out is None else operands.out
         target = start = as_described(y, call, call.y, m, n)
-        if call.addend and addend.data_ptr() != y.data_ptr():
-            start = as_described(addend, call, call.addend, m, n)
-        x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
-        multiply_add(start, x, w.mT, beta=beta if call.addend else 0, alpha=alpha, out=target)
-        return y  # type: ignore[no-any-return]
+        if addend and operands.addend.data_ptr() != y.data_ptr():
+            start = as_described(operands.addend, call, addend, m, n)
+        x, w = as_described(operands.x, call, call.x, m, k), as_described(operands.w, call, call.w, n, k)
+        multiply_add(start, x, w.mT, beta=operands.beta if addend else 0, alpha=operands.alpha, out=target)
+        return y
 
     return plan

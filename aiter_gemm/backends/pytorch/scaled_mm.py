@@ -1,15 +1,15 @@
 """`torch._scaled_mm`, torch's fp8 product."""
 
-from typing import Any
-
 import torch
 
+from ...core import epilogue
 from ...core.backend import Backend
-from ...core.call import ALIGNMENT, ROW_SCALES, Call, Operand, Plan
+from ...core.call import ROW_SCALES, Call, Plan
 from ...core.elements import HALVES
+from ...core.operands import ALIGNMENT, Operand, Operands
 from ...core.problem import Solution
 from ...core.torch_internals import scaled_mm
-from ..plans import finish, matrix_plan
+from ..plans import matrix_plan
 
 _WITH_ROW_SCALES = ("sm90", "gfx942", "gfx950")
 
@@ -45,22 +45,28 @@ class ScaledMm(Backend):
         dtype, fused, (m, n) = call.y.dtype, _is_fused(call), call.problem[:2]
         by_rows = call.problem.scale == "row"
 
-        def product(x: torch.Tensor, w: torch.Tensor, bias: Any, a: Any, b: Any, c: Any) -> torch.Tensor:
+        def product(x: torch.Tensor, operands: Operands) -> torch.Tensor:
+            a, b = operands.scale_a, operands.scale_b
             a, b = (
                 (_as_vector(a, x, m).view(m, 1), _as_vector(b, x, n)) if by_rows else (_as_scale(a, x), _as_scale(b, x))
             )
             if fused:
-                return scaled_mm(x, w.t(), a, b, bias, None, dtype)
-            return finish(scaled_mm(x, w.t(), a, b, None, None, torch.float32), bias, None, None, c, dtype)
+                return scaled_mm(x, operands.w.t(), a, b, operands.bias, None, dtype)
+            sums = scaled_mm(x, operands.w.t(), a, b, None, None, torch.float32)
+            return epilogue.apply(sums, operands._replace(scale_a=None, scale_b=None), dtype)
 
         return matrix_plan(call, product)
 
 
 def _is_fused(call: Call) -> bool:
     """Whether torch applies all there is. It divides by its `scale_result`, or ignores it, so never gets `scale_c`."""
-    if call.bias is None:
-        return call.scale_c is None and call.problem.outdtype in (*HALVES, "fp32")
-    return call.scale_c is None and call.problem.outdtype in HALVES and call.bias == Operand(call.y.dtype, (1,))
+    if call.epilogue.bias is None:
+        return call.epilogue.scale_c is None and call.problem.outdtype in (*HALVES, "fp32")
+    return (
+        call.epilogue.scale_c is None
+        and call.problem.outdtype in HALVES
+        and call.epilogue.bias == Operand(call.y.dtype, (1,))
+    )
 
 
 def _as_vector(scale: torch.Tensor | None, x: torch.Tensor, size: int) -> torch.Tensor:

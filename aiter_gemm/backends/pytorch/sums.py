@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core import epilogue
 from ...core.call import NO_COPY_UP_TO_M, Call, Plan
+from ...core.operands import Operand, Operands
 from ...core.settings import reduces_fp32_precision
 from ...core.threads import in_new_thread
-from ..plans import as_described, finish
-from .dequantize import bf16_terms, dequantized, in_bf16
+from ...formats.blocks import dequantize
+from ..plans import as_described
+from .dequantize import bf16_terms, in_bf16
 
 CHUNK_ELEMENTS = 2**26
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
@@ -26,32 +29,33 @@ def summing_plan(call: Call, swap: bool) -> Plan:
     batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
     pieces = list(itertools.product(*map(cut, (problem.batch, n, m), (batches, columns, rows))))
 
-    def piece(x: Tensor, w: Tensor, added: Any, scales: Any, factors: Any, g: slice, j: slice, i: slice) -> Tensor:
-        a, b, c = scales
+    def piece(operands: Any, g: slice, j: slice, i: slice) -> Tensor:
+        x, w, a, b = operands.x, operands.w, operands.scale_a, operands.scale_b
         if blocks := problem.blocks:
-            x = dequantized(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
-            w = dequantized(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
+            x = dequantize(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
+            w = dequantize(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
             a = b = None
         else:
+            x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
             x, w = (x[i], w[j]) if problem.batch == 1 else (x[g, i], w[g, j])
             a = a.reshape(-1, 1)[i] if call.scale_a and call.scale_a.strides else a
             b = b.reshape(1, -1)[:, j] if call.scale_b and call.scale_b.strides else b
-        if added is not None:
-            added = added[j] if call.bias else added[i, j] if problem.batch == 1 else added[g, i, j]
+        bias = operands.bias[j] if call.epilogue.bias else None
+        addend = part(operands.addend, call.epilogue.addend, g, j, i) if call.epilogue.addend else None
         sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
-        return finish(sums, added, a, b, c, call.y.dtype, factors)
+        return epilogue.apply(sums, operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend), call.y.dtype)
 
-    def plan(x: Any, w: Any, added: Any, a: Any, b: Any, c: Any, out: Any, factors: Any = None) -> Tensor:
-        if not problem.blocks:
-            x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
-        added = as_described(added, call, call.addend, m, n) if call.addend else added
-        if len(pieces) == 1 and out is None:
+    def part(tensor: Tensor, laid_out: Operand, g: slice, j: slice, i: slice) -> Tensor:
+        whole = as_described(tensor, call, laid_out, m, n)
+        return whole[i, j] if problem.batch == 1 else whole[g, i, j]
+
+    def plan(operands: Operands) -> Tensor:
+        if len(pieces) == 1 and operands.out is None:
             # Autograd restricts in-place changes to a view, and the other routes do not return one.
-            return piece(x, w, added, (a, b, c), factors, *pieces[0]).view(call.shape).detach()
-        y = x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
-        target = as_described(y, call, call.y, m, n)
-        for g, j, i in pieces:
-            (target if problem.batch == 1 else target[g])[..., i, j] = piece(x, w, added, (a, b, c), factors, g, j, i)
+            return piece(operands, *pieces[0]).view(call.shape).detach()
+        y = operands.x.new_empty(call.shape, dtype=call.y.dtype) if operands.out is None else operands.out
+        for where in pieces:
+            part(y, call.y, *where).copy_(piece(operands, *where))
         return y
 
     return plan
@@ -70,13 +74,13 @@ def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
             a, b = in_bf16(a, bf16_terms(call), False), in_bf16(b, bf16_terms(call), True)
         elif a.dtype.itemsize == 1:
             a, b = a.bfloat16(), b.bfloat16()  # exact
-        return multiply(a, b.mT, out_dtype=torch.float32)  # type: ignore[no-any-return]
+        return multiply(a, b.mT, out_dtype=torch.float32)
     # Where torch is allowed to, it cuts fp32 operands to bf16 or TF32. The first holds every type here but fp16,
     # and neither holds a scaled value.
     may_be_cut = call.problem.blocks or (a.dtype == torch.float16 and a.is_cpu)
     if a.dtype == torch.int8 or (may_be_cut and reduces_fp32_precision(a.device.type)):
-        return multiply(a.double(), b.double().mT).float()  # type: ignore[no-any-return]
-    return multiply(a.float(), b.float().mT)  # type: ignore[no-any-return]
+        return multiply(a.double(), b.double().mT).float()
+    return multiply(a.float(), b.float().mT)
 
 
 def mm_widens(call: Call) -> bool:

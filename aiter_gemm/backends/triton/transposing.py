@@ -1,10 +1,9 @@
 """K-major copies of 8-bit operands. The matrix units read no other order, so at large M a copy repays itself."""
 
-from typing import Any
-
 import torch
 
-from ...core.call import GROUPS, NO_COPY_UP_TO_M, Call, Operand, Plan
+from ...core.call import GROUPS, NO_COPY_UP_TO_M, Call, Plan
+from ...core.operands import Operand, Operands
 from ..passes.transposes import transpose
 from ..plans import as_described
 
@@ -33,9 +32,10 @@ def after_copies(plan: Plan, call: Call) -> Plan:
     """`plan`, made for `k_major(call)`, as a plan for the call."""
     problem = call.problem
 
-    def copying(x: torch.Tensor, w: torch.Tensor, *others: Any) -> torch.Tensor:
+    def copying(operands: Operands) -> torch.Tensor:
+        x, w = operands[:2]
         if problem.a_major == "mn":
             x = transpose(as_described(x, call, call.x, problem.m, problem.k).mT)
-        return plan(x, transpose(w.mT) if problem.b_major == "mn" else w, *others)
+        return plan(operands._replace(x=x, w=transpose(w.mT) if problem.b_major == "mn" else w))
 
     return copying

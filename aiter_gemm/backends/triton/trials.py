@@ -2,14 +2,16 @@
 
 import torch
 
-from ...core.call import Call, Grouping, Operand
+from ...core.call import Call, Grouping
 from ...core.device import Device, as_current
 from ...core.elements import cdiv
+from ...core.epilogue import Epilogue
+from ...core.operands import Operand
 from ...core.problem import MASKED, Problem
 from ...core.trials import why_fails
 from ..plans import self_contained_plan
 from ..self_test import wrong_elements
-from .modules import kernels
+from .modules import by_name, kernels
 
 _M, _N, _K = 200, 384, 1536  # ragged, with more than one tile, and more steps than stages
 _BLOCK_SCALED = Problem(_M, _N, _K, "e4m3fn", "e4m3fn", scale="1x128/128x128")
@@ -31,7 +33,7 @@ def why_off(kernel: str, device: Device, place: torch.device) -> str | None:
         launch = kernels(kernel).describe(call, **_TRIALS[kernel][1])
         with as_current(place):
             run = launcher.bind_directly(launch, device, place.index)
-        plan = self_contained_plan(call, run, launch.workspace_bytes, max(launch.grid[0], 2))
+        plan = self_contained_plan(call, by_name(call, run), launch.workspace_bytes, max(launch.grid[0], 2))
         wrong = kernels("driver").driver_for(device).aside(place, lambda: wrong_elements(call, plan))
         return f"{wrong} elements were wrong" if wrong else None
 
@@ -51,7 +53,7 @@ def trial_call(kernel: str, device: Device, place: torch.device) -> Call:
         return Call(*call, x, w, y, scale_b=dense(torch.half, blocks, n), zeros=dense(torch.int32, blocks, n // 8))
     return Call(
         *call, dense(torch.float8_e4m3fn, m, k), dense(torch.float8_e4m3fn, n, k), dense(torch.bfloat16, m, n),
-        Operand(torch.bfloat16, (1,)) if problem.bias else None,
         dense(torch.float32, m, blocks), dense(torch.float32, cdiv(n, 128), blocks),
+        Epilogue(bias=Operand(torch.bfloat16, (1,)) if problem.bias else None),
         grouping=Grouping(Operand(torch.int32, (1,)), m, k, 0, blocks) if problem.is_grouped else None,
     )  # fmt: skip

@@ -5,7 +5,7 @@ It is one setting for the process, as in DeepGEMM. Each call reads it once, and 
 
 from typing import Any
 
-from ...ops import checks
+from ...core import checks
 
 _USUAL = 128
 _GREATEST = 2**20

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from ...backends.passes import casts, transposes
-from ...core import encodings
+from ...core import checks
 from ...core.elements import FLOATS
-from ...ops import checks
-from ...ops.direct import as_operator
+from ...formats import blocks as encodings
+from ...formats.blocks import require_scales
+from ...ops.passes import as_operator
 from .dense import FP4_TYPES, Quantized
 
 _cast = as_operator("cast", casts.cast)
@@ -50,7 +51,7 @@ def cast_back_from_fp4(packed: Tensor, sf: Tensor, gran_k: int = 128, use_packed
     checks.require_positive("gran_k", gran_k)
     why = f", because use_packed_ue8m0 is {use_packed_ue8m0}"
     checks.require_dtype("sf", sf, (torch.int32 if use_packed_ue8m0 else torch.float32,), why)
-    checks.require_block_scales("sf", sf, packed.shape[0], 2 * packed.shape[1], (1, gran_k))
+    require_scales("sf", sf, packed.shape[0], 2 * packed.shape[1], (1, gran_k))
     return _from_fp4(packed, sf, gran_k)
 
 

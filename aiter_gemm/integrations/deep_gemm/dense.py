@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...core import checks
 from ...core.elements import FLOATS
 from ...core.operands import Operands
-from ...ops import checks
-from ...ops.product import Operation, procedure
+from ...formats import blocks, shuffled
+from ...ops.path import Operation, Request, procedure
 from .recipes import Block, blocks_for, recipe_text
 
 Quantized = tuple[Tensor, Tensor]  # values and scales
@@ -18,15 +19,18 @@ FP4_TYPES = (torch.int8, *([torch.float4_e2m1fn_x2] if hasattr(torch, "float4_e2
 
 
 def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation[..., None]:
-    def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> Operands:
+    def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> Request:
         """`d = c + A @ B.T`, summed in fp32 and rounded once. `compiled_dims` is ignored."""
-        checks.require_tensors({"a": a, "b": b, "d": d}, {"c": c})
-        check_outputs(d, c, 2, "[M, N]")
-        m, n = d.shape
+        return check, Operands(a, b, None, None, None, None, None, d, c)
+
+    def check(given: Any) -> Operands:
+        a, b, d = given.x, given.w, given.out
+        checks.require_tensors({"a": a, "b": b, "d": d}, {"c": given.addend})
+        check_outputs(d, given.addend, 2, "[M, N]")
         checks.require_dtype("a", a, dtypes)
         checks.require_dtype("b", b, (a.dtype,), ", as a has")
-        (x, _), (w, _), _ = _as_nt(("a", "b"), a, b, suffix, m, n)
-        return Operands(x, w, None, d.dtype, out=d, addend=c, shuffled=checks.reads_as_shuffled("b", w))
+        (x, _), (w, _), _ = _as_nt(("a", "b"), a, b, suffix, *d.shape)
+        return shuffled.checked("b", given._replace(x=x, w=w, otype=d.dtype))
 
     return named(gemm, f"{name}_{suffix}")
 
@@ -36,7 +40,7 @@ def _quantized(suffix: str) -> Operation[..., None]:
         a: Quantized, b: Quantized, d: Tensor, c: Tensor | None = None, recipe: tuple[int, int, int] | None = None,
         recipe_a: Block | None = None, recipe_b: Block | None = None, compiled_dims: str = "",
         disable_ue8m0_cast: bool = False,
-    ) -> Operands:  # fmt: skip
+    ) -> Request:  # fmt: skip
         """`d = c + A @ B.T` for block-scaled fp8 or fp4, summed in fp32 and rounded once.
 
         Args:
@@ -47,33 +51,41 @@ def _quantized(suffix: str) -> Operation[..., None]:
             recipe_a, recipe_b: Instead, each operand's rows and elements of K.
             compiled_dims, disable_ue8m0_cast: Ignored. Scales are always used as they are.
         """
-        check_quantized(a, b, {"d": d}, {"c": c})
-        check_outputs(d, c, 2, "[M, N]")
-        m, n = d.shape
-        (x, x_pairs), (w, w_pairs), k = _as_nt(("a[0]", "b[0]"), a[0], b[0], suffix, m, n)
-        of_a, of_b = blocks_for(recipe, recipe_a, recipe_b, b[1].dtype == torch.int32)
-        return Operands(
-            x, w, None, d.dtype,
-            checked_scales("a[1]", a[1], suffix[0] == "t", m, k, of_a),
-            checked_scales("b[1]", b[1], suffix[1] == "n", n, k, of_b),
-            out=d, addend=c, recipe=recipe_text(of_a, of_b), x_pairs=x_pairs, w_pairs=w_pairs,
-            shuffled=checks.reads_as_shuffled("b[0]", w),
-        )  # fmt: skip
+        return check, paired(a, b, d, c), recipe, recipe_a, recipe_b
+
+    def check(given: Any, *recipes: Any) -> Operands:
+        check_quantized(given, {}, {"c": given.addend})
+        check_outputs(given.out, given.addend, 2, "[M, N]")
+        m, n = given.out.shape
+        (x, x_pairs), (w, w_pairs), k = _as_nt(("a[0]", "b[0]"), given.x, given.w, suffix, m, n)
+        of_a, of_b = blocks_for(*recipes, is_b_packed=given.scale_b.dtype == torch.int32)
+        return shuffled.checked("b[0]", given._replace(
+            x=x, w=w, otype=given.out.dtype, recipe=recipe_text(of_a, of_b), x_pairs=x_pairs, w_pairs=w_pairs,
+            scale_a=checked_scales("a[1]", given.scale_a, suffix[0] == "t", m, k, of_a),
+            scale_b=checked_scales("b[1]", given.scale_b, suffix[1] == "n", n, k, of_b),
+        ))  # fmt: skip
 
     return named(gemm, f"fp8_fp4_gemm_{suffix}")
 
 
-def check_quantized(a: Quantized, b: Quantized, required: dict[str, Any], optional: dict[str, Any]) -> None:
-    """The two pairs, and that the other tensors are on their device."""
-    checks.require_pair("a", a)
-    checks.require_pair("b", b)
-    checks.require_tensors({"a[0]": a[0], "a[1]": a[1], "b[0]": b[0], "b[1]": b[1], **required}, optional)
-    checks.require_dtype("a[0]", a[0], (*checks.FP8_TYPES, *FP4_TYPES))
-    formats = checks.FP8_TYPES if a[0].dtype in FP4_TYPES else (a[0].dtype,)
-    checks.require_dtype("b[0]", b[0], (*formats, *FP4_TYPES), f", because a[0] has dtype {a[0].dtype}")
+def paired(a: Quantized, b: Quantized, d: Tensor, c: Tensor | None, layout: Tensor | None = None) -> Operands:
+    if not (type(a) is type(b) is tuple and len(a) == len(b) == 2):
+        checks.require_pair("a", a)
+        checks.require_pair("b", b)
+    return Operands(a[0], b[0], None, None, a[1], b[1], None, d, c, None, layout)
 
 
-def named(gemm: Callable[..., Operands], name: str) -> Operation[..., None]:
+def check_quantized(given: Any, required: dict[str, Any], optional: dict[str, Any]) -> None:
+    """The two pairs and `d`, and that the other tensors are on their device."""
+    a, b = given.x, given.w
+    pairs = {"a[0]": a, "a[1]": given.scale_a, "b[0]": b, "b[1]": given.scale_b}
+    checks.require_tensors({**pairs, "d": given.out, **required}, optional)
+    checks.require_dtype("a[0]", a, (*checks.FP8_TYPES, *FP4_TYPES))
+    formats = checks.FP8_TYPES if a.dtype in FP4_TYPES else (a.dtype,)
+    checks.require_dtype("b[0]", b, (*formats, *FP4_TYPES), f", because a[0] has dtype {a.dtype}")
+
+
+def named(gemm: Callable[..., Request], name: str) -> Operation[..., None]:
     gemm.__name__ = gemm.__qualname__ = name
     return procedure(gemm)
 
@@ -104,11 +116,11 @@ def _as_nt(names: tuple[str, str], a: Tensor, b: Tensor, suffix: str, m: int, n:
 
 def _readings(name: str, values: Tensor, is_transposed: bool, rows: int, is_b: bool) -> list[tuple[Held, int]]:
     is_fp4 = values.dtype in FP4_TYPES
-    if checks.is_marked_shuffled(values) and (is_fp4 or is_transposed or not is_b):
-        raise ValueError(f"{name} is marked is_shuffled; expected that only of an fp8 or 16-bit b of shape [N, K]")
+    if is_fp4 or is_transposed or not is_b:
+        shuffled.refuse_marks({name: values}, "that only of an fp8 or 16-bit b of shape [N, K]")
     if values.dim() != 2:
         return []
-    return readings_with(checks.swapped(values, values) if is_transposed else values, rows)
+    return readings_with(shuffled.transposed(values, values) if is_transposed else values, rows)
 
 
 def readings_with(values: Tensor, rows: int) -> list[tuple[Held, int]]:
@@ -127,7 +139,7 @@ def checked_scales(
     checks.require_rank(name, scales, (2 + len(groups),), "a matrix for each group" if groups else "a matrix")
     scales = scales.mT if is_transposed else scales
     shown = f"{name}.{'mT' if groups else 'T'}" if is_transposed else name
-    checks.require_block_scales(shown, scales, rows, k, block, groups)
+    blocks.require_scales(shown, scales, rows, k, block, groups)
     return scales
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...backends.passes import scale_layouts
-from ...core.call import ALIGNMENT
-from ...ops import checks
-from ...ops.direct import as_operator
+from ...core import checks
+from ...core.operands import ALIGNMENT
+from ...formats.blocks import require_scales
+from ...ops.passes import as_operator
 from .alignment import checked_alignment, get_mk_alignment_for_contiguous_layout
 from .lengths import checked_lengths, columns_for, either
 from .recipes import sizes_of
@@ -90,7 +91,7 @@ def transform_sf_into_required_layout(
         expected = "True or False" if is_sfa is None else "None"
         raise ValueError(f"is_sfa is {is_sfa}; expected {expected} with a recipe of {len(sizes)} sizes")
     block = sizes[1 if is_sfa is not None and not is_sfa else 0], sizes[-1]
-    checks.require_block_scales("sf", sf, mn, k, block, () if num_groups is None else (num_groups,))
+    require_scales("sf", sf, mn, k, block, () if num_groups is None else (num_groups,))
     return get_mn_major_tma_aligned_tensor(sf) if sf.dtype == torch.float32 and block[0] == 1 else sf
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops import checks
+from ...core import checks
 
 _LATER_NAMES = {"ks": "ks_cpu", "ks_tensor": "grouped_layout"}
 
@@ -24,7 +24,9 @@ def checked_lengths(ks: Any, layout: Tensor, holds_ends: bool) -> list[int]:
         return []
     lengths = [checks.as_integer(k) for k in ks] if isinstance(ks, (list, tuple)) else [None]
     if not all(k is not None and k >= 0 for k in lengths):
-        raise ValueError(f"ks is {ks!r}; expected a list of integers that are not negative")
+        raise ValueError(
+            f"ks is {list(ks) if isinstance(ks, tuple) else ks!r}; expected a list of integers that are not negative"
+        )
     checks.require_shape("ks_tensor", layout, (len(ks),), ", as ks has")
     return lengths  # type: ignore[return-value]
 

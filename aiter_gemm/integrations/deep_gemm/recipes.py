@@ -13,7 +13,7 @@ def sizes_of(name: str, recipe: Any, lengths: tuple[int, ...]) -> tuple[int, ...
     return tuple([operator.index(size) for size in recipe])  # torch.compile then takes them as constants.
 
 
-def blocks_for(recipe: Any, recipe_a: Any, recipe_b: Any, is_b_packed: bool) -> tuple[Block, Block]:
+def blocks_for(recipe: Any, recipe_a: Any, recipe_b: Any, *, is_b_packed: bool) -> tuple[Block, Block]:
     if recipe_a is None and recipe_b is None:
         default = (1, 1 if is_b_packed else 128, 128)
         a_rows, b_rows, depth = default if recipe is None else sizes_of("recipe", recipe, (3,))

@@ -92,7 +92,7 @@ def _subclass(base: Any) -> type:
         "_class_before_patch": base,
     }
     cls = type(base)(base.__name__, (base,), members)
-    return cls  # type: ignore[no-any-return]
+    return cls
 
 
 def new_layer(base: type) -> Any:

@@ -5,56 +5,64 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
-from torch.nn.functional import linear as torch_linear
 
+from ...backends.pytorch.ops import linear_plan
+from ...core.call import Call, Plan
 from ...core.elements import FLOATS
-from ...core.torch_internals import compiles_callees, is_transformed
-from ...ops import shortcut
-from ...ops.bypass import judge, verdicts
-from ...ops.direct import PLAIN
-from ...ops.linear import mm
+from ...core.epilogue import Epilogue
+from ...core.operands import Operand, Operands
+from ...core.torch_internals import is_transformed
+from ...dispatch import state
+from ...ops import linear, shuffle
+from ...ops.describe import adapt, call_of
+from ...ops.entry import PLAIN, is_plain
+from ...ops.path import run
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
-    weights, bias = self.weight, self.bias
-    if not is_dynamo_compiling() and type(input) is Tensor:
-        key = getattr(self, "in_features", 0), weights.numel(), input.numel()  # quicker to read than any shape
-        is_for_torch = verdicts.get(key)
-        if is_for_torch is None and not compiles_callees():
-            is_for_torch = judge(key, weights)
-        if (
-            is_for_torch
-            and not getattr(weights, "is_shuffled", False)
-            # For other inputs torch rounds the product before it adds the bias.
-            and (bias is None or (input.layout is strided and input.is_contiguous()))
-        ):
-            return torch_linear(input, weights, bias)
-    return linear(input, weights, bias)
+    return run(_check, Operands(input, self.weight, self.bias))
 
 
 def conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return linear(x, self.weight.t(), self.bias)
+    return run(_check, Operands(x, self.weight.t(), self.bias))
 
 
 # Pickle finds a bound method by its name.
 linear_forward.__name__ = conv1d_forward.__name__ = "forward"
 
 
-@shortcut.tried_first  # Only what `mm` has served has an entry, so a call that finds one needs none of these tests.
-def linear(x: Any, weights: Any, bias: Any, *unused: None, out: None = None) -> Tensor:
-    # `why_not_routed` has the same tests of the weights. They are written out here to save host time.
-    if (
-        type(x) in PLAIN
-        and type(weights) in PLAIN
-        and (bias is None or type(bias) in PLAIN)
-        and weights.dtype in FLOATS
-        and (weights.is_cuda or weights.is_cpu)
-        and x.layout is weights.layout is strided
-        and not x.is_nested
-        and not is_transformed(x, weights, bias)
-    ):
-        return mm(x, weights, bias)
-    return torch_linear(x, weights, bias)
+def _check(given: Operands) -> Operands | Plan:
+    x, weights, bias = given[:3]
+    is_dense = type(x) in PLAIN and x.layout is strided and not x.is_nested and (bias is None or type(bias) in PLAIN)
+    if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
+        return linear_plan
+    operands = linear.check(given)
+    if is_dynamo_compiling() or is_plain(given.tensors.values()) or not _is_all_torch(operands):
+        return operands
+    return linear_plan
+
+
+def _is_all_torch(operands: Operands) -> bool:
+    """Whether our operator would only call torch's own products, which then take a fraction of its host time."""
+    is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in operands.tensors.values())
+    if not is_real or shuffle.has_shuffled or state.must_see_every_call():
+        return False
+    call = call_of(operands)
+    calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]
+    return adapt(linear_plan, call, operands) is linear_plan and all(
+        state.select(each).plan is linear_plan for each in calls
+    )
+
+
+def _gradients(call: Call, operands: Operands) -> list[Call]:
+    def product(m: int, n: int, k: int, x: Operand, w: Operand) -> Call:
+        a_major, b_major = ("k" if each.strides[1] == 1 else "mn" for each in (x, w))
+        problem = call.problem._replace(m=m, n=n, k=k, bias=False, a_major=a_major, b_major=b_major)
+        return call._replace(problem=problem, shape=(m, n), x=x, w=w, y=Operand(x.dtype, (n, 1)), epilogue=Epilogue())
+
+    m, n, k = call.problem[:3]
+    of_x, of_w = product(m, k, n, call.y, call.w.transposed), product(n, k, m, call.y.transposed, call.x.transposed)
+    return [of_x] * operands.x.requires_grad + [of_w] * operands.w.requires_grad
 
 
 def why_not_routed(weights: Any) -> str | None:

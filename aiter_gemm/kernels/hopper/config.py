@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
 
-from ...core.call import ALIGNMENT, Call, Operand
+from ...core.call import Call
 from ...core.errors import Declined
+from ...core.operands import ALIGNMENT, Operand
 from ..launching.launch import Tiles
 from ..shared.arguments import stacked
 

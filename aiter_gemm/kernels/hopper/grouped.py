@@ -13,8 +13,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ...core.call import Call, Operand
+from ...core.call import Call
 from ...core.errors import Declined
+from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ..launching.launch import Launch, Tiles
 from ..shared.arguments import product_launch, rows_apart

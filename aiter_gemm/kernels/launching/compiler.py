@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ...core.call import Operand
 from ...core.device import Device
+from ...core.operands import Operand
 from .launch import Floats, Launch, Tiles, options_of
 
 _TYPE_NAMES = {

@@ -7,9 +7,9 @@ import torch
 import triton
 from triton.runtime import JITFunction, OutOfResources
 
-from ...core.call import Operand
 from ...core.device import Device
 from ...core.errors import Declined
+from ...core.operands import Operand
 
 # run(stream, *buffers), on the current device.
 Runner = Callable[..., None]

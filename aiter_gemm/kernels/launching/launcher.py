@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.call import Operand
 from ...core.device import Device
 from ...core.errors import NotBuilt
+from ...core.operands import Operand
 from ...core.trials import why_fails
 from ...core.warning import warn_once
 from . import probe

@@ -4,8 +4,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...core.call import Operand
 from ...core.device import Device
+from ...core.operands import Operand
 from ...core.transfers import to_device, to_host
 from .launch import Floats, Launch, Runner, Tiles
 

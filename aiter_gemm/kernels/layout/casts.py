@@ -5,9 +5,9 @@ import math
 import triton
 import triton.language as tl
 
-from ...core.call import Operand
 from ...core.device import Device
 from ...core.errors import Declined
+from ...core.operands import Operand
 from ..launching.launch import INTERPRETED, Launch
 from ..shared.arguments import Scaling
 from ..shared.block_scales import fp4_as_fp16, load_block_scales

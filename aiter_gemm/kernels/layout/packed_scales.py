@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ...core.call import Operand
+from ...core.operands import Operand
 from ..launching.launch import Launch
 from ..shared.schedule import Form, read_spans
 

@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-from ...core.call import ALIGNMENT, Operand
+from ...core.operands import ALIGNMENT, Operand
 from ..launching.launch import Launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size

@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from ...core.backend import Parameters
-from ...core.call import Call, Operand
+from ...core.call import Call
+from ...core.operands import Operand
 from ..launching.launch import Launch
 from ..shared.arguments import AMD_PARAMETERS, product_launch
 from ..shared.epilogue import store_result

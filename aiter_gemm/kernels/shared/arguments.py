@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ...core.backend import Parameters
-from ...core.call import BATCHES, Call, Operand
+from ...core.call import BATCHES, Call
 from ...core.device import Device
 from ...core.elements import FP8
 from ...core.errors import Declined
+from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
 from ..launching.launch import INTERPRETED, Floats, Launch, Tiles
@@ -91,11 +92,11 @@ def product_launch(
         x = stacked(call.x, call.problem.batch, (m, k), (block_m, depth))
         w = stacked(call.w, call.problem.batch, (n, k), (block_n, depth))
     scratch = (Operand(torch.float32, ()), Operand(torch.int32, ())) if partial_sums else (None, None)
-    extra = call.grouping.layout if call.grouping else Floats(2) if call.has_factors else call.zeros
+    extra = call.grouping.layout if call.grouping else Floats(2) if call.epilogue.has_factors else call.zeros
     return Launch(
         kernel,
         grid,
-        buffers=(x, w, call.y, call.added, *call.scales, *scratch, extra),
+        buffers=(x, w, call.y, call.epilogue.bias or call.epilogue.addend, *call.scales, *scratch, extra),
         sizes={"M": m, "N": n, "K": k, "strides": _strides(call), **(sizes or {})},
         constants={
             "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
@@ -128,8 +129,8 @@ def _is_near(call: Call) -> bool:
     m, n, k = call.sizes
     of_w = (k, n) if call.zeros else (n, k)  # AWQ's tensors are stored the other way round.
     shapes = (
-        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), (call.addend, (m, n)), (call.bias, (n,)),
-        (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
+        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), (call.epilogue.addend, (m, n)),
+        (call.epilogue.bias, (n,)), (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
         (call.grouping and call.grouping.layout, (max(m, call.problem.batch),)),
     )  # fmt: skip
     for operand, shape in shapes:
@@ -141,9 +142,13 @@ def _is_near(call: Call) -> bool:
 
 
 def _strides(call: Call) -> Strides:
-    added = call.addend.strides if call.addend else (None, call.bias.strides[0] if call.bias else None)
+    added = (
+        call.epilogue.addend.strides
+        if call.epilogue.addend
+        else (None, call.epilogue.bias.strides[0] if call.epilogue.bias else None)
+    )
     a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
-    matrices = call.x, call.w, call.y, call.addend, call.scale_a, call.scale_b
+    matrices = call.x, call.w, call.y, call.epilogue.addend, call.scale_a, call.scale_b
     has_batches = call.problem.batch > 1 or call.grouping
     batch = (each.batch_stride if each and has_batches else None for each in matrices)
     return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *added, *a, *b, *batch))

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.elements import FLOATS, FP8, TORCH_TYPES
-from ..formats.shuffled import GROUP_ROWS, K_MULTIPLE
+from .elements import FLOATS, FP8, NAMES, TORCH_TYPES
 
 FP8_TYPES = tuple(TORCH_TYPES[name] for name in FP8)
 
@@ -104,21 +103,6 @@ def require_row_scales(name: str, scale: Tensor | None, operand: Tensor, is_weig
         )
 
 
-def require_block_scales(
-    name: str, scales: Tensor, rows: int, k: int, block: tuple[int, int], groups: tuple[int, ...] = ()
-) -> None:
-    """Of an operand of `[rows, k]`, in fp32 or as packed UE8M0."""
-    require_dtype(name, scales, (torch.float32, torch.int32))
-    height, depth = block
-    is_packed = scales.dtype == torch.int32
-    if is_packed and height != 1:
-        raise ValueError(f"{name} is packed UE8M0, but its blocks are {height}x{depth}; expected blocks of one row")
-    span = 4 * depth if is_packed else depth
-    expected = *groups, (rows + height - 1) // height, (k + span - 1) // span
-    if tuple(scales.shape) != expected:
-        require_shape(name, scales, expected, f", for {'packed ' * is_packed}blocks of {height}x{depth}")
-
-
 def result_type(name: str, given: Any, out_name: str, out: Tensor | None, default: torch.dtype) -> torch.dtype:
     """The type that is asked for, which a tensor to write into must have."""
     if given is not None and not (isinstance(given, torch.dtype) and given in FLOATS):
@@ -129,42 +113,41 @@ def result_type(name: str, given: Any, out_name: str, out: Tensor | None, defaul
     return out.dtype
 
 
-def is_marked_shuffled(weights: Tensor) -> bool:
-    return bool(getattr(weights, "is_shuffled", False))
+def require_mm_kinds(operands: Any) -> None:
+    """Of the arguments of `tgemm.mm`, in an `Operands`."""
+    optional = {name: getattr(operands, name) for name in ("bias", "scale_a", "scale_b", "scale_c", "out")}
+    require_tensors({"inp": operands.x, "weights": operands.w}, optional)
+    if operands.otype is not None and not (isinstance(operands.otype, torch.dtype) and operands.otype in NAMES):
+        raise TypeError(f"otype is {operands.otype!r}; expected {listed(NAMES)}")
 
 
-def refuse_shuffled(operands: dict[str, Tensor]) -> None:
-    for name, values in operands.items():
-        if is_marked_shuffled(values):
-            raise ValueError(f"{name} is marked is_shuffled; expected plain values in a grouped product")
+def require_mm(operands: Any) -> Any:
+    """All of those arguments. Returns the dtype of the result."""
+    inp, weights, bias, otype, scale_a, scale_b, scale_c, out = operands[:8]
+    require_mm_kinds(operands)
+    require_dtype("inp", inp, (*NAMES, torch.int8))
+    require_linear("inp", inp, "weights", weights)
+    require_bias(bias, weights.shape[0])
+    require_row_scales("scale_a", scale_a, inp, is_weights=False)
+    require_row_scales("scale_b", scale_b, weights, is_weights=True)
+    if scale_c is not None:
+        require_dtype("scale_c", scale_c, (torch.float32,))
+        if scale_c.numel() != 1:
+            raise ValueError(f"scale_c has shape {list(scale_c.shape)}; expected one element")
+    if out is None:
+        if otype is None and inp.dtype == torch.int8:
+            raise TypeError(f"otype is None; expected {listed(NAMES)}, because inp is int8")
+        return inp.dtype if otype is None else otype
+    require_dtype("out", out, NAMES if otype is None else (otype,))
+    require_shape("out", out, (*inp.shape[:-1], weights.shape[0]))
+    return out.dtype
 
 
-def swapped(weights: Tensor, source: Tensor) -> Tensor:
-    """The transpose of plain weights, which keeps any word on `source` that they are not shuffled."""
-    view = weights.mT
-    if hasattr(source, "is_shuffled"):
-        view.is_shuffled = False  # type: ignore[attr-defined]
-    return view
-
-
-def require_shuffled(name: str, weights: Any) -> None:
-    """Of weights that are to be read in `shuffle_weight`'s order."""
-    if isinstance(order := getattr(weights, "is_shuffled", True), str):
-        raise ValueError(f"{name} was shuffled with {order}; expected shuffle_weight's defaults")
-    if weights.dim() != 2 or weights.shape[0] % GROUP_ROWS or weights.shape[1] % K_MULTIPLE:
-        raise ValueError(
-            f"{name} is shuffled and has shape {list(weights.shape)}; "
-            f"expected [N, K] with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
-        )
-    if not weights.is_contiguous():
-        raise ValueError(f"{name} is shuffled and has strides {weights.stride()}; expected it contiguous")
-
-
-def reads_as_shuffled(name: str, weights: Tensor, is_promised: bool = False) -> bool:
-    """Whether the caller has said so, or the weights are marked. Such weights are checked."""
-    if is_shuffled := is_promised or is_marked_shuffled(weights):
-        require_shuffled(name, weights)
-    return is_shuffled
+def autocast_type(tensor: Tensor) -> torch.dtype | None:
+    """What autocast would make of an operand of torch's own products, if it is on."""
+    kind = tensor.device.type
+    is_cast = kind in ("cuda", "cpu") and tensor.dtype in FLOATS and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else None
 
 
 def listed(dtypes: Collection[torch.dtype]) -> str:

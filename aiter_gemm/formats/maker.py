@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..backends.passes.scale_layouts import mn_major_strides
 from ..core.elements import STORED_TYPES, cdiv
-from ..core.encodings import packed_ue8m0
 from ..core.problem import Problem
+from .blocks import mn_major_strides, packed_ue8m0
 
 
 class Maker:

@@ -1,0 +1,25 @@
+"""The rule for shapes with no row: which back ends are tried, each with its default, before torch."""
+
+from ..backends.pytorch.ops import is_native, may_round_twice
+from ..backends.triton.configs import few_rows
+from ..core.call import NO_COPY_UP_TO_M, Call
+
+
+def backends_for(call: Call) -> tuple[str, ...]:
+    """Where torch has the product, only a back end that has been measured to beat it."""
+    problem, device = call.problem, call.device
+    if not device.is_gpu or (problem.is_packed and problem.m > NO_COPY_UP_TO_M):
+        return ()
+    if call.grouping:
+        return ("triton", "grouped_mm") if device.is_nvidia else ("triton",)
+    if problem.blocks and device.is_nvidia:
+        return "triton", "cublaslt"
+    if problem.is_encoded:
+        return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
+    if device.multiplies_fp8(problem.dtype):
+        return "scaled_mm", "triton"
+    is_general = bool(call.features) or (may_round_twice(call) and not problem.bias)
+    torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
+    if few_rows.applies(call):
+        return ("triton", "cublaslt") if torch_falls_short else ("triton",)
+    return ("cublaslt", "triton") if torch_falls_short else ()

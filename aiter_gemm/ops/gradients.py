@@ -1,0 +1,92 @@
+"""The gradients of every product that is not grouped. Their own products take the call path too."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.elements import FLOATS
+from ..core.operands import Operands
+from ..formats import dequantized
+from ..formats.shuffled import shuffled
+from . import path
+from .passes import DEQUANTIZERS, no_gradient
+
+_SCALES = "scale_a", "scale_b", "scale_c"
+
+
+def save(ctx: Any, operands: Operands) -> None:
+    if operands.otype not in FLOATS:
+        raise RuntimeError("there is no gradient for 8-bit outputs; detach the arguments or use torch.no_grad()")
+    tensors = operands.tensors
+    ctx.forms = {name: (each.shape, each.dtype) for name, each in tensors.items()}
+    ctx.settings = operands._replace(**dict.fromkeys(tensors))  # type: ignore[arg-type]
+    is_wide = operands.x.dtype in FLOATS
+    ctx.differentiable = {
+        "bias",
+        "addend",
+        *["x"] * is_wide,
+        *["w", *_SCALES] * (is_wide and operands.w.dtype in FLOATS),
+    }
+    wanted = {name for name, each in tensors.items() if each.requires_grad} & ctx.differentiable
+    # As in torch, frozen weights do not keep their input alive, nor forbid changing it in place.
+    needed = (
+        {*tensors} if wanted & {*_SCALES} else {*_SCALES, "zeros", *["w"] * ("x" in wanted), *["x"] * ("w" in wanted)}
+    )
+    ctx.saved = [name for name in tensors if name in needed - {"out"}]
+    ctx.save_for_backward(*map(tensors.get, ctx.saved))
+
+
+def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
+    saved: Any = ctx.settings._replace(**dict(zip(ctx.saved, ctx.saved_tensors, strict=True)))
+    is_shuffled, is_batched = saved.format == "shuffled", len(ctx.forms["w"][0]) == 3
+    if saved.w is not None:
+        saved = dequantized(saved, DEQUANTIZERS)
+    g, x = (each if each is None or is_batched else _as_rows(each) for each in (grad, saved.x))
+    # In shapes that broadcast to the result.
+    scales = {
+        name: each.reshape((1, each.numel()) if name == "scale_b" else (each.numel(), 1))
+        for name in _SCALES
+        if (each := getattr(saved, name)) is not None
+    }
+
+    def times(value: Tensor, *names: str) -> Tensor:
+        return math.prod((scales[name] for name in names if name in scales), start=value)
+
+    # A scale that varies along a sum must come before it. The others can wait, and leave the operands narrow.
+    after = [name for name, each in scales.items() if each.numel() == 1]
+
+    def through_sums(other: Tensor, dtype: torch.dtype, is_transposed: bool) -> Tensor:
+        scaled = times(g, *(name for name in scales if name not in after))
+        sums = _matmul(scaled.mT if is_transposed else scaled, other, torch.float32 if after else dtype, saved.alpha)
+        return times(sums, *after).to(dtype)
+
+    def gradient(name: str, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        if name not in ctx.differentiable:
+            return no_gradient(grad, shape, dtype)
+        if name == "x":
+            return through_sums(saved.w, dtype, False).reshape(shape)
+        if name == "w":
+            in_order = through_sums(x, dtype, True)
+            return shuffled(in_order) if is_shuffled else in_order
+        if name == "bias":
+            return times(g.sum(0, keepdim=True, dtype=torch.float32), "scale_c")[0].to(dtype)
+        if name == "addend":
+            return (grad.float() * saved.beta).to(dtype)
+        slope = times(g.float() * _matmul(x, saved.w.mT, torch.float32), *(each for each in scales if each != name))
+        if name == "scale_c" and saved.bias is not None:
+            slope = slope + g.float() * saved.bias.float()
+        return slope.sum_to_size(scales[name].shape).reshape(shape)
+
+    return {name: gradient(name, *ctx.forms[name]) for name in wanted}
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype, alpha: float = 1.0) -> Tensor:
+    if a.dtype != b.dtype:
+        a, b = a.float(), b.float()
+    return path.run(path.as_checked, Operands(a, b.mT, None, dtype, alpha=alpha))
