@@ -12,7 +12,7 @@ from ..core import torch_internals
 from ..core.call import Plan
 from ..core.operands import ALIGNMENT, Operands, span
 from ..core.settings import reduces_fp32_precision
-from ..core.torch_internals import dispatch_modes, dual_level, is_tracing
+from ..core.torch_internals import compiles_callees, dispatch_modes, dual_level, is_tracing
 from ..dispatch.state import Entry
 
 PLAIN = (Tensor, torch.nn.Parameter)
@@ -28,7 +28,7 @@ def is_plain(tensors: Collection[Tensor]) -> bool:
 
 def is_in_memory(tensors: Collection[Tensor]) -> bool:
     """Whether their values are simply those at their addresses."""
-    if is_dynamo_compiling() or is_tracing() or dispatch_modes() or dual_level() >= 0:
+    if is_dynamo_compiling() or compiles_callees() or is_tracing() or dispatch_modes() or dual_level() >= 0:
         return False
     try:
         for each in tensors:

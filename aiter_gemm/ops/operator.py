@@ -109,6 +109,8 @@ mm_op.register_autograd(_backward, setup_context=_save)
 
 def _run_grouped(operands: Operands, groups: Groups, out: Tensor) -> Tensor:
     x, w, addend = operands.x, operands.w, operands.addend
+    if not torch.compiler.is_compiling() and out.is_neg():  # torch cannot resolve that for an operator with no result.
+        return out.copy_(run(operands._replace(out=out.resolve_neg())))
     for each in operands.tensors.values():
         if each.requires_grad and torch.is_grad_enabled():
             out[..., :0].copy_(_without_gradient(each))  # Writing nothing still routes a backward pass to the refusal.

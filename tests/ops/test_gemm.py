@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 from aiter_gemm import gemm, shuffle_weight, tgemm
 from aiter_gemm.core.elements import FLOATS
 from aiter_gemm.core.operands import Operands
+from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
-from support import GPU, assert_close, checked, column_major, compute, operands_for, padded
+from support import GPU, assert_close, checked, column_major, operands_for, padded
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 # InfiniCore's: alpha, beta, the batch, M, N, K, the row stride of all three, and whether B is column-major.
@@ -100,7 +102,8 @@ def test_any_batches_layouts_and_types(place, data):
 def test_a_batch_with_one_b_is_one_taller_product(place):
     a, b = torch.randn(4, 8, 32, device=place), torch.randn(32, 16, device=place)
     for x, batch in ((a, 1), (a[:, :5], 4)):
-        assert compute.call_of(gemm.__wrapped__(x, b)).problem.batch == batch
+        check, *request = gemm.__wrapped__(x, b)
+        assert call_of(check(*request)).problem.batch == batch
         assert_close(gemm(x, b), expected(x, b))
 
 
@@ -135,14 +138,14 @@ def test_gradients_to_second_order(place, shapes):
 
 
 def test_the_backward_pass_of_mm_is_gemms(monkeypatch):
-    seen = []
-    run = compute
-    monkeypatch.setattr(
-        product, "run", lambda operands: seen.append(compute.call_of(operands).problem) or run(operands)
-    )
+    seen, plan_for = [], state.plan_for
+    monkeypatch.setattr(state, "plan_for", lambda call: seen.append(call.problem) or plan_for(call))
     x, w = (torch.randn(rows, 16, requires_grad=True) for rows in (4, 8))
     tgemm.mm(x, w).backward(torch.ones(4, 8))
-    assert [(*each[:3], each.a_major, each.b_major) for each in seen] == [(4, 16, 8, "k", "mn"), (8, 16, 4, "mn", "mn")]
+    assert [(*each[:3], each.a_major, each.b_major) for each in seen[1:]] == [
+        (4, 16, 8, "k", "mn"),
+        (8, 16, 4, "mn", "mn"),
+    ]
 
 
 def test_autocast_reaches_only_a_new_result(place):

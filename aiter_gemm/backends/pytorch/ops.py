@@ -127,7 +127,7 @@ def _native_plan(call: Call) -> Plan:
     if call.has_out and (call.y.has_aligned_rows(n) or (call.y.aligned and call.y.strides == (n, 1))):
         return into_out
     # On any other input, `F.linear` may round the product first and then add the bias.
-    if not call.has_out and (rank == 2 or (rank == 3 and call.x.strides == (k, 1) and has_dense_bias)):
+    if not call.has_out and (rank == 2 or (rank > 2 and call.x.strides == (k, 1) and has_dense_bias)):
         return linear_plan
     return matrix_plan(call, lambda x, operands: linear(x, operands.w, operands.bias))
 

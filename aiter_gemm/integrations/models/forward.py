@@ -11,7 +11,7 @@ from ...core.call import Call, Plan
 from ...core.elements import FLOATS
 from ...core.epilogue import Epilogue
 from ...core.operands import Operand, Operands
-from ...core.torch_internals import is_transformed
+from ...core.torch_internals import compiles_callees, is_transformed
 from ...dispatch import state
 from ...ops import linear, shuffle
 from ...ops.describe import adapt, call_of
@@ -37,7 +37,7 @@ def _check(given: Operands) -> Operands | Plan:
     if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
         return linear_plan
     operands = linear.check(given)
-    if is_dynamo_compiling() or is_plain(given.tensors.values()) or not _is_all_torch(operands):
+    if is_dynamo_compiling() or compiles_callees() or is_plain(given.tensors.values()) or not _is_all_torch(operands):
         return operands
     return linear_plan
 

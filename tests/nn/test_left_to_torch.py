@@ -1,4 +1,4 @@
-"""The calls that a patched layer hands straight to torch."""
+"""Where our operator would only call torch's products, a patched layer that needs gradients calls `F.linear`."""
 
 import copy
 
@@ -13,7 +13,7 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.ops.shuffle import shuffle_weight
 from aiter_gemm.testing.accuracy import same_bits
 from small_model import assert_same
-from support import assert_right, jit_trace, row_for, write_rows
+from support import GPU, IS_HOPPER, assert_right, jit_trace, row_for, write_rows
 
 SWAP = Solution("torch", "swap")
 
@@ -24,7 +24,7 @@ def layer():
 
 
 def is_dispatched(layer, m=40):
-    x = torch.randn(m, layer.weight.shape[1]).bfloat16()
+    x = torch.randn(m, layer.weight.shape[1], device=layer.weight.device).bfloat16().requires_grad_()
     before = sum(aiter_gemm.stats()["sources"].values())
     assert_right(layer(x), (x, layer.weight))
     return sum(aiter_gemm.stats()["sources"].values()) > before
@@ -54,18 +54,13 @@ def test_sparse_inputs_work_as_before():
         assert_same(layer(each), layer(x))
 
 
-def test_the_weights_count_and_not_the_layers_record_of_them(layer):
-    assert not is_dispatched(layer)
-    for shape, m in (((32, 1024), 2), ((30, 64), 40)):
-        layer.weight = nn.Parameter(torch.randn(shape).bfloat16())
-        assert is_dispatched(layer, m)
-    del layer.in_features, layer.out_features
-    assert is_dispatched(layer, 48)
+@pytest.mark.skipif(not IS_HOPPER, reason="needs the default rule of a Hopper GPU")
+def test_what_the_default_rule_serves_is_dispatched():
+    def on_gpu(k, n):
+        return patch(nn.Linear(k, n, bias=False, device=GPU).bfloat16())
 
-
-def test_what_a_default_rule_may_serve_is_dispatched(layer):
-    assert [is_dispatched(layer, m) for m in (1, 16, 17)] == [True, True, False]
-    assert all(is_dispatched(patch(nn.Linear(*sizes, bias=False).bfloat16())) for sizes in ((60, 32), (64, 30)))
+    assert [is_dispatched(on_gpu(1024, 32), m) for m in (1, 16, 24)] == [True, True, False]
+    assert is_dispatched(on_gpu(60, 32)) and is_dispatched(on_gpu(64, 30))
 
 
 @pytest.mark.parametrize(
@@ -75,13 +70,13 @@ def test_what_a_default_rule_may_serve_is_dispatched(layer):
      (Problem(40, 32, 64), Solution("torch"), False), (Problem(40, 64, 32), SWAP, False),
      (Problem(40, 32, 64, "e4m3fn", "e4m3fn", scale="tensor"), SWAP, False)],
 )  # fmt: skip
-def test_a_row_for_the_layer_or_its_gradients_ends_the_bypass(layer, tmp_path, problem, solution, is_rival):
+def test_a_row_for_the_layer_or_its_gradients_takes_it_back(layer, tmp_path, problem, solution, is_rival):
     assert not is_dispatched(layer)
     aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(problem, solution)))
     assert is_dispatched(layer) == is_rival
 
 
-def test_a_row_ends_the_bypass_only_from_its_least_m(layer, tmp_path):
+def test_a_row_takes_it_back_only_from_its_least_m(layer, tmp_path):
     aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(Problem(80, 32, 64), SWAP)._replace(min_m=49)))
     assert [is_dispatched(layer, m) for m in (48, 49)] == [False, True]
 
@@ -112,7 +107,7 @@ def test_shuffled_weights_never_reach_torch(layer, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
-def test_tracers_leave_no_verdict(layer):
+def test_tracers_leave_no_size_of_theirs_in_the_cache(layer):
     x = torch.randn(40, 64).bfloat16()
     rows = {"input": {0: torch.export.Dim("rows")}}
     for traced in (
@@ -120,4 +115,4 @@ def test_tracers_leave_no_verdict(layer):
         torch.export.export(layer, (x,), dynamic_shapes=rows).module(),
     ):
         assert_same(traced(x[:24]), nn.functional.linear(x[:24], layer.weight))
-    assert not state.bypasses
+    assert all(type(size) is int for key in state.entries for size in key[2:4])
