@@ -44,7 +44,7 @@ KINDS = {
     "blocks": lambda place: with_out(operands_for(place, 4, 32, 256, "fp8", scale="1x128/128x128")),
     "awq": lambda place: awq_operands(place, 4, 64, 256, bias=True),
     "masked": lambda place: row_groups(place, MASKED, [3, 8], 32, 128, "fp8", rows=8),
-    "k_grouped": lambda place: depth_groups(place, 16, 32, [128, 128], "bf16"),
+    "k_grouped": lambda place: depth_groups(place, "tn", [128, 128], 16, 32),
 }
 CHANGES = {
     "address": lambda tensor: padded(tensor.reshape(-1), gap=0).view(tensor.shape),
