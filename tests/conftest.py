@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import pytest
@@ -5,9 +7,10 @@ import torch
 from hypothesis import settings
 
 import forced
+import interpreter
 import support
 from aiter_gemm.backends.passes import fused
-from aiter_gemm.dispatch import state
+from aiter_gemm.dispatch import layers, state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
@@ -28,6 +31,14 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=support.WHY_NO_TRITON))
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch and every test.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton's bindings report whatever is left at exit as a leak.
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     with pytest.MonkeyPatch.context() as patch:
@@ -36,6 +47,18 @@ def pytest_runtest_call(item):
     if not item.get_closest_marker("falls_back"):
         watch.judge()
     return result
+
+
+@pytest.fixture(autouse=True, scope="session")
+def spared_work():
+    """Every test starts with no tables, and reading the shipped ones takes longer than most tests."""
+    read, read_once = layers.read_table, functools.cache(layers.read_table)
+    shipped = support.ROOT / "configs/tables"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layers, "read_table", lambda path: (read_once if path.parent == shipped else read)(path))
+        if not support.HAS_GPU and not support.WHY_NO_TRITON:
+            interpreter.hasten(patch)
+        yield
 
 
 @pytest.fixture(autouse=True)

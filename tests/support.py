@@ -103,7 +103,8 @@ def _triton(name, kernel, **params):
 
 LIBRARIES = ("hipblaslt", "rocblas") if IS_AMD else ("cublaslt",)
 TRITON_ROUTES = [
-    _triton("gemv", "gemv", block_m=4, block_n=8, block_k=256, pdl=1),
+    # The interpreter's time goes by the number of blocks, whatever their size.
+    _triton("gemv", "gemv", block_m=4 if HAS_GPU else 8, block_n=8 if HAS_GPU else 16, block_k=256, pdl=1),
     _triton("split_k", "split_k", block_m=16, block_n=64, block_k=64, split=4, stages=3),
     _triton("warp_k", "split_k", block_m=16, block_n=16, block_k=128, split=3, warp_k=1),
     _triton("split_k_as_on_amd", "split_k", block_m=16, block_n=32, block_k=64, split=3, xcds=8, gather=1),
