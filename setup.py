@@ -8,6 +8,10 @@ TUNER_PARTS = [f"aiter_gemm.tuner.{name}" for name in find_packages("tuner")]
 setup(
     packages=[*find_packages(include=["aiter_gemm", "aiter_gemm.*"]), *MOUNTED, *TUNER_PARTS],
     package_dir={"aiter_gemm": "aiter_gemm", **MOUNTED},
-    package_data={"aiter_gemm": ["py.typed"], "aiter_gemm.configs": ["suites/*.csv", "tables/*.csv"]},
+    package_data={
+        "aiter_gemm": ["py.typed"],
+        "aiter_gemm.configs": ["suites/*.csv", "tables/*.csv"],
+        "aiter_gemm.tuner.report": ["templates/*"],
+    },
     include_package_data=False,
 )

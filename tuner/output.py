@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rich import box
@@ -27,20 +27,32 @@ def show(message: object) -> None:
     print(printable(message), flush=True)
 
 
-def show_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A column whose name starts with ">" is right-aligned."""
+def as_ratio(value: float | None) -> str | None:
+    return None if value is None else f"{value:.2f}x"
+
+
+def show_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A column whose name starts with ">" is right-aligned, and one that holds only None is left out."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for name in columns:
+    filled = [at for at in range(len(columns)) if any(row[at] is not None for row in rows)]
+    for name in (columns[at] for at in filled):
         table.add_column(name.lstrip(">"), justify="right" if name.startswith(">") else "left", no_wrap=True)
     for row in rows:
-        table.add_row(*map(printable, row))
+        table.add_row(*(_cell(row[at]) for at in filled))
     show(f"\n{title}")
     # Wide, because a figure that is cut short is worse than a line that wraps.
     Console(markup=False, highlight=False, emoji=False, width=400).print(table)
 
 
-def require_writable(path: Path, option: str) -> None:
-    """Finds out before the work is done, and not after. Missing folders are created."""
+def _cell(value: object) -> str:
+    return "" if value is None else f"{value:.2f}" if isinstance(value, float) else printable(value)
+
+
+def require_writable(path: Path, option: str, opening: str = "") -> None:
+    """Finds out before the work is done, and not after. Missing folders are created.
+
+    A report may replace or extend an earlier one, which starts with `opening`, but no other file.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -49,3 +61,7 @@ def require_writable(path: Path, option: str) -> None:
         raise InputError(f"{option} {path}: this is a folder; expected a file")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"{option} {path}: permission denied")
+    if opening and path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(opening)) not in (b"", opening.encode()):
+                raise InputError(f"{option} {path}: this file holds something else; name another")

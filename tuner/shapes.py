@@ -1,5 +1,6 @@
 """Gathers shapes from files, folders and the shipped suites."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -21,19 +22,11 @@ def from_suite(name: str) -> list[Shape]:
 
 
 def from_files(paths: Sequence[Path]) -> list[Shape]:
-    return [shape for shapes, _ in _lists_in(paths) for shape in shapes]
+    return [shape for shapes, _ in lists_in(paths) for shape in shapes]
 
 
-def counted_and_listed(paths: Sequence[Path]) -> tuple[list[Shape], list[Shape]]:
-    """The shapes of the files that count calls, and those of the rest."""
-    counted: list[Shape] = []
-    listed: list[Shape] = []
-    for shapes, has_counts in _lists_in(paths):
-        (counted if has_counts else listed).extend(shapes)
-    return counted, listed
-
-
-def _lists_in(paths: Sequence[Path]) -> list[tuple[list[Shape], bool]]:
+def lists_in(paths: Sequence[Path]) -> list[tuple[list[Shape], bool]]:
+    """Each file's shapes, and whether it counts their calls."""
     lists = [read_shape_list(path) for path in sources.expand(paths, (".csv", ".log"))]
     if paths and not any(shapes for shapes, _ in lists):
         raise InputError(f"{', '.join(map(str, paths))}: no shapes found")
@@ -68,10 +61,9 @@ def overridden(
 
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     """Each shape once, in order of first appearance, with its calls added up."""
-    calls: dict[Shape, int] = {}
+    calls = Counter[Shape]()
     for shape in shapes:
-        key = shape._replace(calls=0)
-        calls[key] = calls.get(key, 0) + shape.calls
+        calls[shape._replace(calls=0)] += shape.calls
     return [shape._replace(calls=count) for shape, count in calls.items()]
 
 

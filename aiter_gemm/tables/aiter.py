@@ -25,7 +25,7 @@ def in_our_terms(solution: Solution) -> Solution:
     return Solution(solution.backend, params=tuple(params))
 
 
-def family_cells(*hints: str) -> dict[str, str] | None:
+def family_cells(*hints: str) -> dict[str, str]:
     """The cells that a file of one of aiter's quantized or batched families leaves unsaid.
 
     Only names tell the families apart: the file's, or failing that a kernel's.
@@ -44,4 +44,4 @@ def family_cells(*hints: str) -> dict[str, str] | None:
         else:
             continue
         return {**cells, "bpreshuffle": str(is_shuffled)}
-    return None
+    return {}

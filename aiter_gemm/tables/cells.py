@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from decimal import Decimal
 
 from ..core.elements import ANY_FP8
@@ -78,10 +79,10 @@ def boolean(cell: str) -> bool:
     return text in _TRUE
 
 
-def dtype(cell: str) -> str:
-    name = _DTYPES.get(cell.strip().lower().removeprefix("torch.").removeprefix("dtypes."))
-    if name is None:
-        raise ValueError(f"expected one of {', '.join(DTYPE_CELLS)}, or its torch name")
+def dtype(cell: str, among: Collection[str] = DTYPE_CELLS) -> str:
+    name = _DTYPES.get(cell.strip().lower().removeprefix("torch.").removeprefix("dtypes."), "")
+    if name not in among:
+        raise ValueError(f"expected one of {', '.join(among)}, or its torch name")
     return name
 
 

@@ -1,6 +1,7 @@
 """Finds the rows that may serve a problem, in order of preference."""
 
 import itertools
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from .rows import Row, Table
 from .versions import nearest_first
 
 _SMALL_M = 256
+_size_of = operator.itemgetter(0)  # of an entry in a family
 
 
 def reach(problem: Problem) -> tuple[int, int]:
@@ -56,7 +58,7 @@ class Index:
                 kind, size = family_and_size(row.problem)
                 self._families.setdefault((row.device.arch, kind), []).append((size, rank, row))
         for family in self._families.values():
-            family.sort(key=_m_of)
+            family.sort(key=_size_of)
 
     def lookup(
         self, device: Device, problem: Problem, running: Callable[[str], str] = lambda name: ""
@@ -79,7 +81,7 @@ class Index:
         nearby = []
         for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
             family = self._families.get((arch, family_and_size(kind)[0]), [])
-            nearby += family[bisect_left(family, low, key=_m_of) : bisect_right(family, high, key=_m_of)]
+            nearby += family[bisect_left(family, low, key=_size_of) : bisect_right(family, high, key=_size_of)]
         for (is_sibling, is_neighbour, *_), tied in itertools.groupby(sorted(nearby, key=preference), preference):
             rows = sorted((row for _, _, row in tied if may_serve(row.device, device)), key=lambda row: row.line)
             source = "sibling" if is_sibling else "neighbour" if is_neighbour else "exact"
@@ -92,7 +94,3 @@ def _equivalents(problem: Problem) -> list[Problem]:
     if blocks and (problem.is_grouped or problem.m <= blocks.a_rows or problem.k <= blocks.a_depth):
         return [problem._replace(s_major=major) for major in ("k", "mn")]
     return [problem]
-
-
-def _m_of(entry: tuple[int, int, Row]) -> int:
-    return entry[0]

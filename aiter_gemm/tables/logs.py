@@ -117,9 +117,8 @@ def _aiter(entry: str) -> Shape:
     implied: dict[str, str] = {}
     if "dtype" not in said and "dtype is bf16" not in entry:
         # Older lines name a library where newer ones name the table.
-        implied = (
-            aiter.family_cells(table[1], "a8w8" * (table[1] in ("ckgemm", "asmgemm") or "q_dtype_w" in said)) or {}
-        )
+        is_a8w8 = table[1] in ("ckgemm", "asmgemm") or "q_dtype_w" in said
+        implied = aiter.family_cells(table[1], "a8w8" * is_a8w8)
         if not (implied or re.search(r"(^|/)tuned_gemm\.csv|bf16[^/]*$", table[1])):
             raise ValueError(f"neither the line nor the name {table[1][:80]} gives a dtype")
     dtype = cells.dtype(said.get("dtype") or said.get("q_dtype_w") or implied.get("dtype", "bf16"))

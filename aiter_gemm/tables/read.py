@@ -2,13 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core.device import ANY_AMD, Device
-from ..core.elements import is_scaled_anyway
+from ..core.elements import FLOAT_NAMES, is_scaled_anyway
 from ..core.errors import InputError
 from ..core.problem import Problem, Solution
 from . import aiter, cells, logs
@@ -23,7 +23,7 @@ _KIND_COLUMNS = (
 )  # fmt: skip
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver", "min_M")
-_COUNT_KEYS = ("calls", "count")
+_COUNT_ALIASES = {"calls": "calls", "count": "calls"}
 
 
 class _BadRow(Exception):
@@ -37,7 +37,7 @@ class _Parser:
         self.sheet = sheet
         self.width = len(sheet.header)
         self.positions: dict[str, int] = {}
-        self.extras: list[tuple[str, int]] = []
+        self.extras: dict[str, int] = {}  # the positions of unknown columns
         for position, title in enumerate(sheet.header):
             name = KNOWN_KEYS.get(column_key(title))
             if name in self.positions:
@@ -46,9 +46,9 @@ class _Parser:
                 self.positions[name] = position
                 continue
             title = cells.text(title)
-            while any(title == taken for taken, _ in self.extras) or not title:
+            while title in self.extras or not title:
                 title = f"{title or 'unnamed'}_{position + 1}"
-            self.extras.append((title, position))
+            self.extras[title] = position
         self.implied: dict[str, str] = {}  # the cells of absent columns
         self._adopt_aiters_conventions()
         self._last_needed = max(self.positions.values())
@@ -57,13 +57,15 @@ class _Parser:
         self._devices_and_kinds = self._remembering((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind)
         self._solutions = self._remembering(_SOLUTION_COLUMNS, self._solution)
 
+    def adopt(self, aliases: dict[str, str]) -> None:
+        """Takes unknown columns, by their `column_key`, for known ones that are absent."""
+        for title in list(self.extras):
+            if (name := aliases.get(column_key(title))) and name not in self.positions:
+                self.positions[name] = self.extras.pop(title)
+
     def _adopt_aiters_conventions(self) -> None:
-        sheet, has_dtype = self.sheet, "dtype" in self.positions
-        keys = {column_key(title) for title, _ in self.extras}
-        for title, position in list(self.extras):
-            if (name := aiter.ALIASES.get(column_key(title))) and name not in self.positions:
-                self.positions[name] = position
-                self.extras.remove((title, position))
+        sheet, has_dtype, keys = self.sheet, "dtype" in self.positions, set(map(column_key, self.extras))
+        self.adopt(aiter.ALIASES)
         if "kernelid" in keys or ("solidx" in self.positions and "format" not in self.positions):
             self.implied |= {"gfx": ANY_AMD, "cu_num": "0"} | ({"libtype": "ck"} if "kernelid" in keys else {})
         if has_dtype:
@@ -73,12 +75,12 @@ class _Parser:
         at = self.positions.get("kernelName", self.width) if "kernelid" in keys else self.width
         kernels = [name for _, row in first for name in row[at : min(at + 1, self.width)]]
         family = aiter.family_cells(sheet.file, *kernels, "a8w8" * ("qdtypew" in keys))
-        if family is None and "kernelid" in keys:
+        if not family and "kernelid" in keys:
             raise InputError(
                 f"{sheet.file}: this is one of aiter's quantized or batched tables, but nothing says which; give it "
                 "aiter's name for it, such as a8w8_blockscale_tuned_gemm.csv, or add a dtype column"
             )
-        self.implied |= family or {}
+        self.implied |= family
 
     def _getter(self, columns: Iterable[str]) -> Callable[[list[str]], Any]:
         # Absent columns read the empty cell that `each` appends.
@@ -89,7 +91,9 @@ class _Parser:
         seen: dict[Any, T] = {}
         return lambda row: seen.get(spelling := spelling_of(row)) or seen.setdefault(spelling, parse(row))
 
-    def each(self, parse: Callable[[list[str], int], T], errors: list[str]) -> Iterator[T]:
+    def each(self, parse: Callable[[list[str], int], T]) -> tuple[list[T], list[str]]:
+        """The rows that can be parsed, and an error for each of the others."""
+        parsed, errors = [], []
         for line, row in self.sheet.rows:
             try:
                 if len(row) != self.width:
@@ -97,9 +101,10 @@ class _Parser:
                         raise _BadRow(f"{len(row)} cells where the header has {self.width}")
                     row = (row + [""] * self.width)[: self.width]
                 row.append("")
-                yield parse(row, line)
+                parsed.append(parse(row, line))
             except _BadRow as error:
                 errors.append(f"{self.sheet.file}:{line}: {error}")
+        return parsed, errors
 
     def _cell(self, row: list[str], column: str, parse: Callable[[str], T], default: T = _REQUIRED) -> T:
         cell = row[self.positions[column]] if column in self.positions else self.implied.get(column, "")
@@ -130,7 +135,6 @@ class _Parser:
         if version > FORMAT_VERSION:
             raise _BadRow(f"column format is {version}, but this release reads only {FORMAT_VERSION}; upgrade")
         dtype = self._cell(row, "dtype", cells.dtype, "bf16")
-        is_8_bit = dtype not in ("bf16", "fp16", "fp32")
         bias, scaled, tf32, accumulate, preshuffled = (
             self._cell(row, name, cells.boolean, False)
             for name in ("bias", "scaleAB", "tf32", "accumulate", "bpreshuffle")
@@ -143,7 +147,7 @@ class _Parser:
         problem = Problem(
             0, 0, 0, dtype,
             wdtype=self._cell(row, "wdtype", cells.dtype, dtype),
-            outdtype=self._cell(row, "outdtype", cells.dtype, "bf16" if is_8_bit else dtype),
+            outdtype=self._cell(row, "outdtype", cells.dtype, dtype if dtype in FLOAT_NAMES else "bf16"),
             scale=self._cell(row, "recipe", cells.recipe, "tensor" if scaled else "none"),
             op=self._cell(row, "op", lambda cell: cells.one_of(cell, OPERATIONS), "gemm"),
             batch=self._integer(row, "B", 1, 1),
@@ -156,12 +160,7 @@ class _Parser:
         kind = self._kind(row)
         arch = self._cell(row, "gfx", cells.text).lower().split(":")[0]
         name = " ".join(self._cell(row, "device", cells.text, "").split())
-        return (
-            Device(arch, self._integer(row, "cu_num", 0), name),
-            kind.problem.on(arch)[3:],
-            kind.lda,
-            kind.ldb,
-        )
+        return Device(arch, self._integer(row, "cu_num", 0), name), kind.problem.on(arch)[3:], kind.lda, kind.ldb
 
     def _solution(self, row: list[str]) -> tuple[Solution, str, int]:
         params: dict[str, int] = self._cell(row, "params", cells.parameters, {})
@@ -183,23 +182,12 @@ class _Parser:
     def row(self, row: list[str], line: int) -> Row:
         device, kind, lda, ldb = self._devices_and_kinds(row)
         solution, libver, min_m = self._solutions(row)
-        extras = tuple((title, cells.text(row[at])) for title, at in self.extras if row[at]) if self.extras else ()
+        extras = tuple([(title, cells.text(row[at])) for title, at in self.extras.items() if row[at]])
         problem = Problem._make(self._mnk(row) + kind)
         if min_m > problem.m:
             raise _BadRow(f"column min_M is {min_m}; expected at most M, which is {problem.m}, or nothing")
-        return Row(
-            device,
-            problem,
-            solution,
-            libver,
-            self._measurements(row),
-            lda,
-            ldb,
-            min_m,
-            extras,
-            self.sheet.file,
-            line,
-        )
+        evidence = self._measurements(row)
+        return Row(device, problem, solution, libver, evidence, lda, ldb, min_m, extras, self.sheet.file, line)
 
     def shape(self, row: list[str], line: int) -> Shape:
         kind = self._kinds(row)
@@ -221,10 +209,9 @@ def read_table(path: Path) -> Table:
             f"{path}:{sheet.header_line}: not a tuning table, as the header lacks {', '.join(missing)}; "
             "`aiter-gemm tune` makes a table from a shape list"
         )
-    errors: list[str] = []
-    rows = list(parser.each(parser.row, errors))
+    rows, errors = parser.each(parser.row)
     filled = {title for row in rows for title, _ in row.extras}
-    titles = [title for title, position in parser.extras if sheet.header[position] or title in filled]
+    titles = [title for title, position in parser.extras.items() if sheet.header[position] or title in filled]
     return Table(str(path), rows, errors, sheet.notes, titles)
 
 
@@ -245,11 +232,8 @@ def read_shape_list(path: Path) -> tuple[list[Shape], bool]:
     if not isinstance(sheet, Sheet):
         return logs.shapes_in_log(path, sheet), True
     parser = _Parser(sheet)
-    for title, position in parser.extras:
-        if column_key(title) in _COUNT_KEYS:
-            parser.positions.setdefault("calls", position)
-    errors: list[str] = []
-    shapes = list(parser.each(parser.shape, errors))
+    parser.adopt(_COUNT_ALIASES)
+    shapes, errors = parser.each(parser.shape)
     _refuse(errors)
     return shapes, "calls" in parser.positions
 
@@ -264,7 +248,7 @@ def _sheet_or_log(path: Path) -> Sheet | list[str]:
         raise
 
 
-def _refuse(errors: list[str]) -> None:
+def _refuse(errors: Sequence[str]) -> None:
     if errors:
         more = [f"and {len(errors) - 10} more"] if len(errors) > 10 else []
-        raise InputError("\n".join(errors[:10] + more))
+        raise InputError("\n".join([*errors[:10], *more]))

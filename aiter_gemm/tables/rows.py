@@ -1,5 +1,6 @@
 """What a table and a shape list hold, and the columns of format version 1."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..core.device import Device
@@ -44,10 +45,19 @@ class Evidence(NamedTuple):
     bw: float | None = None  # GB/s
 
     @property
+    def plausible_us(self) -> float | None:
+        return _plausible(self.us)
+
+    @property
     def gain(self) -> float | None:
         """How many times as fast as torch, if both times are known."""
-        us, torch_us = self.us, self.torch_us
-        return torch_us / us if us and torch_us and 0 < us < float("inf") and 0 < torch_us < float("inf") else None
+        us, torch_us = _plausible(self.us), _plausible(self.torch_us)
+        return torch_us / us if us and torch_us else None
+
+
+def _plausible(us: float | None) -> float | None:
+    """Other tools write 0, -1 or infinity where a run has failed."""
+    return us if us is not None and 1e-3 <= us <= 1e12 else None
 
 
 class Row(NamedTuple):
@@ -79,6 +89,6 @@ class Row(NamedTuple):
 class Table(NamedTuple):
     file: str
     rows: list[Row]
-    errors: list[str]  # one for each row that could not be read
-    notes: list[str]  # title and comment lines
-    extra_columns: list[str]
+    errors: Sequence[str] = ()  # one for each row that could not be read
+    notes: Sequence[str] = ()  # title and comment lines
+    extra_columns: Sequence[str] = ()

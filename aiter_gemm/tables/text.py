@@ -1,7 +1,7 @@
 """From the bytes of a CSV file, however it was saved, to a header and numbered rows of cells."""
 
-import codecs
 import csv
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,10 +15,6 @@ MAX_ROWS = 1_000_000
 _HEADER_WITHIN = 1000  # lines
 _DELIMITERS = ",;\t|"
 _SPREADSHEET_ERROR = re.compile(r'\s*"?#(N/A|[A-Z/0]+[!?])"?\s*[,;\t|]')
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
 
 
 class Sheet(NamedTuple):
@@ -43,7 +39,28 @@ class NoHeader(InputError):
 
 
 def read_lines(path: Path) -> list[str]:
-    lines = _read_text(path).split("\n")
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB; split the file")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
+    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, by the byte order mark or else by where the zeros are
+    if path.suffix.lower() == ".log" and encoding not in ("utf-16", "utf-32"):
+        data, encoding = data.replace(b"\0", b""), "utf-8-sig"  # Rotating a log that is in use leaves a hole in it.
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if not encoding.startswith("utf-8"):
+            raise InputError(f"{path}: not valid {encoding} at byte {error.start}") from None
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path}: this is not a text file")
+    # Lines can end in two returns when a file has been converted twice, and in Ctrl-Z on old systems.
+    lines = re.sub(r"\r(?:\r*\n)?", "\n", text.rstrip("\x1a")).split("\n")
     if len(lines) > MAX_ROWS + _HEADER_WITHIN:
         raise _too_many_rows(path)
     return lines
@@ -60,35 +77,6 @@ def sheet_of(path: Path, lines: list[str]) -> Sheet:
 
 def _too_many_rows(path: Path) -> InputError:
     return InputError(f"{path}: more than {MAX_ROWS:,} rows; split the file")
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            # A pipe has no size, so the read is bounded as well.
-            too_large = path.stat().st_size > MAX_BYTES
-            data = b"" if too_large else file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from None
-    if too_large or len(data) > MAX_BYTES:
-        raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB; split the file")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and path.suffix.lower() == ".log":
-        data = data.replace(b"\0", b"")  # Rotating a log that is in use leaves a hole in it.
-    if encoding == "utf-8-sig" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8-sig":
-            raise InputError(f"{path}: not valid {encoding} at byte {error.start}") from None
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise InputError(f"{path}: this is not a text file")
-    # Lines can end in two returns when a file has been converted twice, and in Ctrl-Z on old systems.
-    return re.sub(r"\r+\n|\r", "\n", text.rstrip("\x1a")) if "\r" in text or text.endswith("\x1a") else text
 
 
 def _split(line: str, delimiter: str) -> list[str]:

@@ -119,7 +119,7 @@ def read_existing(path: Path) -> Table:
     """The table that a write to `path` would add to."""
     if path.exists() and (path.is_dir() or path.stat().st_size):
         return read_whole_table(path)
-    return Table(str(path), [], [], [], [])
+    return Table(str(path), [])
 
 
 def update_table(path: Path, new: Table, keep_other_versions: bool = True) -> None:
@@ -154,5 +154,4 @@ def replace_file(target: Path, text: str) -> None:
             shutil.copymode(target, temporary)
         temporary.replace(target)
     finally:
-        if os.path.exists(temporary):
-            temporary.unlink()
+        temporary.unlink(missing_ok=True)

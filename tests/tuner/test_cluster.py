@@ -123,8 +123,8 @@ def test_a_candidate_that_crashes_costs_only_itself(tmp_path, address, capsys):
 def test_the_shapes_of_a_node_that_dies_go_to_the_other(tmp_path, nodes, address, capsys):
     with second_node(nodes) as node, cluster.connected(address, "cpu", None, 60) as pool:
         where = [
-            seat.actor.ask.remote(lambda place: (ray.get_runtime_context().get_node_id(), os.getpid()))
-            for seat in pool._seats
+            slot.actor.ask.remote(lambda place: (ray.get_runtime_context().get_node_id(), os.getpid()))
+            for slot in pool._slots
         ]
         pid = dict(ray.get(where))[node.node_id]
 

@@ -50,7 +50,12 @@ def test_a_missing_table_and_a_wrong_variable_are_findings(command, monkeypatch)
 
 def test_what_is_turned_off_is_named_with_its_cause(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch\ntorch._C._is_any_autocast_enabled = bool\n")
-    program = "from aiter_gemm.tuner import checkup, cli; checkup.PROBLEMS = checkup.PROBLEMS[:1]; cli.main()"
+    program = """
+from aiter_gemm.tuner.cli.app import main
+from aiter_gemm.tuner.doctor import checkup
+checkup.PROBLEMS = checkup.PROBLEMS[:1]
+main()
+"""
     done = run_python("-c", program, "doctor", "--device", "cpu", PYTHONPATH=str(tmp_path))
     assert re.search("^ +off +torch's private checks .*: wrong about autocast$", done.stdout, re.MULTILINE), done
     assert done.returncode == 0

@@ -2,6 +2,7 @@
 
 import re
 from html.parser import HTMLParser
+from xml.etree.ElementTree import canonicalize
 
 import pytest
 import torch
@@ -153,4 +154,5 @@ def test_a_card_with_no_rows_is_told_which_have_some(command, tmp_path, options,
 
 @pytest.mark.triton
 def test_the_readmes_plot_is_of_the_shipped_table():
-    assert run_python(ROOT / "scripts/readme_plot.py").stdout == (ROOT / "docs/speed-up.svg").read_text()
+    drawn = run_python(ROOT / "scripts/readme_plot.py").stdout
+    assert canonicalize(drawn, strip_text=True) == canonicalize(from_file=ROOT / "docs/speed-up.svg", strip_text=True)

@@ -25,12 +25,13 @@ from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import host_microseconds, ratios, timer_for
 
-from .. import machine, output
-from ..output import say, show
+from .. import machine
+from ..output import as_ratio, say, show, show_table
 from ..shapes import for_device
 from .baseline import deep_gemm_side, for_timing, torch_side
 from .public import public_call, public_product
 
+_COLUMNS = "shape (MxNxK)", ">torch us", ">ours us", ">ratio", ">DeepGEMM us", ">ratio", "back end", "source", ">floor"
 _ROUNDS = 20
 _HOST_ROUNDS = 21
 _TINY = Shape(Problem(16, 64, 256))
@@ -49,14 +50,8 @@ def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]
             report["suites"][name] = run_suite(for_device(shapes, device.arch), place)
             _show_suite(f"{name} on {device}", report["suites"][name])
         report["host"] = _host_times(place)
-    output.show_table(
-        f"Eager host time, {_TINY.problem}",
-        ("route", ">F.linear us", ">ours us", ">ours / F.linear"),
-        (
-            (each["route"], f"{each['torch_us']:.1f}", f"{each['us']:.1f}", f"{each['share']:.2f}x")
-            for each in report["host"]
-        ),
-    )
+    lines = [(each["route"], each["torch_us"], each["us"], as_ratio(each["share"])) for each in report["host"]]
+    show_table(f"Eager host time, {_TINY.problem}", ("route", ">F.linear us", ">ours us", ">ours / F.linear"), lines)
     return report
 
 
@@ -129,35 +124,18 @@ def _kind(problem: Problem) -> str:
 def _show_suite(title: str, suite: dict[str, Any]) -> None:
     if not suite["results"]:
         return
-    has_peer = suite["deep_gemm_geomean"] is not None
-
-    def against_peer(each: dict[str, Any]) -> tuple[str, ...]:
-        if each["deep_gemm_us"] is None:
-            return ("", "") * has_peer
-        return f"{each['deep_gemm_us']:.2f}", f"{each['deep_gemm_ratio']:.2f}x"
-
-    output.show_table(
-        title,
-        (
-            "shape (MxNxK)", ">torch us", ">ours us", ">ratio", *(">DeepGEMM us", ">ratio") * has_peer,
-            "back end", "source", ">floor",
-        ),
-        (
-            (
-                each["shape"], f"{each['torch_us']:.2f}", f"{each['us']:.2f}", f"{each['ratio']:.2f}x",
-                *against_peer(each), each["route"], each["source"], f"{each['floor_share']:.0%}",
-            )
-            for each in suite["results"]
-        ),
-    )  # fmt: skip
+    lines, over_peer = [], dict[str, list[float]]()
+    for each in suite["results"]:
+        times = each["torch_us"], each["us"], as_ratio(each["ratio"])
+        peer = each["deep_gemm_us"], as_ratio(each["deep_gemm_ratio"])
+        lines.append((each["shape"], *times, *peer, each["route"], each["source"], f"{each['floor_share']:.0%}"))
+        if each["deep_gemm_ratio"]:
+            over_peer.setdefault(each["kind"], []).append(each["deep_gemm_ratio"])
+    show_table(title, _COLUMNS, lines)
     worst = min(suite["results"], key=lambda each: each["ratio"])
     show(f"Geometric mean {suite['geomean']:.3f}x; worst {worst['ratio']:.3f}x, at {worst['shape']}.")
-    if has_peer:
-        by_kind: dict[str, list[float]] = {}
-        for each in suite["results"]:
-            if each["deep_gemm_ratio"]:
-                by_kind.setdefault(each["kind"], []).append(each["deep_gemm_ratio"])
-        means = (f"{statistics.geometric_mean(gains):.3f}x {kind}" for kind, gains in by_kind.items())
+    if over_peer:
+        means = (f"{statistics.geometric_mean(gains):.3f}x {kind}" for kind, gains in over_peer.items())
         show(f"Against DeepGEMM: {'; '.join(means)}.")
     if suite["weighted"] and len({each["calls"] for each in suite["results"]}) > 1:
         show(f"{suite['weighted']:.3f}x in total time, weighted by calls.")

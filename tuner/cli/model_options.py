@@ -1,15 +1,19 @@
 """The options with which `shapes` and `tune` take a model."""
 
+import functools
 from enum import Enum
 from typing import Annotated
 
 from typer import Option
 
+from aiter_gemm.core.elements import FLOAT_NAMES
 from aiter_gemm.core.errors import InputError
+from aiter_gemm.tables import cells
 from aiter_gemm.tables.rows import Shape
 
 from .. import models
 from ..models.architectures import FUSED, SEPARATE
+from .options import parsed
 
 _MAX_TOKENS = 2**24
 
@@ -42,14 +46,15 @@ def model_shapes(
         if needing := [name for name, value in given.items() if value is not None]:
             raise InputError(f"{needing[0]} describes a model, so it needs --model")
         return []
-    sizes = () if tokens is None else _sizes(tokens)
+    sizes = () if tokens is None else parsed("--tokens", tokens, _sizes)
     forms = (projections.value,) if projections else (SEPARATE, FUSED)
-    serving = models.Serving(tp or 1, ep, sizes, forms, None if dtype is None else models.float_named(dtype))
+    floats = functools.partial(cells.dtype, among=FLOAT_NAMES)
+    serving = models.Serving(tp or 1, ep, sizes, forms, None if dtype is None else parsed("--dtype", dtype, floats))
     return models.shapes_of(model, serving, by_tokens)
 
 
 def _sizes(text: str) -> list[int]:
     words = text.replace(",", " ").split()
     if not words or not all(word.isdecimal() and len(word) < 10 and 0 < int(word) <= _MAX_TOKENS for word in words):
-        raise InputError(f"--tokens is {text!r}; expected sizes from 1 to {_MAX_TOKENS}, as in 1,16,2048")
+        raise ValueError(f"expected sizes from 1 to {_MAX_TOKENS}, as in 1,16,2048")
     return sorted(set(map(int, words)))

@@ -1,16 +1,19 @@
-"""`aiter-gemm table check` and `table merge`."""
+"""Loading, checking and merging the tables that a command names."""
 
 import functools
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import torch
 
+from aiter_gemm import load_tables
 from aiter_gemm.backends import running_version
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import Declined, Stale
 from aiter_gemm.dispatch.select import prepare_row, staleness
+from aiter_gemm.tables import sources
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
@@ -20,6 +23,13 @@ from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
 from aiter_gemm.testing import products
 
 from ..output import require_writable, say, show
+
+
+def load_whole(tables: Sequence[Path]) -> None:
+    """Serving skips a bad row, but a command stops on it."""
+    for path in sources.expand(tables):
+        read_whole_table(path)
+    load_tables(*tables)
 
 
 def check(files: Sequence[Path], place: torch.device) -> bool:
@@ -32,13 +42,12 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
         foreign: dict[Device, list[int]] = {}
         outranked = _for_other_versions(table.rows, place)
         for row in table.rows:
-            at = seen.hiding(row)
-            first = row if at is None else seen.rows[at]
+            if (at := seen.hiding(row)) is not None:
+                if (first := seen.rows[at]).file == row.file:
+                    faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
+                else:
+                    show(f"{row.where}: note: {first.where} has the same key, and wins")
             seen.add(row)
-            if first is not row and first.file == row.file:
-                faults.append(f"{row.where}: duplicate: line {first.line} has the same key, and wins")
-            elif first is not row:
-                show(f"{row.where}: note: {first.where} has the same key, and wins")
             if not is_aiter_only(row.solution) and (fault := fault_of(row, place, row not in outranked)):
                 faults.append(f"{row.where}: {fault}")
             if not is_same_card(row.device, device):
@@ -48,10 +57,8 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
         for other, lines in foreign.items():
             use = "used only where this card has no row" if may_serve(other, device) else "not used here"
             show(f"{table.file}:{_spans(lines)}: note: tuned for {other}, not {device}; {use}")
-        if lines := [row.line for row in table.rows if is_aiter_only(row.solution)]:
-            show(
-                f"{table.file}: note: {len(lines)} rows name kernels that only aiter has; they serve as shapes to tune"
-            )
+        if count := sum(is_aiter_only(row.solution) for row in table.rows):
+            show(f"{table.file}: note: {count} rows name kernels that only aiter has; they serve as shapes to tune")
         backends = Counter(row.solution.backend for row in table.rows)
         counts = "".join(f", {count} {name}" for name, count in backends.most_common())
         show(f"{table.file}: {len(table.rows)} rows{counts}; {len(faults) or 'no'} faults")
@@ -85,13 +92,9 @@ def fault_of(row: Row, place: torch.device, is_wanted: bool = True) -> str | Non
 
 def _spans(lines: Sequence[int]) -> str:
     """Rising line numbers in the form "2-5,9"."""
-    runs: list[list[int]] = []
-    for line in lines:
-        if runs and runs[-1][-1] == line - 1:
-            runs[-1][1:] = [line]
-        else:
-            runs.append([line])
-    return ",".join("-".join(map(str, run)) for run in runs)
+    # Within a run, a line's number and its position rise together.
+    runs = ([line for _, line in run] for _, run in groupby(enumerate(lines), lambda each: each[1] - each[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def merge_files(files: Sequence[Path], target: Path | None) -> None:

@@ -10,9 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, cast
 
-import torch
-import typer
-from typer import Option
+from typer import Exit, Option
 
 from aiter_gemm.backends import BACKENDS, backend_named
 from aiter_gemm.core import environment
@@ -20,7 +18,7 @@ from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Solution
-from aiter_gemm.tables import sources
+from aiter_gemm.tables import cells, sources
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
@@ -29,13 +27,14 @@ from aiter_gemm.tables.write import read_existing
 
 from .. import machine, shapes
 from ..benchmark import bench
-from ..output import say
+from ..output import require_writable, say
 from ..tuning import compare, tune
 from ..tuning.pool import Local, Pool
 from ..tuning.progress import PROFILE_COLUMNS
 from ..tuning.seeds import Seeded
 from . import model_options
-from .options import DeviceName, Inputs, Suites, dtype_named, load_whole, require_own_kind
+from .options import DeviceName, Inputs, Suites, parsed
+from .table_tools import load_whole
 
 
 def tune_command(
@@ -88,12 +87,13 @@ def tune_command(
         raise InputError("--update_improved needs --compare")
     if ray is not None and (comparing or run_config is not None):
         raise InputError("--compare and --run_config benchmark on this machine, so they do not go with --ray")
-    seconds = None if budget is None else _seconds(budget)
-    dtypes = [name and dtype_named(name, flag) for name, flag in ((indtype, "--indtype"), (outdtype, "--outdtype"))]
+    seconds = None if budget is None else parsed("--budget", budget, _seconds)
+    indtype = parsed("--indtype", indtype, cells.dtype) if indtype else None
+    outdtype = parsed("--outdtype", outdtype, cells.dtype) if outdtype else None
     # By steps, the largest prefill would seem to matter most, and a budget would run out before decoding.
     derived = model_options.model_shapes(model, tp, ep, tokens, projections, dtype, by_tokens=True)
     counted, listed = (
-        shapes.overridden(each, dtypes[0] or None, dtypes[1] or None, all_bias, preshuffle)
+        shapes.overridden(each, indtype, outdtype, all_bias, preshuffle)
         for each in _shapes([Path(run_config)] if run_config else inputs or [], suites or [], derived)
     )
     wanted, backends = counted + listed, _backends(libtype)
@@ -105,10 +105,11 @@ def tune_command(
         if run_config is not None:
             load_whole([Path(run_config)] if run_config else [table] * table.exists())
             report = bench.bench({run_config or "The shapes": wanted}, machine.places(device)[0])
-            raise typer.Exit(0 if bench.is_clean(report) else 1)
-        if profile is not None and profile.resolve() == table.resolve():
-            raise InputError(f"--profile {profile}: this is the table; name another file")
-        require_own_kind(profile, "--profile", ",".join(PROFILE_COLUMNS))
+            raise Exit(0 if bench.is_clean(report) else 1)
+        if profile is not None:
+            if profile.resolve() == table.resolve():
+                raise InputError(f"--profile {profile}: this is the table; name another file")
+            require_writable(profile, "--profile", opening=",".join(PROFILE_COLUMNS))
         tune_into = functools.partial(
             tune.tune, wanted if every_m else listed, pool, backends, counted=[] if every_m else counted,
             timeout=timeout, budget=seconds, profile=profile, verbose=verbose,
@@ -121,13 +122,13 @@ def tune_command(
             is_whole = tune_into(table, again=again)
     if table.exists() and not _is_in_force(table):
         say(f"To serve from {table}, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
-    raise typer.Exit(0 if is_whole else 1)
+    raise Exit(0 if is_whole else 1)
 
 
 def _seconds(budget: str) -> float:
     found = re.fullmatch(r"(\d+\.?\d*) ?(s?|m|min|h)", budget.strip().lower())
     if not found or not float(found[1]):
-        raise InputError(f"--budget is {budget!r}; expected a time such as 90s, 5m or 1.5h, or a number of seconds")
+        raise ValueError("expected a time such as 90s, 5m or 1.5h, or a number of seconds")
     return float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1)
 
 
@@ -138,13 +139,19 @@ def _shapes(inputs: list[Path], suites: list[str], derived: list[Shape]) -> tupl
             raise InputError("nothing to tune; give shapes with -i or --model, record some, or try --suite demo")
         say(f"Reading the recording in {recorded}")
         inputs = [recorded]
-    counted, listed = shapes.counted_and_listed(inputs)
+    lists = shapes.lists_in(inputs)
+    counted = [shape for each, has_counts in lists if has_counts for shape in each]
+    listed = [shape for each, has_counts in lists if not has_counts for shape in each]
     return counted + derived, listed + shapes.gather([], suites)
 
 
 def _pool(address: str | None, device: str | None, most: int | None, timeout: float) -> AbstractContextManager[Pool]:
     if address is None:
-        return nullcontext(Local(_places(device)[:most]))
+        found = machine.places(device)
+        alike = [place for place in found if identify(place) == identify(found[0])]
+        if len(alike) < len(found):
+            say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
+        return nullcontext(Local(alike[:most]))
     if importlib.util.find_spec("ray") is None:
         raise InputError("--ray needs Ray; pip install ray, in the version that the cluster runs")
     from ..tuning import cluster
@@ -164,24 +171,17 @@ def _backends(libtype: str) -> list[Backend]:
     return list(dict.fromkeys(backends))
 
 
-def _places(device: str | None) -> list[torch.device]:
-    found = machine.places(device)
-    places = [place for place in found if identify(place) == identify(found[0])]
-    if len(places) < len(found):
-        say(f"The GPUs differ. Tuning for {identify(found[0])}; choose another with --device cuda:N.")
-    return places
-
-
 def _table(output: str | None, device: Device) -> Path:
     """As in aiter, the default is the table that its variable names, and of a path list the first is written."""
     if output is not None and not output.strip(os.pathsep + " "):
         raise InputError("--output is empty; expected a file")
     listed = environment.path_list("AITER_CONFIG_GEMM_BF16") if output is None else output.split(os.pathsep)
+    own_name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_") + ".csv"
     if not listed:
-        return tune.default_table(device)
+        return sources.user_folder() / own_name
     first = Path(os.path.expanduser(next(filter(None, listed))))
     if output is None:
-        first = first / tune.default_table(device).name if first.is_dir() else first
+        first = first / own_name if first.is_dir() else first
         say(f"The table is {first}, from AITER_CONFIG_GEMM_BF16.")
     elif len(listed) > 1:
         say(f"The table is {first}, the first path of --output.")

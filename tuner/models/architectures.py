@@ -178,8 +178,6 @@ def parts_of(config: Config, tp: int) -> Iterator[Part]:
         yield from kind.feed_forward(config, f"model.layers.{layer}", layer, tp)
     hidden, words = config.size("hidden_size"), config.size("vocab_size")
     padded = cdiv(words, _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
-    if padded == words:
-        yield Weight("lm_head", cdiv(words, tp), hidden, role="head")
-    else:
-        yield Weight("lm_head", cdiv(words, tp), hidden, form=SEPARATE, role="head")
+    yield Weight("lm_head", cdiv(words, tp), hidden, form="" if padded == words else SEPARATE, role="head")
+    if padded != words:
         yield Weight("lm_head", cdiv(padded, tp), hidden, form=FUSED, role="head")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,8 +19,6 @@ from .. import machine
 from ..cli.table_tools import fault_of
 from ..shapes import for_device
 from ..tuning.importance import cost, estimate, width_of
-
-_PLAUSIBLE_US = 1e-3, 1e12
 
 
 class Use(NamedTuple):
@@ -46,18 +44,6 @@ class Findings(NamedTuple):
     stale: list[tuple[Row, str]]
     uses: list[Use]
     roofs: Roofs | None
-
-
-def has_time(row: Row) -> bool:
-    return _is_plausible(row.evidence.us)
-
-
-def gain_of(row: Row) -> float | None:
-    return row.evidence.gain if _is_plausible(row.evidence.us) and _is_plausible(row.evidence.torch_us) else None
-
-
-def _is_plausible(us: float | None) -> bool:
-    return us is not None and _PLAUSIBLE_US[0] <= us <= _PLAUSIBLE_US[1]
 
 
 def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Shape]) -> Findings:
@@ -94,37 +80,37 @@ def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Sh
 
     uses = [_use(shape, card, *served_by(shape)) for shape in shapes]
     shown = [row for row in rows.values() if not shapes or family_and_size(row.problem)[0] in families]
-    roofs = None
-    if timed := list(filter(has_time, shown)):
-        widths = {width_of(row.problem) for row in timed}
-        roofs = _best_reached([row for row in rows.values() if has_time(row) and width_of(row.problem) in widths])
-        with contextlib.suppress(torch.OutOfMemoryError):  # A server may have the card.
-            roofs = _raised_by_measuring(roofs, timed, place) if is_here else roofs
+    roofs = _roofs([row for row in shown if row.evidence.plausible_us], rows.values(), place if is_here else None)
     return Findings(card, is_here, shown, [*faults.items(), *declined.items()], uses, roofs)
 
 
 def _use(shape: Shape, card: Device, source: str, row: Row | None) -> Use:
     rough = cost(shape, card)
     # Another card's times say nothing certain about this one.
-    if row is None or source == "sibling" or not (gain := gain_of(row)) or not row.evidence.us:
+    if row is None or source == "sibling" or not (gain := row.evidence.gain) or not row.evidence.us:
         return Use(shape, source, rough, rough, False)
     us = row.evidence.us * rough / estimate(row.problem, card)
     return Use(shape, source, us * gain, us, True)
 
 
-def _raised_by_measuring(roofs: Roofs, rows: Sequence[Row], place: torch.device) -> Roofs:
-    peaks = dict(roofs.flops_per_us)
+def _roofs(timed: Sequence[Row], rows: Iterable[Row], place: torch.device | None) -> Roofs | None:
+    """The best rates that any of `rows` reaches at the widths of the `timed` ones, or that `place` does now."""
+    if not timed:
+        return None
+    bandwidth, peaks = 0.0, {width_of(row.problem): 0.0 for row in timed}
+    for row in rows:
+        if (us := row.evidence.plausible_us) and (width := width_of(row.problem)) in peaks:
+            bandwidth = max(bandwidth, products.bytes_moved(row.problem) / us)
+            peaks[width] = max(peaks[width], products.flops(row.problem) / us)
+    with contextlib.suppress(torch.OutOfMemoryError):  # A server may have the card.
+        if place is not None:
+            return _raised_by_measuring(bandwidth, dict(peaks), timed, place)
+    return Roofs(bandwidth, peaks)
+
+
+def _raised_by_measuring(bandwidth: float, peaks: dict[int, float], rows: Sequence[Row], place: torch.device) -> Roofs:
     for problem in {row.problem[3:]: row.problem for row in rows}.values():
         if not products.unsupported(Shape(problem), place):
             with products.torch_precision(problem):
                 peaks[width_of(problem)] = max(peaks[width_of(problem)], machine.peak_flops(problem, place))
-    return Roofs(max(roofs.bytes_per_us, machine.copy_bandwidth(place)), peaks, is_measured=True)
-
-
-def _best_reached(rows: Sequence[Row]) -> Roofs:
-    bandwidth, peaks = 0.0, dict[int, float]()
-    for row in rows:
-        problem, us = row.problem, row.evidence.us or 1
-        bandwidth = max(bandwidth, products.bytes_moved(problem) / us)
-        peaks[width_of(problem)] = max(peaks.get(width_of(problem), 0), products.flops(problem) / us)
-    return Roofs(bandwidth, peaks)
+    return Roofs(max(bandwidth, machine.copy_bandwidth(place)), peaks, is_measured=True)

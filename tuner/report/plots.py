@@ -1,6 +1,8 @@
-"""The report's pictures of rows: speed-up against M, the roofline, and who won where."""
+"""The report's pictures of rows: speed-up against M, and the roofline."""
 
 from collections.abc import Iterable, Iterator, Sequence
+
+from markupsafe import Markup
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.elements import cdiv
@@ -10,8 +12,7 @@ from aiter_gemm.tables.rows import Row
 from aiter_gemm.testing import products
 
 from .charts import COLOURS, Axis, Point, Series, chart, powers, ratios
-from .findings import Roofs, gain_of, has_time
-from .markup import Cell, Markup, table, tag
+from .findings import Roofs
 
 Weights = dict[str, dict[int, Row]]  # rows by weight shape, and then by M
 
@@ -40,22 +41,22 @@ def backend_colour(name: str) -> str:
     return "#777777" if name == "torch" or name not in names else COLOURS[names.index(name) - 1]
 
 
-def _names_of_sizes(weights: Weights) -> tuple[str, str]:
+def names_of_sizes(weights: Weights) -> tuple[str, str]:
     """That of the size which varies from call to call, and those of the others."""
     problem = next(row.problem for rows in weights.values() for row in rows.values())
     return ("K", "M x N") if problem.op == K_GROUPED else ("M", "N x K")
 
 
 def _label(row: Row) -> str:
-    gain = gain_of(row)
+    gain = row.evidence.gain
     return f"{row.problem}: {row.solution.brief}, {row.evidence.us} us{f', {gain:.2f}x torch' if gain else ''}"
 
 
 def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
     """As many charts as it takes to give each weight a colour of its own."""
-    size, others = _names_of_sizes(weights)
+    size, others = names_of_sizes(weights)
     points = {
-        name: [Point(at, gain, _label(row)) for at, row in sorted(rows.items()) if (gain := gain_of(row))]
+        name: [Point(at, gain, _label(row)) for at, row in sorted(rows.items()) if (gain := row.evidence.gain)]
         for name, rows in weights.items()
     }
     names = [name for name in points if points[name]]
@@ -72,29 +73,13 @@ def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
         )
 
 
-def winners(weights: Weights) -> Markup:
-    size, others = _names_of_sizes(weights)
-    sizes = sorted({at for rows in weights.values() for at in rows})
-
-    def cell(row: Row | None) -> str:
-        if row is None:
-            return ""
-        gain, tint = gain_of(row), f"background: {backend_colour(row.solution.backend)}30"
-        lines = row.solution.backend, tag("small", f"{gain:.2f}x" if gain else "")
-        return Cell(tag("td", *lines, class_="winner", style=tint, title=f"{row.solution} ({row.where})"))
-
-    return table(
-        (f"{others} \\ {size}", *(f">{at}" for at in sizes)),
-        ((name, *(cell(rows.get(at)) for at in sizes)) for name, rows in weights.items()),
-    )
-
-
 def roofline(rows: Sequence[Row], roofs: Roofs, card: str) -> Markup:
     points: dict[str, list[Point]] = {}
-    for row in filter(has_time, rows):
-        flops = products.flops(row.problem)
-        point = Point(flops / products.bytes_moved(row.problem), flops / (row.evidence.us or 1) / 1e6, _label(row))
-        points.setdefault(row.solution.backend, []).append(point)
+    for row in rows:
+        if us := row.evidence.plausible_us:
+            flops = products.flops(row.problem)
+            point = Point(flops / products.bytes_moved(row.problem), flops / us / 1e6, _label(row))
+            points.setdefault(row.solution.backend, []).append(point)
     series = [Series(name, backend_colour(name), each, "none") for name, each in points.items()]
     ridges = {bits: peak / roofs.bytes_per_us for bits, peak in sorted(roofs.flops_per_us.items())}
     across = powers(4, [*(point.x for each in series for point in each.points), *ridges.values()])

@@ -66,7 +66,7 @@ def _introduce(place: torch.device) -> tuple[str, _Identity]:
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Slot:
     """A claim on one device of the cluster, and the actor that holds it now."""
 
     name: str = ""
@@ -93,91 +93,91 @@ class Cluster(Pool):
         resource = "GPU" if self._kind == "cuda" else "CPU"
         amounts = {node["NodeID"]: int(node["Resources"].get(resource, 0)) for node in nodes}
         each = 1 if self._kind == "cuda" else max(1, *amounts.values())
-        self._seats = [_Seat() for amount in amounts.values() for _ in range(amount // each)][:most]
-        self._neighbours = {node: min(amount // each, len(self._seats)) for node, amount in amounts.items()}
+        self._slots = [_Slot() for amount in amounts.values() for _ in range(amount // each)][:most]
+        self._neighbours = {node: min(amount // each, len(self._slots)) for node, amount in amounts.items()}
         self._needs = {"num_cpus": 0, "num_gpus": 1} if self._kind == "cuda" else {"num_cpus": each}
-        if not self._seats:
+        if not self._slots:
             raise InputError(f"--ray: the cluster has no {resource}")
         self._wanted: _Identity | None = None
         self._returned: list[Shape] = []
         self._last_ready = time.monotonic()
-        say(f"Asking the cluster for {len(self._seats)} devices")
-        for seat in self._seats:
-            self._start(seat)
+        say(f"Asking the cluster for {len(self._slots)} devices")
+        for slot in self._slots:
+            self._start(slot)
         self._wanted = self._commonest()
         self.device, self.size = self._wanted.device, len(self._ready())
 
-    def _start(self, seat: _Seat) -> None:
+    def _start(self, slot: _Slot) -> None:
         """Ray puts the actor wherever a device is free, or waits until one is."""
-        seat.actor = ray.remote(_Actor).options(**self._needs).remote(self._kind, self._neighbours)
-        seat.name, seat.identity = "a worker that was starting", None
-        seat.send("ask", _introduce)
+        slot.actor = ray.remote(_Actor).options(**self._needs).remote(self._kind, self._neighbours)
+        slot.name, slot.identity = "a worker that was starting", None
+        slot.send("ask", _introduce)
 
     def _commonest(self) -> _Identity:
         enough_at = float("inf")
-        while any(seat.identity is None for seat in self._seats) and time.monotonic() < enough_at:
+        while any(slot.identity is None for slot in self._slots) and time.monotonic() < enough_at:
             self._answers()
             if self._ready():
                 enough_at = min(enough_at, time.monotonic() + _GATHER_SECONDS)
             elif self._is_lost():
                 break
-        if not (found := Counter(seat.identity for seat in self._ready() if seat.identity)):
-            cause = f"were not free within {self._patience:g} s" if self._seats else "could not be used"
+        if not (found := Counter(slot.identity for slot in self._ready() if slot.identity)):
+            cause = f"were not free within {self._patience:g} s" if self._slots else "could not be used"
             raise InputError(f"--ray: the cluster's devices {cause}")
         return found.most_common(1)[0][0]
 
-    def _ready(self) -> list[_Seat]:
-        for seat in list(self._seats):
-            if self._wanted and seat.identity not in (None, self._wanted):
-                self._drop(seat, f"it has {seat.identity}, and the run is for {self._wanted}")
-        ready = [seat for seat in self._seats if seat.identity]
+    def _ready(self) -> list[_Slot]:
+        for slot in list(self._slots):
+            if self._wanted and slot.identity not in (None, self._wanted):
+                self._drop(slot, f"it has {slot.identity}, and the run is for {self._wanted}")
+        ready = [slot for slot in self._slots if slot.identity]
         if ready:
             self._last_ready = time.monotonic()
         return ready
 
     def _is_lost(self) -> bool:
-        return not self._ready() and (not self._seats or time.monotonic() > self._last_ready + self._patience)
+        return not self._ready() and (not self._slots or time.monotonic() > self._last_ready + self._patience)
 
-    def _answers(self) -> list[tuple[_Seat, Any]]:
+    def _answers(self) -> list[tuple[_Slot, Any]]:
         """What has come back, after a short wait. Takes in actors that have started, and replaces those that died."""
-        calls = {seat.call: seat for seat in self._seats if seat.call is not None}
+        calls = {slot.call: slot for slot in self._slots if slot.call is not None}
         ray.wait(list(calls), timeout=0.2)
         done, answers = ray.wait(list(calls), num_returns=max(len(calls), 1), timeout=0)[0], []
-        for call, seat in calls.items():
+        for call, slot in calls.items():
             if call not in done:
-                if seat.identity and time.monotonic() > seat.called_at + self._patience:
-                    self._replace(seat, f"no answer within {self._patience:g} s")
+                if slot.identity and time.monotonic() > slot.called_at + self._patience:
+                    self._replace(slot, f"no answer within {self._patience:g} s")
                 continue
-            seat.call = None
+            slot.call = None
             try:
                 answer = ray.get(call)
             except RayError as error:
-                self._replace(seat, summary(error.cause if isinstance(error, RayTaskError) else error))
+                self._replace(slot, summary(error.cause if isinstance(error, RayTaskError) else error))
                 continue
-            if seat.identity is None:
-                seat.name, seat.identity = answer
+            if slot.identity is None:
+                slot.name, slot.identity = answer
             else:
-                answers.append((seat, answer))
+                answers.append((slot, answer))
         return answers
 
-    def _replace(self, seat: _Seat, cause: str) -> None:
-        self._returned += seat.shapes
-        seat.shapes, seat.losses = [], seat.losses + 1
-        if seat.identity is None or seat.losses >= _MAX_LOSSES:
-            self._drop(seat, cause)
+    def _replace(self, slot: _Slot, cause: str) -> None:
+        self._returned += slot.shapes
+        slot.shapes, slot.losses = [], slot.losses + 1
+        if slot.identity is None or slot.losses >= _MAX_LOSSES:
+            self._drop(slot, cause)
             return
-        say(f"Lost {seat.name} ({cause}). Its unfinished shapes will be tuned again.")
-        ray.kill(seat.actor)
-        self._start(seat)
+        say(f"Lost {slot.name} ({cause}). Its unfinished shapes will be tuned again.")
+        ray.kill(slot.actor)
+        self._start(slot)
 
-    def _drop(self, seat: _Seat, cause: str) -> None:
-        say(f"Going on without {seat.name}: {cause}")
-        ray.kill(seat.actor)
-        self._seats.remove(seat)
+    def _drop(self, slot: _Slot, cause: str) -> None:
+        say(f"Going on without {slot.name}: {cause}")
+        ray.kill(slot.actor)
+        self._slots.remove(slot)
 
     def ask(self, question: Callable[..., T], *arguments: Any) -> T:
         while not self._is_lost():
-            if (ready := self._ready()) and all(seat.call is None for seat in ready):
+            if (ready := self._ready()) and all(slot.call is None for slot in ready):
                 ready[0].send("ask", question, *arguments)
             for _, answer in self._answers():
                 return answer  # type: ignore[no-any-return]
@@ -187,23 +187,23 @@ class Cluster(Pool):
         self, shapes: Sequence[Shape], backends: Sequence[Backend], timeout: float
     ) -> Generator[list[Event], None, None]:
         queue, losses = deque(shapes), Counter[Shape]()
-        while queue or any(seat.shapes for seat in self._seats):
+        while queue or any(slot.shapes for slot in self._slots):
             if self._is_lost():
                 say("No worker is left in the cluster. Finished shapes are saved; tune again to do the rest.")
                 return
             ready = self._ready()
-            for seat in (seat for seat in ready if seat.call is None):
-                # Near the end, one seat must not hold several shapes while another has none.
+            for slot in (slot for slot in ready if slot.call is None):
+                # Near the end, one slot must not hold several shapes while another has none.
                 most = _SHAPES_HELD if len(queue) > _SHAPES_HELD * len(ready) else 1
-                new = [queue.popleft()] if queue and len(seat.shapes) < most else []
-                seat.shapes += new
-                if seat.shapes:
-                    seat.send("advance", new, backends, timeout)
+                new = [queue.popleft()] if queue and len(slot.shapes) < most else []
+                slot.shapes += new
+                if slot.shapes:
+                    slot.send("advance", new, backends, timeout)
             events: list[Event] = []
-            for seat, finished in self._answers():
+            for slot, finished in self._answers():
                 for event in finished:
-                    seat.shapes.remove(event.shape)
-                    seat.losses = 0
+                    slot.shapes.remove(event.shape)
+                    slot.losses = 0
                 events += finished
             while self._returned:
                 losses[shape := self._returned.pop()] += 1

@@ -10,10 +10,9 @@ from aiter_gemm.core.device import as_current, identify
 from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
 
-from .. import output
 from ..benchmark import bench
-from ..cli.options import load_whole
-from ..output import show
+from ..cli.table_tools import load_whole
+from ..output import show, show_table
 from ..shapes import for_device
 
 
@@ -44,13 +43,13 @@ def compare(
             gain = new["ratio"] / old["ratio"] - 1
             is_better = new["correct"] and new["solution"] != old["solution"] and gain >= least_gain
             improved += [rows[shape.problem]] * is_better
-            times = (f"{each['us']:.2f}" for each in (old, new))
-            lines.append((old["shape"], *times, f"{gain:+.1%}", old["route"], new["route"], "yes" * is_better))
+            routes = old["route"], new["route"]
+            lines.append((shape.problem, old["us"], new["us"], f"{gain:+.1%}", *routes, "yes" * is_better))
     columns = "shape (MxNxK)", ">before us", ">after us", ">gain", "before", "after", "improved"
-    output.show_table(f"Before and after on {device}", columns, lines)
+    show_table(f"Before and after on {device}", columns, lines)
     summary = f"{len(improved)} of {len(tuned)} shapes improve by {least_gain:.1%} or more"
     if update and improved:
-        update_table(table, Table("", improved, [], [], []))
+        update_table(table, Table("", improved))
         show(f"{summary}. Their rows are now in {table}.")
     else:
         show(f"{summary}. {table} is unchanged; the new rows are in {candidates}.")

@@ -9,8 +9,7 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.tables.cells import as_text
 from aiter_gemm.tables.rows import Row, Shape
 
-from .. import output
-from ..output import say, show
+from ..output import as_ratio, say, show, show_table
 from .schedule import Finished
 
 PROFILE_COLUMNS = ("device", "problem", "solution", "verdict", "us", "err", "detail")
@@ -54,31 +53,16 @@ def append_profile(path: Path, device: Device, finished: Finished) -> None:
         for trial in finished.trials:
             us = f"{trial.us:.2f}" if trial.verdict in ("ok", "screened") else ""
             err = "" if trial.err is None else f"{trial.err:.2f}"
-            cells = (
-                device.name,
-                finished.shape.problem,
-                trial.solution,
-                trial.verdict,
-                us,
-                err,
-                trial.detail,
-            )
+            cells = device.name, finished.shape.problem, trial.solution, trial.verdict, us, err, trial.detail
             writer.writerow(as_text(str(cell)) for cell in cells)
 
 
 def show_gains(device: Device, tuned: Sequence[tuple[Shape, Row]]) -> None:
-    output.show_table(
-        f"Gains on {device}",
-        ("shape (MxNxK)", ">calls", ">torch us", ">tuned us", ">gain", "back end"),
-        (
-            (
-                str(shape.problem), str(shape.calls),
-                *("" if us is None else f"{us:.2f}" for us in (row.evidence.torch_us, row.evidence.us)),
-                f"{gain:.2f}x" if (gain := row.evidence.gain) else "", row.solution.brief,
-            )
-            for shape, row in tuned
-        ),
-    )  # fmt: skip
+    lines = []
+    for shape, row in tuned:
+        times = row.evidence
+        lines.append((shape.problem, shape.calls, times.torch_us, times.us, as_ratio(times.gain), row.solution.brief))
+    show_table(f"Gains on {device}", ("shape (MxNxK)", ">calls", ">torch us", ">tuned us", ">gain", "back end"), lines)
     timed = [(shape.calls * (row.evidence.us or 0.0), gain) for shape, row in tuned if (gain := row.evidence.gain)]
     if total := sum(us for us, _ in timed):
         show(

@@ -1,20 +1,18 @@
 """`aiter-gemm tune`: what to tune and in which order, saving as it goes."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from aiter_gemm.backends import running_versions
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch.select import staleness
-from aiter_gemm.tables import sources
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.versions import conflict
 from aiter_gemm.tables.write import read_existing, update_table
@@ -26,11 +24,6 @@ from ..shapes import for_device
 from . import importance, progress
 from .pool import Pool
 from .schedule import Compiled, Event, Finished
-
-
-def default_table(device: Device) -> Path:
-    name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_")
-    return sources.user_folder() / f"{name}.csv"
 
 
 def tune(
@@ -69,10 +62,10 @@ def tune(
     deadline, done = started + (float("inf") if budget is None else budget), 0
     said: set[str] = set()
     try:
-        with contextlib.closing(pool.tune(wanted, backends, timeout)) as steps, _bar(len(wanted)) as bar:
-            for event in _finished(steps, deadline, bar):
+        with contextlib.closing(pool.tune(wanted, backends, timeout)) as steps, _bar() as bar:
+            for event in _finished(steps, deadline, bar, len(wanted)):
                 if isinstance(event.outcome, Row):
-                    update_table(table, Table("", [event.outcome], [], [], []))
+                    update_table(table, Table("", [event.outcome]))
                     rows[event.shape.problem] = event.outcome
                 if profile is not None:
                     progress.append_profile(profile, device, event)
@@ -122,15 +115,13 @@ def _within_limits(planned: importance.Served, rows: dict[Problem, Row]) -> impo
     return served
 
 
-def _bar(total: int) -> Progress:
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=output.errors, transient=True, disable=not output.errors.is_terminal)
-    bar.add_task("Tuning", total=total)
-    return bar
+def _bar() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=output.errors, transient=True, disable=not output.errors.is_terminal)
 
 
-def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress) -> Iterator[Finished]:
-    (task,) = bar.task_ids
+def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress, total: int) -> Iterator[Finished]:
+    task = bar.add_task("Tuning", total=total)
     for events in steps:
         for event in events:
             if isinstance(event, Compiled):

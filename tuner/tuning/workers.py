@@ -21,17 +21,6 @@ class Ended(NamedTuple):
     detail: str = ""
 
 
-class _Started(NamedTuple):
-    pass
-
-
-def _context() -> Any:
-    # A fork server imports torch once, so that workers start and restart quickly, with no GPU state.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "triton"])
-    return context
-
-
 def _serve(connection: Any, background: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C means.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -40,7 +29,7 @@ def _serve(connection: Any, background: bool) -> None:
     try:
         while True:
             job, arguments = connection.recv()
-            connection.send(_Started())
+            connection.send(None)  # A sign of life, from which the timeout counts.
             try:
                 for event in job(*arguments) or ():
                     connection.send(event)
@@ -73,7 +62,9 @@ class Worker:
     def submit(self, task: Any, job: Callable[..., Any], *arguments: Any) -> None:
         if self._process is None or not self._process.is_alive():
             self.stop()
-            context = _context()
+            # A fork server imports torch once, so that workers start and restart quickly, with no GPU state.
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(["torch", "triton"])
             self._connection, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._background), daemon=True)
             process.start()
@@ -103,7 +94,7 @@ class Worker:
                     self.stop()
                 yield event
                 return
-            if not isinstance(event, _Started):
+            if event is not None:
                 yield event
 
     def _cause_of_death(self) -> str:

@@ -1,0 +1,62 @@
+"""`aiter-gemm report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from aiter_gemm.core.device import Device, as_current, identify
+from aiter_gemm.core.errors import InputError
+from aiter_gemm.dispatch import state
+from aiter_gemm.tables.index import is_same_card
+from aiter_gemm.tables.write import replace_file
+
+from .. import machine, shapes
+from ..output import require_writable, say, show
+from ..report import page
+from ..report.findings import examine
+from .options import DeviceName, Inputs, Tables
+from .table_tools import load_whole
+
+
+def report_command(
+    inputs: Inputs = None,
+    tables: Tables = None,
+    output: Annotated[Path, Option("-o", "--output", help="The page to write.")] = Path("report.html"),
+    device: DeviceName = None,
+    card: Annotated[str | None, Option(metavar="NAME", help="Another card in the tables, such as H200.")] = None,
+) -> None:
+    """Write an HTML page on the tables in force: their gains and, with a recording, its coverage and saving."""
+    place, recorded = machine.places(device)[0], shapes.from_files(inputs or [])
+    load_whole(tables or [])
+    index = state.index()
+    cards = sorted({row.device for table in index.tables for row in table.rows})
+    chosen = identify(place) if card is None else _card_named(card, cards)
+    if not any(is_same_card(each, chosen) for each in cards):
+        message = f"no table has a row for {chosen}; tune first, or choose with --card from: {_listed(cards)}"
+        if not recorded:
+            raise InputError(message)
+        say(f"warning: {message}")
+    require_writable(output, "--output", page.OPENING)
+    with as_current(place):
+        findings = examine(index, chosen, place, recorded)
+    text = page.page_text(findings, inputs or [])
+    if output.exists() and not output.is_file():  # such as a pipe, which must not be replaced
+        output.write_text(text, encoding="utf-8")
+    else:
+        replace_file(output.resolve(), text)
+    show(f"{page.verdict(findings)}\nThe report is {output}.")
+
+
+def _card_named(name: str, cards: list[Device]) -> Device:
+    wanted = " ".join(name.lower().split())
+    found = [each for each in cards if each.name.lower() == wanted] or [
+        each for each in cards if wanted in str(each).lower()
+    ]
+    if len(found) != 1:
+        raise InputError(f"--card {name!r} matches {len(found)} cards; the tables have: {_listed(found or cards)}")
+    return found[0]
+
+
+def _listed(cards: list[Device]) -> str:
+    return "; ".join(map(str, cards)) or "none"
