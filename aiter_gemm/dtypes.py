@@ -13,7 +13,10 @@ from .tables import cells
 bf16, fp16, fp32 = torch.bfloat16, torch.float16, torch.float32
 i8, i16, i32, i64 = torch.int8, torch.int16, torch.int32, torch.int64
 u8, u32, u64 = torch.uint8, torch.uint32, torch.uint64
-i4x2, fp4x2, fp8_e8m0 = torch.int4, torch.float4_e2m1fn_x2, torch.float8_e8m0fnu
+# Where torch is too old to have one of these, its bytes stand in for it.
+i4x2 = getattr(torch, "int4", u8)
+fp4x2 = getattr(torch, "float4_e2m1fn_x2", u8)
+fp8_e8m0 = getattr(torch, "float8_e8m0fnu", u8)
 fp8: torch.dtype
 d_dtypes: dict[str, torch.dtype]  # each of the above, by name
 

@@ -97,9 +97,7 @@ def test_compare_saves_only_what_improves_and_only_if_asked(command, tmp_path, m
     """Tuning and timing are replaced, so that which rows improve does not depend on this machine."""
 
     def tuned(shapes, places, backends, table, **options):
-        update_table(
-            table, Table("", [row_for(each.problem, Solution("torch", "fp32")) for each in shapes], [], [], [])
-        )
+        update_table(table, Table("", [row_for(each.problem, Solution("torch", "fp32")) for each in shapes]))
         return True
 
     def timed(shape, place, measure=bench._measure):

@@ -56,6 +56,7 @@ def nodes():
         deaf.bind(("127.0.0.1", 0))
         patch.setenv("RAY_USAGE_STATS_REPORT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("HOME", home)
         patch.setenv("RAY_TMPDIR", home)
         patch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
@@ -104,22 +105,22 @@ def meanwhile(tmp_path, fault):
     assert len(saved) == 2 and saved == [row[:5] for row in read_whole_table(table).rows[:2]]
 
 
-def test_a_worker_that_dies_is_replaced_and_costs_no_row(tmp_path, address, capsys):
+def test_a_worker_that_dies_costs_no_row_and_a_candidate_that_crashes_only_itself(tmp_path, address, capsys):
     with cluster.connected(address, "cpu", 1, 60) as pool:
         pid = pool.ask(lambda place: os.getpid())
         with meanwhile(tmp_path, lambda: os.kill(pid, signal.SIGKILL)) as backend:
             assert tune(SHAPES, pool, [backend], tmp_path / "t.csv")
-    assert "Lost the worker on 127.0.0.1" in capsys.readouterr().err
-    assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [shape.problem for shape in SHAPES]
+        assert "Lost the worker on 127.0.0.1" in capsys.readouterr().err
+        assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [each.problem for each in SHAPES]
 
-
-def test_a_candidate_that_crashes_costs_only_itself(tmp_path, address, capsys):
-    with cluster.connected(address, "cpu", 1, 60) as pool:
-        assert tune(SHAPES[:1], pool, [Faulty("crashes", "right")], tmp_path / "t.csv")
+        more = Shape(SHAPES[0].problem._replace(n=16))
+        assert tune([*SHAPES, more], pool, [Faulty("crashes", "right")], tmp_path / "t.csv")
     messages = capsys.readouterr().err
+    assert "6 of 7 shapes are already in" in messages
     assert "rejected faulty crashes (crashed" in messages and "Lost" not in messages
 
 
+@pytest.mark.exhaustive
 def test_the_shapes_of_a_node_that_dies_go_to_the_other(tmp_path, nodes, address, capsys):
     with second_node(nodes) as node, cluster.connected(address, "cpu", None, 60) as pool:
         where = [
@@ -141,22 +142,23 @@ def test_the_shapes_of_a_node_that_dies_go_to_the_other(tmp_path, nodes, address
     assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [shape.problem for shape in SHAPES]
 
 
+@pytest.mark.exhaustive
 def test_a_limit_on_devices_takes_those_that_are_free(nodes, address):
     with second_node(nodes), cluster.connected(address, "cpu", 1, 1) as first:
         pools = first, cluster.Cluster("cpu", 1, 1)
         assert len({pool.ask(lambda place: ray.get_runtime_context().get_node_id()) for pool in pools}) == 2
 
 
-def test_the_command_tunes_and_resumes(command, tmp_path, address):
-    (tmp_path / "shapes.csv").write_text("M,N,K\n1,8,16\n2,8,16\n3,8,16\n")
+def test_the_command_tunes_on_the_cluster(command, tmp_path, address):
+    (tmp_path / "shapes.csv").write_text("M,N,K\n1,8,16\n")
     arguments = "tune", "-i", "shapes.csv", "-o", "t.csv", "--ray", address
     status, _, err = command(*arguments)
     assert status == 0, err
-    assert [row.evidence.err <= 1 for row in read_whole_table(tmp_path / "t.csv").rows] == [True] * 3
-    assert "3 of 3 shapes are already in" in command(*arguments)[2]
+    assert [row.evidence.err <= 1 for row in read_whole_table(tmp_path / "t.csv").rows] == [True]
     assert "the cluster has no GPU" in command(*arguments, "--device", "cuda")[2]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without the GPUs that the node claims")
 def test_gpus_that_torch_cannot_see_are_named(command, nodes, address):
     with second_node(nodes, gpus=2):

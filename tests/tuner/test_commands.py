@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Evidence
+from aiter_gemm.tuner.benchmark import bench
 from support import LIBRARIES, child_environment, row_for, write_rows
 
 # A shell's background jobs ignore it. This is bound now, because the `command` fixture replaces `signal.signal`.
@@ -82,6 +84,18 @@ def test_no_row_is_saved_when_nothing_could_be_tried(command, tmp_path):
     assert "Skipped 4x32x64 bf16: cublaslt does not run on" in err
     assert "Skipped 5x32x64 bf16: it cannot fit in memory" in err
     assert (status, (tmp_path / "t.csv").exists()) == (1, False)
+
+
+def test_deep_gemms_columns_appear_only_where_it_ran(command, tmp_path, monkeypatch):
+    def with_peer(shape, place, measure=bench._measure):
+        return measure(shape, place) | ({"deep_gemm_us": 7.0, "deep_gemm_ratio": 1.75} if shape.problem.m == 2 else {})
+
+    monkeypatch.setattr(bench, "_measure", with_peer)
+    (tmp_path / "a.csv").write_text("M,N,K\n1,32,64\n")
+    (tmp_path / "b.csv").write_text("M,N,K\n1,32,64\n2,32,64\n")
+    without, both = command("bench", "-i", "a.csv", "-i", "b.csv", "--device", "cpu")[1].split("b.csv on")
+    assert "DeepGEMM" not in without and "DeepGEMM us" in both
+    assert re.search(r"2x32x64 .* 7\.00 +1\.75x", both) and "Against DeepGEMM: 1.750x at M = 2." in both
 
 
 def test_shapes(command, tmp_path):

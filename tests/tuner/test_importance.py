@@ -48,7 +48,7 @@ def test_dispatch_sends_each_recorded_shape_to_the_row_that_was_chosen_for_it(ki
     shapes, saved = recording(calls, kind), list(map(KINDS[kind], saved))
     rows = planned(shapes, [], map(Shape, saved))
     problems = sorted({*saved, *(row.problem for row in rows)})
-    index = Index([Table("", [Row(CARD, each, Solution("torch")) for each in problems], [], [], [])])
+    index = Index([Table("", [Row(CARD, each, Solution("torch")) for each in problems])])
     served = Counter()
     for shape in shapes:
         served[next(index.lookup(CARD, shape.problem))[1].problem] += shape.calls

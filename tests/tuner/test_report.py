@@ -127,6 +127,12 @@ def test_names_from_files_stay_text(command, tmp_path):
     assert not page.tags & {"script", "img", "link", "iframe"} and not page.attributes & {"src", "onerror"}
 
 
+def test_a_stale_rows_cause_stays_text_and_a_long_list_is_cut(report):
+    page = report([timed(m, 1, 2, f"<b>\x1b{m}") for m in range(1, 104)])[1]
+    assert "b" not in page.tags and "\x1b" not in page.text
+    assert sum("torch has no kernel '<b>" in row[1] for row in page.rows) == 100 and "There are 3 more." in page.text
+
+
 def test_the_shipped_table_makes_one_page_that_needs_nothing_else(command, tmp_path):
     status, out, _ = command("report", "--card", "h200", "-o", "new/page.html")
     page, text = Page(tmp_path / "new/page.html"), (tmp_path / "new/page.html").read_text()
