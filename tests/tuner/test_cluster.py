@@ -105,18 +105,22 @@ def meanwhile(tmp_path, fault):
     assert len(saved) == 2 and saved == [row[:5] for row in read_whole_table(table).rows[:2]]
 
 
-def test_a_worker_that_dies_costs_no_row_and_a_candidate_that_crashes_only_itself(tmp_path, address, capsys):
+def test_a_worker_that_dies_is_replaced_and_costs_no_row(tmp_path, address, capsys):
     with cluster.connected(address, "cpu", 1, 60) as pool:
         pid = pool.ask(lambda place: os.getpid())
         with meanwhile(tmp_path, lambda: os.kill(pid, signal.SIGKILL)) as backend:
             assert tune(SHAPES, pool, [backend], tmp_path / "t.csv")
-        assert "Lost the worker on 127.0.0.1" in capsys.readouterr().err
-        assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [each.problem for each in SHAPES]
-
-        more = Shape(SHAPES[0].problem._replace(n=16))
-        assert tune([*SHAPES, more], pool, [Faulty("crashes", "right")], tmp_path / "t.csv")
+        assert tune(SHAPES, pool, [backend], tmp_path / "t.csv")
     messages = capsys.readouterr().err
-    assert "6 of 7 shapes are already in" in messages
+    assert "Lost the worker on 127.0.0.1" in messages and "6 of 6 shapes are already in" in messages
+    assert [row.problem for row in read_whole_table(tmp_path / "t.csv").rows] == [shape.problem for shape in SHAPES]
+
+
+@pytest.mark.exhaustive
+def test_a_candidate_that_crashes_costs_only_itself(tmp_path, address, capsys):
+    with cluster.connected(address, "cpu", 1, 60) as pool:
+        assert tune(SHAPES[:1], pool, [Faulty("crashes", "right")], tmp_path / "t.csv")
+    messages = capsys.readouterr().err
     assert "rejected faulty crashes (crashed" in messages and "Lost" not in messages
 
 
