@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .ops.linear import explain, mm
+from .ops.linear import mm
 from .ops.warmup import warmup
 
 __all__ = ["gemm_a16w16", "tgemm"]
@@ -12,8 +12,8 @@ __all__ = ["gemm_a16w16", "tgemm"]
 class TunedGemm:
     """Linear layers' products, each on the fastest implementation that is known to be right for it."""
 
+    explain = staticmethod(mm.explain)
     mm = staticmethod(mm)
-    explain = staticmethod(explain)
     warmup = staticmethod(warmup)
 
 

@@ -222,8 +222,7 @@ def checked_call(function, *arguments, like, **keywords):
     """A public function that makes its own result, against the reference for the operands `like`."""
     result = function(*arguments, **keywords)
     out = poisoned(result.shape, result.dtype, result.device)
-    check, *request = function.__wrapped__(*arguments, **keywords)
-    compute(check(*request)._replace(out=out))
+    compute(path.checked_operands(function, *arguments, **keywords)._replace(out=out))
     assert result.dtype == like.otype
     expected = reference(like)
     for each in (result, out):

@@ -5,6 +5,7 @@ The private forms save microseconds on each eager call. Each is used if it passe
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -75,8 +76,8 @@ def _public_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
             (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_neg()) for each in tensors
         ]
 
-    types, known = tuple(map(type, tensors)), signature(*tensors)
-    return lambda *others: tuple(map(type, others)) == types and signature(*others) == known
+    kinds, known = tuple(map(type, tensors)), signature(*tensors)
+    return lambda *others: tuple(map(type, others)) == kinds and signature(*others) == known
 
 
 def _missed(**checks: object) -> str | None:
@@ -143,11 +144,10 @@ is_transformed: Callable[..., bool] = _private_transformed if _sees_state else _
 # a nested one would abort the process.
 _has_guards = _passes("torch's tensor guards", _try_guards) and _sees_state
 make_guard: Callable[..., Callable[..., bool]] = _private_guard if _has_guards else _public_guard
-# A private guard does not see dispatch modes or forward-mode AD. While neither is on, these give 0 and -1.
+# A private guard does not see dispatch modes or forward-mode AD. While neither is on, `dispatch_modes()` is 0 and
+# `duals._current_level` is -1.
 dispatch_modes: Callable[[], int] = _modes if _sees_state else int
-dual_level: Callable[[], int] = (
-    functools.partial(getattr, forward_ad, "_current_level") if _sees_state else functools.partial(int, -1)
-)
+duals: Any = forward_ad if _sees_state else types.SimpleNamespace(_current_level=-1)
 # A context in which reading a subclass's metadata does not go through its `__torch_function__`.
 without_subclass_hooks: Callable[[], Any] = getattr(torch._C, "DisableTorchFunctionSubclass", contextlib.nullcontext)
 

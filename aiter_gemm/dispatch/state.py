@@ -15,7 +15,6 @@ from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
-from ..core.operands import Operands
 from ..core.problem import Solution
 from ..core.warning import forget_warnings, logger, warn_once
 from ..tables import sources
@@ -29,7 +28,7 @@ MAX_PLANS = 8192
 _ENTRIES_PER_KEY = 16
 
 # entry(operands) runs its plan if the operands are like those that it was made for, and otherwise gives None.
-Entry = Callable[[Operands], torch.Tensor | None]
+Entry = Callable[[tuple[Any, ...]], torch.Tensor | None]
 
 # The cache. A call finds its plan through `entries`, without the lock, so that is always the same dict. When
 # `_plans` is half of the limit it becomes `_older`, and whatever is not called again before the next time is dropped.

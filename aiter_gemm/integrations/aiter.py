@@ -9,14 +9,14 @@ from torch.nn.functional import pad
 from ..core import checks
 from ..core.operands import Operands
 from ..formats import blocks, shuffled
-from ..ops.path import Request, operation
+from ..ops.path import operation, run
 
 
 @operation
 def gemm_a8w8(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16, splitK: int | None = None,
-) -> Request:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`dtype(x_scale * w_scale * XQ @ WQ.T + bias)`, with a scale for each row of either operand.
 
     Args:
@@ -24,46 +24,46 @@ def gemm_a8w8(
         x_scale, w_scale: fp32, with M and N elements, or one.
         splitK: Ignored; the tables choose how K is split.
     """
-    return _by_rows, Operands(XQ, WQ, bias, dtype, x_scale, w_scale), False
+    return run(_by_rows, (XQ, WQ, bias, dtype, x_scale, w_scale), (False,))
 
 
 @operation
 def gemm_a8w8_bpreshuffle(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, bias: Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16, check: bool = False,
-) -> Request:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`gemm_a8w8` for weights from `shuffle_weight`, marked or not. The scales are not shuffled.
 
     The weights' K may have been padded beyond the input's. `check` is ignored: the arguments always are.
     """
-    return _by_rows, Operands(XQ, WQ, bias, dtype, x_scale, w_scale), True
+    return run(_by_rows, (XQ, WQ, bias, dtype, x_scale, w_scale), (True,))
 
 
 @operation
 def gemm_a8w8_blockscale(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16,
     isBpreshuffled: bool = False,
-) -> Request:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`XQ @ WQ.T` for fp8 operands with a scale for each 1 x 128 block of `XQ` and each 128 x 128 block of `WQ`.
 
     Args:
         x_scale, w_scale: fp32, `[M, ceil(K / 128)]` and `[ceil(N / 128), ceil(K / 128)]`, with any strides.
         isBpreshuffled: Makes this `gemm_a8w8_blockscale_bpreshuffle`, with its convention for `x_scale`.
     """
-    return _by_blocks, Operands(XQ, WQ, None, dtype, x_scale, w_scale), bool(isBpreshuffled)
+    return run(_by_blocks, (XQ, WQ, None, dtype, x_scale, w_scale), (bool(isBpreshuffled),))
 
 
 @operation
 def gemm_a8w8_blockscale_bpreshuffle(
     XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16,
     out: Tensor | None = None,
-) -> Request:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`gemm_a8w8_blockscale` for weights from `shuffle_weight`, marked or not.
 
     As in aiter, the memory of `x_scale` is column-major, even if the tensor says that it is contiguous. From
     row-major scales `s`, pass `s.T.contiguous().T` or `s.T.contiguous().view(s.shape)`.
     """
-    return _by_blocks, Operands(XQ, WQ, None, dtype, x_scale, w_scale, None, out), True
+    return run(_by_blocks, (XQ, WQ, None, dtype, x_scale, w_scale, None, out), (True,))
 
 
 def _by_rows(given: Any, is_shuffled: bool) -> Operands:

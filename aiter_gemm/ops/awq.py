@@ -8,7 +8,7 @@ from ..core import checks
 from ..core.operands import Operands
 from ..formats.awq import Awq
 from .passes import DEQUANTIZERS
-from .path import Request, operation
+from .path import operation, run
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
@@ -25,9 +25,9 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
 
 
 @operation
-def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None) -> Request:
+def awq_gemm(x: Tensor, qweight: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ awq_dequantize(qweight, scales, zeros) + bias`, for `x` of `[..., K]` in the type of `scales`."""
-    return _check, Operands(x, qweight, bias, None, None, scales, None, None, None, zeros)
+    return run(_check, (x, qweight, bias, None, None, scales, None, None, None, zeros))
 
 
 def _check(given: Any) -> Operands:

@@ -12,11 +12,10 @@ from ..core import torch_internals
 from ..core.call import Plan
 from ..core.operands import ALIGNMENT, Operands, span
 from ..core.settings import reduces_fp32_precision
-from ..core.torch_internals import compiles_callees, dispatch_modes, dual_level, is_tracing
+from ..core.torch_internals import compiles_callees, dispatch_modes, duals, is_tracing
 from ..dispatch.state import Entry
 
 PLAIN = (Tensor, torch.nn.Parameter)
-_FIRST_NUMBER = Operands._fields.index("alpha")
 
 
 def is_plain(tensors: Collection[Tensor]) -> bool:
@@ -28,7 +27,7 @@ def is_plain(tensors: Collection[Tensor]) -> bool:
 
 def is_in_memory(tensors: Collection[Tensor]) -> bool:
     """Whether their values are simply those at their addresses."""
-    if is_dynamo_compiling() or compiles_callees() or is_tracing() or dispatch_modes() or dual_level() >= 0:
+    if is_dynamo_compiling() or compiles_callees() or is_tracing() or dispatch_modes() or duals._current_level >= 0:
         return False
     try:
         for each in tensors:
@@ -75,69 +74,72 @@ def _clashes(operands: Operands) -> dict[str, tuple[int, int, int | None]]:
     }
 
 
-def make_entry(given: Operands, operands: Operands, plan: Plan) -> Entry:
-    """`operands` is what the check made of `given`.
+def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry:
+    """`operands` is what the check made of the caller's `fields`.
 
     The test is written out as one expression, because loops over the operands would double the cost of a hit.
     """
-    values: dict[str, Any] = {"plan": plan, "known": given.otype, "settings": given[_FIRST_NUMBER:]}
-    tensors: dict[str, Tensor] = {}
-    absent = [name for name in Operands._fields[:_FIRST_NUMBER] if getattr(given, name) is None]
-    terms = [" is ".join([*absent, "None"])] if absent else []
-    terms += ["otype is known"] * (given.otype is not None)
-    for name, tensor in given.tensors.items():
-        if twin := next((other for other in tensors if tensors[other] is tensor), None):
-            terms.append(f"{name} is {twin}")
+    given = Operands(*fields)
+    tensors, names = given.tensors, Operands._fields[: len(fields)]
+    first = {name: next(each for each in tensors if tensors[each] is tensor) for name, tensor in tensors.items()}
+    distinct = {name: tensors[name] for name in first.values()}
+    guard = torch_internals.make_guard(*distinct.values())
+    values: dict[str, Any] = {"plan": plan, "guard": guard, "rest": given[len(fields) :]}
+    terms = []
+    for name, value in zip(names, fields, strict=True):
+        if name in tensors:
+            terms.append(f"not {name}.is_nested" if name in distinct else f"{name} is {first[name]}")
+        elif name in ("alpha", "beta") and value not in (0, 1):  # Only 0 and 1 may have spared the plan a step.
+            terms.append(f"isinstance({name}, (int, float)) and {name} not in (0, 1)")
+        elif value is None:
+            terms.append(f"{name} is None")
         else:
-            tensors[name] = tensor
-            terms.append(f"not getattr({name}, 'is_nested', True)")
-    values["guard"] = torch_internals.make_guard(*tensors.values())
-    terms += [f"guard({', '.join(tensors)})", "not dispatch_modes() and dual_level() < 0"]
-    for name, tensor in tensors.items():
+            values[f"known_{name}"] = value
+            terms.append(f"{name} == known_{name}")
+    terms.append(f"guard({', '.join(distinct)}) and not dispatch_modes() and duals._current_level < 0")
+    for name, tensor in distinct.items():
         terms.append(f"({name}_at := {name}.data_ptr()) & {ALIGNMENT - 1} == {tensor.data_ptr() % ALIGNMENT}")
-    if given.alpha == given.beta == 1:
-        terms.append(f"operands[{_FIRST_NUMBER}:] == settings")
-    else:  # A plan takes any factors, but 0 and 1 may spare it a step.
-        values["settings"] = given[_FIRST_NUMBER + 2 :]
-        terms.append(f"operands[{_FIRST_NUMBER + 2}:] == settings")
-        for name, value in (("alpha", given.alpha), ("beta", given.beta)):
-            test = f"== {int(value)}" if value in (0, 1) else "not in (0, 1)"
-            terms.append(f"isinstance({name}, (int, float)) and {name} {test}")
     for name in ("x", "w"):
-        values[f"{name}_mark"] = getattr(getattr(given, name), "is_shuffled", None)
+        values[f"{name}_mark"] = getattr(tensors[name], "is_shuffled", None)
         terms.append(f"getattr({name}, 'is_shuffled', None) is {name}_mark")
     if given.x.dtype is torch.float32 and given.x.is_cuda:
         terms.append(f"reduces_fp32_precision('cuda') is {reduces_fp32_precision('cuda')}")
-    at = {name: next(each for each in tensors if tensors[each] is tensor) for name, tensor in given.tensors.items()}
     for name, (low, high, same) in _clashes(operands).items():
-        values |= {f"{name}_low": low, f"{name}_high": high}
-        if at[name] != at["out"]:
-            terms.append(f"(not {name}_low < (gap := {at[name]}_at - {at['out']}_at) < {name}_high or gap == {same})")
-    entry = _maker(tuple(values), " and ".join(terms), operands.out is not None)(**values)
+        if first[name] != first["out"]:
+            values |= {f"{name}_low": low, f"{name}_high": high}
+            gap = f"(gap := {first[name]}_at - {first['out']}_at)"
+            terms.append(f"(not {name}_low < {gap} < {name}_high or gap == {same})")
+    entry = _maker(", ".join(values), ", ".join(names), " and ".join(terms), "out" in tensors)(**values)
     if all(type(each) in PLAIN for each in tensors.values()):
         return entry
 
-    def without_hooks(operands: Operands) -> Tensor | None:
+    def without_hooks(fields: tuple[Any, ...]) -> Tensor | None:
         with torch_internals.without_subclass_hooks():
-            return entry(operands)
+            return entry(fields)
 
     return without_hooks
 
 
 @functools.lru_cache(1024)
-def _maker(names: tuple[str, ...], test: str, writes: bool) -> Callable[..., Entry]:
+def _maker(values: str, names: str, test: str, writes: bool) -> Callable[..., Entry]:
     source = f"""
-def make({", ".join(names)}):
-    def entry(operands):
-        {", ".join(Operands._fields)} = operands
-        if {test}:
-            {"increment_version(out)" if writes else "pass"}
-            return plan(operands)
+def make({values}):
+    def entry(fields):
+        try:
+            {names} = fields[:]
+            if not ({test}):
+                return None
+        except Exception:  # An argument is of another kind, and the check will say so.
+            return None
+        {"increment_version(out)" if writes else ""}
+        return plan(new(Operands, fields + rest))
     return entry
 """
     known: dict[str, Any] = {
         "dispatch_modes": dispatch_modes,
-        "dual_level": dual_level,
+        "duals": duals,
+        "new": tuple.__new__,
+        "Operands": Operands,
         "increment_version": torch.autograd.graph.increment_version,
         "reduces_fp32_precision": reduces_fp32_precision,
     }

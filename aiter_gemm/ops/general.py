@@ -7,14 +7,14 @@ from ..core.checks import autocast_type, require_dtype, require_shape, require_t
 from ..core.elements import FLOATS
 from ..core.operands import Operands
 from ..formats.shuffled import is_marked, transposed
-from .path import Request, operation
+from .path import operation, run
 
 
 @operation
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, alpha: float = 1.0, beta: float = 0.0,
     out: Tensor | None = None, out_dtype: torch.dtype | None = None,
-) -> Request:  # fmt: skip
+) -> Tensor:  # fmt: skip
     """`alpha * a @ b + beta * c`, summed in fp32 and rounded once.
 
     Args:
@@ -25,8 +25,8 @@ def gemm(
         out: A tensor to write into and return instead.
         out_dtype: The type of a new result; by default that of `a`.
     """
-    given = Operands(a, b, None, out_dtype, None, None, None, c if out is None else out, c, None, None, alpha, beta)
-    return _check, given, out is None
+    given = (a, b, None, out_dtype, None, None, None, c if out is None else out, c, None, None, alpha, beta)
+    return run(_check, given, (out is None,))
 
 
 def _check(given: Operands, writes_c: bool) -> Operands:

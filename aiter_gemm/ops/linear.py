@@ -1,4 +1,4 @@
-"""`tgemm.mm` and `tgemm.explain`."""
+"""`tgemm.mm`."""
 
 from typing import Any
 
@@ -8,12 +8,11 @@ from torch import Tensor
 from ..core import checks
 from ..core.elements import FLOATS
 from ..core.operands import Operands
-from ..dispatch.select import Explanation
 from ..formats import shuffled
-from . import path
-from .path import run
+from .path import operation, run
 
 
+@operation
 def mm(
     inp: Tensor,
     weights: Tensor,
@@ -36,22 +35,7 @@ def mm(
         scale_c: The same, with one element.
         out: A tensor `[..., N]` to write into and return.
     """
-    return run(check, Operands(inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
-
-
-def explain(
-    inp: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    otype: torch.dtype | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    scale_c: Tensor | None = None,
-    *,
-    out: Tensor | None = None,
-) -> Explanation:
-    """How `mm` would serve these arguments. It may compile a kernel or start a library, but computes nothing."""
-    return path.explain(check, Operands(inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
+    return run(check, (inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
 
 
 def check(given: Operands) -> Operands:

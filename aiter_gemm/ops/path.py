@@ -6,10 +6,9 @@
 A call that torch needs to see goes from its check to `operator`, whose body comes back here.
 """
 
-import functools
-import inspect
+import types
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -29,12 +28,12 @@ from .entry import PLAIN, is_in_memory, is_plain, make_entry, overlaps
 # valid. It returns them, or views of them, in the form that `Operands` documents. Or it returns one of torch's own
 # functions as a plan, which needs no operator. It may read only what `make_entry` and the flags hold.
 Check = Callable[..., Any]
-Request = tuple[Any, ...]  # the arguments of `run`
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 
 
-def run(check: Check, given: Operands, *flags: Any) -> Tensor:
+def run(check: Check, given: tuple[Any, ...], flags: tuple[Any, ...] = ()) -> Tensor:
+    """`given` is an `Operands`, or a plain tuple of its first fields, which is quicker to make."""
     key = None
     if not (is_dynamo_compiling() or compiles_callees()):
         try:
@@ -47,13 +46,13 @@ def run(check: Check, given: Operands, *flags: Any) -> Tensor:
     return _miss(key, check, given, flags)
 
 
-def _miss(key: Hashable, check: Check, given: Operands, flags: tuple[Any, ...]) -> Tensor:
-    began = state.epoch if key else 0
+def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any, ...]) -> Tensor:
+    began, given = state.epoch if key else 0, Operands(*fields)
     operands = check(given, *flags)
     if not isinstance(operands, Operands):
         tensors = given.tensors.values()
         if key and all(type(each) in PLAIN for each in tensors) and is_in_memory(tensors):
-            state.keep(key, make_entry(given, given, operands), began)
+            state.keep(key, make_entry(fields, given, operands), began)
         return operands(given)
     if not is_plain(operands.tensors.values()):
         if check is not operator.dispatched:
@@ -68,7 +67,7 @@ def _miss(key: Hashable, check: Check, given: Operands, flags: tuple[Any, ...]) 
     plan = adapt(plan, call, operands)
     watched = not call.problem.preshuffled and shuffle.has_shuffled
     if key and lasts and is_plain(given.tensors.values()) and (taking := _for_given(plan, given, operands)):
-        state.keep(key, make_entry(given, operands, shuffle.refusing_lost_marks(taking) if watched else taking), began)
+        state.keep(key, make_entry(fields, operands, shuffle.refusing_lost_marks(taking) if watched else taking), began)
     if watched:
         shuffle.refuse_lost_mark(given.w)
     if out is not None:  # Kernels write behind torch's back, and autograd must learn that a saved tensor has changed.
@@ -95,41 +94,32 @@ def _for_given(plan: Plan, given: Operands, operands: Operands) -> Plan | None:
     return viewing
 
 
-def explain(check: Check, given: Operands, *flags: Any) -> Explanation:
-    return state.select(call_of(check(given, *flags))).explanation()
-
-
 class Operation(Protocol[P, R]):
     def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R: ...
 
     def explain(self, *arguments: P.args, **keywords: P.kwargs) -> Explanation:
-        """How the call would be served, as `tgemm.explain` says it."""
+        """How the call would be served. It may compile a kernel or start a library, but computes nothing."""
 
 
-def operation(adapter: Callable[P, Request]) -> Operation[P, Tensor]:
-    """Makes a public product of a function that puts its arguments in the order of `run`'s."""
+def operation(function: Callable[P, R]) -> Operation[P, R]:
+    """Gives `explain` to a public function that calls `run`. It is no wrapper, which would cost each call time."""
 
-    def call(*arguments: Any, **keywords: Any) -> Tensor:
-        return run(*adapter(*arguments, **keywords))
+    def explain(*arguments: Any, **keywords: Any) -> Explanation:
+        return state.select(call_of(checked_operands(function, *arguments, **keywords))).explanation()
 
-    return _explained(call, adapter)
-
-
-def procedure(adapter: Callable[P, Request]) -> Operation[P, None]:
-    """As `operation`, for one that writes into an argument and returns nothing."""
-
-    def call(*arguments: Any, **keywords: Any) -> None:
-        run(*adapter(*arguments, **keywords))
-
-    return _explained(call, adapter)
+    vars(function)["explain"] = explain
+    return cast(Operation[P, R], function)
 
 
-def _explained(call: Any, adapter: Callable[..., Request]) -> Any:
-    signature = inspect.signature(adapter).replace(return_annotation=call.__annotations__["return"])
-    functools.update_wrapper(call, adapter)
-    call.__signature__ = signature
-    call.explain = lambda *arguments, **keywords: explain(*adapter(*arguments, **keywords))
-    return call
+def checked_operands(function: Any, *arguments: Any, **keywords: Any) -> Operands:
+    """What a public function would multiply. A copy of it is called, in which the name `run` only takes notes."""
+    found = []
+    names = function.__globals__ | {"run": lambda check, given, flags=(): found.append((check, given, flags))}
+    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    copy(*arguments, **keywords)
+    check, given, flags = found[0]
+    return check(Operands(*given), *flags)
 
 
 def as_checked(operands: Operands) -> Operands:

@@ -55,6 +55,7 @@ CHANGES = {
     "size": lambda tensor: tensor[:-1] if len(tensor) > 1 else tensor,
     "device": lambda tensor: tensor.to("meta"),
 }
+INTEGERS = {1: torch.int8, 2: torch.int16}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -135,7 +136,8 @@ def test_a_changed_argument_gives_what_it_would_with_an_empty_cache(place, kind,
 def test_a_second_call_is_a_hit_and_reads_the_new_tensors(place, kind, weights, misses):
     for _ in range(2):
         operands = KINDS[kind](place)
-        operands = operands._replace(x=operands.x.view(torch.int8).roll(2 * len(misses), -1).view(operands.x.dtype))
+        operands = operands._replace(x=operands.x.clone())
+        operands.x.view(INTEGERS[operands.x.itemsize]).bitwise_xor_(len(misses))
         expected = reference(operands)
         if weights is EngineWeight:
             operands = operands._replace(w=EngineWeight(operands.w, requires_grad=False))

@@ -10,6 +10,7 @@ from aiter_gemm.core.elements import FLOATS
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
+from aiter_gemm.ops.path import checked_operands
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
 from support import GPU, assert_close, checked, column_major, operands_for, padded
@@ -102,8 +103,7 @@ def test_any_batches_layouts_and_types(place, data):
 def test_a_batch_with_one_b_is_one_taller_product(place):
     a, b = torch.randn(4, 8, 32, device=place), torch.randn(32, 16, device=place)
     for x, batch in ((a, 1), (a[:, :5], 4)):
-        check, *request = gemm.__wrapped__(x, b)
-        assert call_of(check(*request)).problem.batch == batch
+        assert call_of(checked_operands(gemm, x, b)).problem.batch == batch
         assert_close(gemm(x, b), expected(x, b))
 
 

@@ -10,7 +10,7 @@ from ...core import checks
 from ...core.elements import FLOATS
 from ...core.operands import Operands
 from ...formats import blocks, shuffled
-from ...ops.path import Operation, Request, procedure
+from ...ops.path import Operation, operation, run
 from .recipes import Block, blocks_for, recipe_text
 
 Quantized = tuple[Tensor, Tensor]  # values and scales
@@ -19,9 +19,9 @@ FP4_TYPES = (torch.int8, *([torch.float4_e2m1fn_x2] if hasattr(torch, "float4_e2
 
 
 def _plain(name: str, suffix: str, dtypes: tuple[torch.dtype, ...]) -> Operation[..., None]:
-    def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> Request:
+    def gemm(a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, compiled_dims: str = "") -> None:
         """`d = c + A @ B.T`, summed in fp32 and rounded once. `compiled_dims` is ignored."""
-        return check, Operands(a, b, None, None, None, None, None, d, c)
+        run(check, (a, b, None, None, None, None, None, d, c))
 
     def check(given: Any) -> Operands:
         a, b, d = given.x, given.w, given.out
@@ -40,7 +40,7 @@ def _quantized(suffix: str) -> Operation[..., None]:
         a: Quantized, b: Quantized, d: Tensor, c: Tensor | None = None, recipe: tuple[int, int, int] | None = None,
         recipe_a: Block | None = None, recipe_b: Block | None = None, compiled_dims: str = "",
         disable_ue8m0_cast: bool = False,
-    ) -> Request:  # fmt: skip
+    ) -> None:  # fmt: skip
         """`d = c + A @ B.T` for block-scaled fp8 or fp4, summed in fp32 and rounded once.
 
         Args:
@@ -51,7 +51,7 @@ def _quantized(suffix: str) -> Operation[..., None]:
             recipe_a, recipe_b: Instead, each operand's rows and elements of K.
             compiled_dims, disable_ue8m0_cast: Ignored. Scales are always used as they are.
         """
-        return check, paired(a, b, d, c), recipe, recipe_a, recipe_b
+        run(check, paired(a, b, d, c), (recipe, recipe_a, recipe_b))
 
     def check(given: Any, *recipes: Any) -> Operands:
         check_quantized(given, {}, {"c": given.addend})
@@ -68,11 +68,12 @@ def _quantized(suffix: str) -> Operation[..., None]:
     return named(gemm, f"fp8_fp4_gemm_{suffix}")
 
 
-def paired(a: Quantized, b: Quantized, d: Tensor, c: Tensor | None, layout: Tensor | None = None) -> Operands:
+def paired(a: Quantized, b: Quantized, d: Tensor, c: Tensor | None, layout: Tensor | None = None) -> tuple[Any, ...]:
+    """The first fields of `Operands`."""
     if not (type(a) is type(b) is tuple and len(a) == len(b) == 2):
         checks.require_pair("a", a)
         checks.require_pair("b", b)
-    return Operands(a[0], b[0], None, None, a[1], b[1], None, d, c, None, layout)
+    return a[0], b[0], None, None, a[1], b[1], None, d, c, None, layout
 
 
 def check_quantized(given: Any, required: dict[str, Any], optional: dict[str, Any]) -> None:
@@ -85,9 +86,9 @@ def check_quantized(given: Any, required: dict[str, Any], optional: dict[str, An
     checks.require_dtype("b[0]", b, (*formats, *FP4_TYPES), f", because a[0] has dtype {a.dtype}")
 
 
-def named(gemm: Callable[..., Request], name: str) -> Operation[..., None]:
+def named(gemm: Callable[..., None], name: str) -> Operation[..., None]:
     gemm.__name__ = gemm.__qualname__ = name
-    return procedure(gemm)
+    return operation(gemm)
 
 
 def check_outputs(d: Tensor, c: Tensor | None, rank: int, expected: str) -> None:

@@ -11,7 +11,7 @@ from ...core.call import FLAT_MULTIPLE
 from ...core.operands import Groups, Operands
 from ...core.problem import K_GROUPED
 from ...formats import shuffled
-from ...ops.path import Operation, Request
+from ...ops.path import Operation, run
 from .alignment import get_mk_alignment_for_contiguous_layout
 from .dense import Quantized, check_outputs, check_quantized, named, paired
 from .lengths import checked_lengths, columns_for, either
@@ -23,7 +23,7 @@ def _plain(suffix: str) -> Operation[..., None]:
         a: Tensor, b: Tensor, d: Tensor, ks: Sequence[int] | None = None, ks_tensor: Tensor | None = None,
         c: Tensor | None = None, compiled_dims: str = "", use_psum_layout: bool = False,
         *, ks_cpu: Sequence[int] | None = None, grouped_layout: Tensor | None = None,
-    ) -> Request:  # fmt: skip
+    ) -> None:  # fmt: skip
         """`d[g] = c[g] + A[part].T @ B[part]`, where `part` is the `ks[g]` elements of K that belong to `g`.
 
         Args:
@@ -35,7 +35,7 @@ def _plain(suffix: str) -> Operation[..., None]:
             compiled_dims: Ignored.
         """
         given = Operands(a, b, out=d, addend=c, layout=either("ks_tensor", ks_tensor, grouped_layout))
-        return check, given, *_flags(either("ks", ks, ks_cpu), use_psum_layout)
+        run(check, given, _flags(either("ks", ks, ks_cpu), use_psum_layout))
 
     def check(given: Any, ks: Any, alignment: int) -> Operands:
         a, b = given.x, given.w
@@ -52,13 +52,13 @@ def _quantized(suffix: str) -> Operation[..., None]:
         a: Quantized, b: Quantized, d: Tensor, ks: Sequence[int] | None = None, ks_tensor: Tensor | None = None,
         c: Tensor | None = None, recipe: tuple[int, int, int] = (1, 1, 128), compiled_dims: str = "",
         use_psum_layout: bool = False, *, ks_cpu: Sequence[int] | None = None, grouped_layout: Tensor | None = None,
-    ) -> Request:  # fmt: skip
+    ) -> None:  # fmt: skip
         """As `k_grouped_bf16_gemm_tn_contiguous`, for pairs of fp8 values and `per_channel_cast_to_fp8`'s scales.
 
         Those are `[S, M]` and `[S, N]`, or for `nt` their transposes, in fp32 or packed. Each group starts a new one.
         """
         given = paired(a, b, d, c, either("ks_tensor", ks_tensor, grouped_layout))
-        return check, given, recipe, *_flags(either("ks", ks, ks_cpu), use_psum_layout)
+        run(check, given, (recipe, *_flags(either("ks", ks, ks_cpu), use_psum_layout)))
 
     def check(given: Any, recipe: Any, ks: Any, alignment: int) -> Operands:
         d, scale_a, scale_b = given.out, given.scale_a, given.scale_b

@@ -9,17 +9,19 @@ from ...core import checks
 from ...core.operands import Groups, Operands
 from ...core.problem import BY_ENDS, BY_IDS, MASKED
 from ...formats import shuffled
-from ...ops.path import Operation, Request, procedure
+from ...ops.path import Operation, operation, run
 from .alignment import get_mk_alignment_for_contiguous_layout
 from .dense import FP4_TYPES, Quantized, check_outputs, check_quantized, checked_scales, named, paired, readings_with
 from .recipes import Block, blocks_for, recipe_text
+
+_BY_IDS = Groups(BY_IDS)
 
 
 def _plain_contiguous(suffix: str) -> Operation[..., None]:
     def gemm(
         a: Tensor, b: Tensor, d: Tensor, grouped_layout: Tensor, compiled_dims: str = "", use_psum_layout: bool = False,
         ensure_zero_padding: bool = True, expected_m_for_psum_layout: int | None = None,
-    ) -> Request:  # fmt: skip
+    ) -> None:  # fmt: skip
         """`d[i] = a[i] @ B[g].T` for each row `i` of a group `g`, and zeros for padding, whatever `a` holds there.
 
         Args:
@@ -31,7 +33,7 @@ def _plain_contiguous(suffix: str) -> Operation[..., None]:
             compiled_dims, ensure_zero_padding: Ignored.
         """
         groups = _contiguous(use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
-        return _plain, Operands(a, b, out=d, layout=grouped_layout), groups, suffix == "nn"
+        run(_plain, Operands(a, b, out=d, layout=grouped_layout), (groups, suffix == "nn"))
 
     return named(gemm, f"m_grouped_bf16_gemm_{suffix}_contiguous")
 
@@ -42,33 +44,33 @@ def _quantized_contiguous(suffix: str) -> Operation[..., None]:
         recipe_a: Block | None = None, recipe_b: Block | None = None, compiled_dims: str = "",
         disable_ue8m0_cast: bool = False, use_psum_layout: bool = False, ensure_zero_padding: bool = True,
         expected_m_for_psum_layout: int | None = None,
-    ) -> Request:  # fmt: skip
+    ) -> None:  # fmt: skip
         """As `m_grouped_bf16_gemm_nt_contiguous`, with the pairs and recipes of `fp8_fp4_gemm_nt`."""
         groups = _contiguous(use_psum_layout, ensure_zero_padding, expected_m_for_psum_layout)
-        return _quantized, paired(a, b, d, None, grouped_layout), groups, suffix == "nn", recipe, recipe_a, recipe_b
+        run(_quantized, paired(a, b, d, None, grouped_layout), (groups, suffix == "nn", recipe, recipe_a, recipe_b))
 
     return named(gemm, f"m_grouped_fp8_fp4_gemm_{suffix}_contiguous")
 
 
-@procedure
+@operation
 def m_grouped_bf16_gemm_nt_masked(
     a: Tensor, b: Tensor, d: Tensor, masked_m: Tensor, expected_m: int, compiled_dims: str = ""
-) -> Request:
+) -> None:
     """`d[g, i] = a[g, i] @ b[g].T` for `i < masked_m[g]`. Later rows are left as they are.
 
     Only the device reads `masked_m`, so a captured graph stays right as it changes. `expected_m` affects only speed.
     """
-    return _plain, Operands(a, b, out=d, layout=masked_m), _masked(expected_m), False
+    run(_plain, Operands(a, b, out=d, layout=masked_m), (_masked(expected_m), False))
 
 
-@procedure
+@operation
 def m_grouped_fp8_fp4_gemm_nt_masked(
     a: Quantized, b: Quantized, d: Tensor, masked_m: Tensor, expected_m: int,
     recipe: tuple[int, int, int] | None = None, recipe_a: Block | None = None, recipe_b: Block | None = None,
     compiled_dims: str = "", disable_ue8m0_cast: bool = False,
-) -> Request:  # fmt: skip
+) -> None:  # fmt: skip
     """As `m_grouped_bf16_gemm_nt_masked`, with the pairs and recipes of `fp8_fp4_gemm_nt`."""
-    return _quantized, paired(a, b, d, None, masked_m), _masked(expected_m), False, recipe, recipe_a, recipe_b
+    run(_quantized, paired(a, b, d, None, masked_m), (_masked(expected_m), False, recipe, recipe_a, recipe_b))
 
 
 def _contiguous(use_psum_layout: bool, zero_padding: Any, expected_m: int | None) -> Groups:
@@ -80,7 +82,7 @@ def _contiguous(use_psum_layout: bool, zero_padding: Any, expected_m: int | None
         expected_m = checks.positive("expected_m_for_psum_layout", expected_m)
     if use_psum_layout:
         return Groups(BY_ENDS, 0 if expected_m is None else expected_m, get_mk_alignment_for_contiguous_layout())
-    return Groups(BY_IDS)
+    return _BY_IDS
 
 
 def _masked(expected_m: int) -> Groups:

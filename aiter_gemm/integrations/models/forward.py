@@ -20,11 +20,11 @@ from ...ops.path import run
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
-    return run(_check, Operands(input, self.weight, self.bias))
+    return run(_check, (input, self.weight, self.bias))
 
 
 def conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return run(_check, Operands(x, self.weight.t(), self.bias))
+    return run(_check, (x, self.weight.t(), self.bias))
 
 
 # Pickle finds a bound method by its name.
