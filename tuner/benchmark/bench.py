@@ -1,40 +1,32 @@
 """`aiter-gemm bench`: the public call against torch, with the tables that are in force."""
 
-import contextlib
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.functional import linear as torch_linear
 
-from aiter_gemm import tgemm
-from aiter_gemm.backends import BACKENDS
-from aiter_gemm.core.call import Call
 from aiter_gemm.core.device import as_current, identify
 from aiter_gemm.core.elements import TORCH_TYPES
-from aiter_gemm.core.errors import Declined
-from aiter_gemm.core.problem import K_GROUPED, Problem, Solution
+from aiter_gemm.core.problem import K_GROUPED, Problem
 from aiter_gemm.dispatch import state
-from aiter_gemm.dispatch.select import prepare
 from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.ops.path import as_checked, run
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
-from aiter_gemm.testing.timer import host_microseconds, ratios, timer_for
+from aiter_gemm.testing.timer import ratios, timer_for
 
 from .. import machine
 from ..output import as_ratio, say, show, show_table
 from ..shapes import for_device
+from . import host
 from .baseline import deep_gemm_side, for_timing, torch_side
 from .public import public_call, public_product
 
 _COLUMNS = "shape (MxNxK)", ">torch us", ">ours us", ">ratio", ">DeepGEMM us", ">ratio", "back end", "source", ">floor"
 _ROUNDS = 20
-_HOST_ROUNDS = 21
-_TINY = Shape(Problem(16, 64, 256))
 
 
 def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]:
@@ -49,9 +41,9 @@ def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]
         for name, shapes in suites.items():
             report["suites"][name] = run_suite(for_device(shapes, device.arch), place)
             _show_suite(f"{name} on {device}", report["suites"][name])
-        report["host"] = _host_times(place)
+        report["host"] = host.host_times(place)
     lines = [(each["route"], each["torch_us"], each["us"], as_ratio(each["share"])) for each in report["host"]]
-    show_table(f"Eager host time, {_TINY.problem}", ("route", ">F.linear us", ">ours us", ">ours / F.linear"), lines)
+    show_table(f"Eager host time, {host.TINY}", ("route", ">F.linear us", ">ours us", ">ours / F.linear"), lines)
     return report
 
 
@@ -141,36 +133,3 @@ def _show_suite(title: str, suite: dict[str, Any]) -> None:
         show(f"{suite['weighted']:.3f}x in total time, weighted by calls.")
     for name in suite["wrong"]:
         show(f"WRONG RESULT at {name}.")
-
-
-def _routes(call: Call) -> dict[str, Solution]:
-    """Each back end's default, and the Triton launches that take the most host work."""
-    routes = {}
-    split = Solution.of("triton", "split_k", block_k=64, split=2)
-    with_descriptors = Solution.of("triton", "split_k", block_k=64, split=2, tma=1)
-    for name, backend, solution in (
-        *((name, backend, None) for name, backend in BACKENDS.items()),
-        ("triton, split K", BACKENDS["triton"], split),
-        ("triton, split K, TMA", BACKENDS["triton"], with_descriptors),
-    ):
-        with contextlib.suppress(Declined):
-            routes[name] = prepare(backend, call, solution)[1]
-    return routes
-
-
-def _host_times(place: torch.device) -> list[dict[str, Any]]:
-    x, w = products.make_operands(_TINY, place)[:2]
-    results = []
-    for name, solution in _routes(products.call_for(_TINY, place)).items():
-        theirs, ours = [], []
-        with state.forcing(solution):
-            for _ in range(_HOST_ROUNDS):
-                theirs.append(host_microseconds(lambda: torch_linear(x, w), place))
-                ours.append(host_microseconds(lambda: tgemm.mm(x, w), place))
-        results.append(
-            {
-                "route": name, "torch_us": statistics.median(theirs), "us": statistics.median(ours),
-                "share": statistics.median(ratios(ours, theirs)),
-            }
-        )  # fmt: skip
-    return results
