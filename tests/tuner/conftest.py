@@ -9,7 +9,6 @@ import torch
 from aiter_gemm.dispatch import state
 from aiter_gemm.testing import timer
 from aiter_gemm.tuner import machine
-from aiter_gemm.tuner.benchmark import bench
 from aiter_gemm.tuner.cli.app import main
 from support import HAS_GPU, ROOT
 
@@ -36,7 +35,7 @@ def quick_timing(request, monkeypatch):
         monkeypatch.setattr(timer, "_CPU_PASS_SECONDS", 1e-4)
         monkeypatch.setattr(timer, "_MAX_COPIES", 2)
         monkeypatch.setattr(machine, "rotation_bytes", lambda place: 1 << 20)
-        monkeypatch.setattr(bench, "_HOST_ROUNDS", 1)
+        monkeypatch.setattr("aiter_gemm.tuner.benchmark.host._ROUNDS", 1)
     yield
     torch.set_num_threads(threads)
 
