@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..backends import backend_named
-from ..core import environment, scratch
+from ..core import scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
@@ -27,7 +27,7 @@ from .select import AITER_ONLY, Choice, Miss, choose
 MAX_PLANS = 8192
 _ENTRIES_PER_KEY = 16
 
-# entry(operands) runs its plan if the operands are like those that it was made for, and otherwise gives None.
+# entry(given) runs its plan if the operands are like those that it was made for, and otherwise gives None.
 Entry = Callable[[tuple[Any, ...]], torch.Tensor | None]
 
 # The cache. A call finds its plan through `entries`, without the lock, so that is always the same dict. When
@@ -45,22 +45,23 @@ _has_read_environment = False
 
 
 def forced() -> Backend | Solution | None:
-    name = environment.text("AITER_GEMM_BACKEND")
+    name = os.environ.get("AITER_GEMM_BACKEND", "").strip()
     return _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None)
 
 
 def index() -> Index:
-    return _layers.index()
+    return _layers.built or _layers.index()
 
 
 def select(call: Call) -> Choice:
-    return choose(call, _layers.index(), forced())
+    return choose(call, index(), forced())
 
 
 def select_and_report(call: Call) -> Choice:
     choice = select(call)
     logger().debug("%s: %s", call.problem, choice.explanation())
-    _layers.warn_of_foreign_tables(call.device)
+    if call.device.is_gpu:
+        _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
         if not isinstance(miss.error, BelowMinM):
             _report(miss, call, choice)
@@ -190,7 +191,7 @@ def ignore_recording_variables() -> None:
 
 def stats() -> dict[str, Any]:
     """What dispatch has done so far. It counts choices, one for each new kind of call, and not calls."""
-    tables = _layers.index().tables
+    tables = index().tables
     passed_over = _counted("passed_over")
     return {
         "tables": {table.file: len(table.rows) for table in tables},

@@ -44,7 +44,7 @@ def check(given: Operands) -> Operands:
     operands = operands._replace(otype=checks.require_mm(operands))
     if given.out is not None and torch.is_grad_enabled() and any(each.requires_grad for each in given.tensors.values()):
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
-    return shuffled.checked("weights", operands)
+    return shuffled.checked("weights", operands) if hasattr(operands.w, "is_shuffled") else operands
 
 
 def autocast(given: Any) -> Operands:
