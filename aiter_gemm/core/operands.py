@@ -44,7 +44,8 @@ class Operands(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: each for name, each in zip(self._fields, self, strict=True) if isinstance(each, Tensor)}
+        named = zip(self._fields, self, strict=True)
+        return {name: each for name, each in named if each is not None and isinstance(each, Tensor)}
 
 
 class Operand(NamedTuple):
