@@ -72,7 +72,7 @@ def test_a_failed_launch_is_raised():
     run = launcher.bind_directly(probe.describe(identify(GPU))._replace(grid=(1, 2**31)), identify(GPU), GPU.index)
     x = torch.zeros(48, 64, device=GPU)
     with pytest.raises(RuntimeError, match=r"launching the kernel _probe failed: .*status"):
-        run(0, x, None, x, (1.0, 1.0))
+        run(0, x, x, 1.0, 1.0)
 
 
 @pytest.mark.parametrize("route", TRITON_ROUTES, ids=str, indirect=True)

@@ -15,7 +15,7 @@ from ...core.problem import BY_IDS, GROUPED, Solution
 from ...core.scratch import Pool
 from ..plans import launching_plan
 from . import configs as triton_space
-from .modules import MAX_SIZE, bound, by_name, cannot_run, kernels, not_built, unavailable
+from .modules import MAX_SIZE, bound, cannot_run, kernels, not_built, unavailable
 from .transposing import TRANSPOSED, after_copies, k_major
 from .trials import why_off
 
@@ -112,9 +112,7 @@ class TritonGemm(Backend):
         launch = describe(call, solution)
         _require_trial(call, solution.kernel)
         run = bound(launch, call.device, call.place)
-        plan = launching_plan(
-            Pool(self.name), call, by_name(call, run), launch.workspace_bytes, counters=launch.grid[0]
-        )
+        plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
         return after_copies(plan, call) if dict(solution.params).get(TRANSPOSED) else plan
 
     def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:

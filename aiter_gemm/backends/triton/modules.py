@@ -3,15 +3,13 @@
 import functools
 import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ...core.call import Call
 from ...core.device import Device, as_current
 from ...core.errors import Declined, NotBuilt, cause_of
 from ...core.warning import warn_once
-from ..plans import Launcher
 
 if TYPE_CHECKING:
     from ...kernels.launching.launch import Launch, Runner
@@ -77,12 +75,3 @@ def not_built(reason: str) -> NotBuilt:
     """One cause usually stops many kernels, so a process warns only of the first."""
     warn_once(NotBuilt, f"{reason}. Results stay right, but may come more slowly; `aiter-gemm doctor` says more.")
     return NotBuilt(reason)
-
-
-def by_name(call: Call, run: "Runner") -> Launcher:
-    def launch(stream: int, o: Any, y: torch.Tensor, workspace: Any, counters: Any) -> None:
-        extra = o.layout if call.grouping else (o.alpha, o.beta) if call.epilogue.has_factors else o.zeros
-        added = o.addend if call.epilogue.addend else o.bias
-        run(stream, o.x, o.w, y, added, o.scale_a, o.scale_b, o.scale_c, workspace, counters, extra)
-
-    return launch

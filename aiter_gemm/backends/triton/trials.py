@@ -11,7 +11,7 @@ from ...core.problem import MASKED, Problem
 from ...core.trials import why_fails
 from ..plans import self_contained_plan
 from ..self_test import wrong_elements
-from .modules import by_name, kernels
+from .modules import kernels
 
 _M, _N, _K = 200, 384, 1536  # ragged, with more than one tile, and more steps than stages
 _BLOCK_SCALED = Problem(_M, _N, _K, "e4m3fn", "e4m3fn", scale="1x128/128x128")
@@ -33,7 +33,7 @@ def why_off(kernel: str, device: Device, place: torch.device) -> str | None:
         launch = kernels(kernel).describe(call, **_TRIALS[kernel][1])
         with as_current(place):
             run = launcher.bind_directly(launch, device, place.index)
-        plan = self_contained_plan(call, by_name(call, run), launch.workspace_bytes, max(launch.grid[0], 2))
+        plan = self_contained_plan(call, run, launch.workspace_bytes, max(launch.grid[0], 2))
         wrong = kernels("driver").driver_for(device).aside(place, lambda: wrong_elements(call, plan))
         return f"{wrong} elements were wrong" if wrong else None
 

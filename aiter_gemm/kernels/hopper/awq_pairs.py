@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from ...core.call import Call
 from ...core.errors import Declined
-from ..launching.launch import Launch, Tiles
+from ..launching.launch import Descriptor, Launch
 from ..portable.awq import awq_launch
 from ..shared.epilogue import store_result
 from ..shared.reduction import joined_parts
@@ -34,7 +34,6 @@ class _Config(NamedTuple):
     stages: int
     group: int
     even_k: bool
-    gather: int
 
 
 @gluon.constexpr_function
@@ -143,10 +142,10 @@ def _add_slices(sums: gl.tuple, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit(do_not_specialize=["M", "split"])
 def _awq_pairs(
-    x: gl.tensor, w: gl.tensor, y: gl.tensor, added: gl.tensor, scale_a: gl.tensor, scales: gl.tensor,
-    scale_c: gl.tensor, partials: gl.tensor, counters: gl.tensor, zeros: gl.tensor,
+    x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_b: gl.tensor,
+    workspace: gl.tensor, counters: gl.tensor, zeros: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, split: gl.tensor, awq_strides: gl.tuple,
-    C: gl.constexpr,
+    C: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
     STAGES: gl.constexpr = C.stages
     m_tiles, steps = gl.cdiv(M, C.block_m), gl.cdiv(K, C.block_k)
@@ -177,7 +176,7 @@ def _awq_pairs(
     word = gl.minimum(first_quad + gl.arange(0, C.quads, gl.SliceLayout(0, WORD_COPY)), N // 4 - 1)[None, :] // 2
     sources = (
         x + x_m.to(gl.int64) * strides.x_m + x_k, x_k, x_m < M,
-        scales.to(gl.pointer_type(gl.int32)) + 4 * word, awq_strides[2] // 2, zeros + word, awq_strides[4],
+        scale_b.to(gl.pointer_type(gl.int32)) + 4 * word, awq_strides[2] // 2, zeros + word, awq_strides[4],
         gl.arange(0, C.slices, gl.SliceLayout(1, WORD_COPY))[:, None] * C.depth,
     )  # fmt: skip
     # In the order of use, which is the order of arrival. Unrolled, this would wait for its own instructions.
@@ -210,11 +209,11 @@ def _awq_pairs(
     columns = gl.arange(0, C.block_n, gl.SliceLayout(0, total.type.layout))[None, :]
     m = m_start + rows
     is_last = True
-    if partials is not None:
-        places = partials + (rows * C.block_n + columns)
-        is_last, total = joined_parts(total, places, counters, tile, part, split, m < M, C.gather, None)
+    if workspace is not None:
+        places = workspace + (rows * C.block_n + columns)
+        is_last, total = joined_parts(total, places, counters, tile, part, split, m < M, GATHER, None)
     if is_last:
-        store_result(total, 0, m, 4 * first_quad + columns, M, N, y, added, None, strides, 1.0, 1.0, None)
+        store_result(total, 0, m, 4 * first_quad + columns, M, N, y, strides, epilogue)
 
 
 def describe(
@@ -235,9 +234,8 @@ def describe(
         raise Declined("awq_pairs needs row-major tensors with rows on 16 bytes, or for the input on 32")
     launch = awq_launch(_awq_pairs, call, (block_m, block_n, block_k), split, warps, stages, {})
     layout = gl.NVMMASharedLayout(2 * quads, 16, 2)
-    weights = Tiles(torch.int16, (k, n // 4), 2 * call.w.strides[0], (block_k, quads), layout)
-    even_k, gather = launch.constants["EVEN_K"], launch.constants["GATHER"]
-    return launch._replace(
-        buffers=(call.x, weights, *launch.buffers[2:]),
-        constants={"C": _Config(block_m, block_n, block_k, quads, slices, depth, warps, stages, group, even_k, gather)},
-    )
+    weights = Descriptor("operands.w", torch.int16, (k, n // 4), 2 * call.w.strides[0], (block_k, quads), layout)
+    config = _Config(block_m, block_n, block_k, quads, slices, depth, warps, stages, group, k % block_k == 0)
+    launch.arguments.update(w=weights)
+    launch.constants.update(C=config)
+    return launch

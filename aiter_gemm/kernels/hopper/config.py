@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from ...core.call import Call
 from ...core.errors import Declined
 from ...core.operands import ALIGNMENT, Operand
-from ..launching.launch import Tiles
+from ..launching.launch import Descriptor
 from ..shared.arguments import stacked
 
 _SHARED_BYTES = 227 << 10
@@ -114,9 +114,9 @@ def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
     )  # fmt: skip
 
 
-def boxes(matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Tiles:
+def boxes(source: str, matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Descriptor:
     """For TMA to move in boxes of `height` rows, by default 128 bytes wide. The kernel is compiled for any height."""
     size = matrix.dtype.itemsize
     width = width or 128 // size
-    tiles = stacked(matrix, groups, shape, (8, width))
-    return tiles._replace(layout=gl.NVMMASharedLayout(width * size, 8 * size, 2), height=height)
+    descriptor = stacked(source, matrix, groups, shape, (8, width))
+    return descriptor._replace(layout=gl.NVMMASharedLayout(width * size, 8 * size, 2), height=height)

@@ -9,7 +9,7 @@ from ...core.errors import Declined
 from ...core.scratch import MAX_COUNTERS
 from ..launching.launch import Launch
 from ..shared.arguments import product_launch
-from ..shared.epilogue import load_factor, store_result, unrounded_result
+from ..shared.epilogue import apply_epilogue, load_scale, preload, store_result
 from ..shared.mainloop import grouped_tile
 from ..shared.reduction import joined_parts, part_constants
 from . import producer as loop
@@ -91,35 +91,35 @@ def _fetch_scales(
 
 @gluon.jit
 def _finish_slab(
-    strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, outputs: gl.tuple, strides: gl.tuple,
-    sizes: gl.tuple, SLAB: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr,
-    GATHER: gl.constexpr,
+    strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, y: gl.tensor, epilogue: gl.tuple,
+    pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
-    y, added, scale_a, scale_b, scale_c, partials, counters, extra = outputs
+    scale_a, scale_b, workspace, counters = pointers
     M, N = sizes[0], sizes[1]
     rows = gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
     columns = gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
     m, n = m_start + rows, n_start + columns
-    factor_a, factor_c = load_factor(scale_a, m, M, strides.a_m, A), load_factor(scale_c, 0, 1, None, None)
+    of_a, preloaded = load_scale(scale_a, m, M, strides.a_m, A), preload(epilogue)
     if SPLIT > 1:
-        places, unit = partials + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
-        factor = factor_a * load_factor(scale_b, n, N, strides.b_n, B)
+        places, unit = workspace + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
+        scale = of_a * load_scale(scale_b, n, N, strides.b_n, B)
         is_last, sums = joined_parts(strips[0], places, counters, unit, job % SPLIT, SPLIT, m < M, GATHER, None)
         if is_last:
-            store_result(sums, 0, m, n, M, N, y, added, extra, strides, factor, factor_c, None)
+            store_result(sums, 0, m, n, M, N, y, strides, epilogue, scale, preloaded)
     else:
         results = ()
         for at in gl.static_range(len(strips)):
-            factor = factor_a * load_factor(scale_b, n + at * C.strip, N, strides.b_n, B)
-            result = unrounded_result(strips[at], 0, m, n + at * C.strip, M, N, added, extra, strides, factor, factor_c)
+            scale = of_a * load_scale(scale_b, n + at * C.strip, N, strides.b_n, B)
+            result = apply_epilogue(strips[at], 0, m, n + at * C.strip, M, N, epilogue, scale, preloaded)
             results += (result,)  # type: ignore[assignment]
         store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
 
 
 @gluon.jit
 def _multiply(
-    factors: gl.tuple, outputs: gl.tuple, strides: gl.tuple, sizes: gl.tuple, GROUP: gl.constexpr,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
+    factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple,
+    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
     OWN: gl.constexpr = C.slabs // C.groups
     loop.meet_partner(C)
@@ -129,17 +129,17 @@ def _multiply(
         m_start, n_start = loop.corner(cursors[0], cursors[1])
         sums, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
         for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
-            strips = sums[slab % OWN]
             _finish_slab(
-                strips, job, m_start + 64 * slab, n_start, outputs, strides, sizes, slab, A, B, C, SPLIT, GATHER
-            )
+                sums[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, pointers, strides, sizes, slab,
+                A, B, C, SPLIT, GATHER,
+            )  # fmt: skip
     wait_until_read()
 
 
 @gluon.jit(do_not_specialize=["M", "jobs", "group_m"])
 def _hopper(
-    x: gl.tensor, w: gl.tensor, y: gl.tensor, added: gl.tensor, scale_a: gl.tensor, scale_b: gl.tensor,
-    scale_c: gl.tensor, partials: gl.tensor, counters: gl.tensor, extra: gl.tuple,
+    x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor, scale_b: gl.tensor,
+    workspace: gl.tensor, counters: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, jobs: gl.tensor, group_m: gl.tensor,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
 ) -> None:  # fmt: skip
@@ -149,12 +149,12 @@ def _hopper(
     factors, sizes = loop.set_up(C), (M, N, K, group_m, jobs)
     if C.pair == 1:
         _fetch_first_steps(sizes, C, SPLIT)
-    outputs = (y if SPLIT > 1 else None, added, scale_a, scale_b, scale_c, partials, counters, extra)
+    result, pointers = y if SPLIT > 1 else None, (scale_a, scale_b, workspace, counters)
     HELPERS: gl.constexpr = C.helper_registers
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (factors, outputs, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
                 (_fetch_operands, (sizes, C, SPLIT)),
             ],
@@ -164,8 +164,8 @@ def _hopper(
         # Warps come in fours, and a pair of blocks would wait for ever for one that had no role.
         gl.warp_specialize(
             [
-                (_multiply, (factors, outputs, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
-                (_multiply, (factors, outputs, strides, sizes, 1, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 1, A, B, C, SPLIT, GATHER)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
                 (_fetch_operands, (sizes, C, SPLIT)),
                 (loop.meet_partner, (C,)),
@@ -186,21 +186,16 @@ def describe(
     tiles = call.problem.tiles(height, block_n) * config.pair
     if split > 1 and tiles * config.slabs > MAX_COUNTERS:
         raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
-    shared = product_launch(
-        _hopper, call, (tiles, split), (64, 64, 128), 4, 1, 1, {},
-        partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
-        sizes={"jobs": tiles * split, "group_m": min(group_m, triton.cdiv(m, height))},
-    )  # fmt: skip
-    x, w = (
-        boxes(call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
-        boxes(call.w, 1, (n, k), block_n // config.pair),
+    partials = tiles * split * block_m * block_n if split > 1 else 0
+    launch = product_launch(_hopper, call, (tiles, split), (64, 64, 128), 4, 1, 1, {}, partials=partials)
+    launch.arguments.update(
+        x=boxes("operands.x", call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
+        w=boxes("operands.w", call.w, 1, (n, k), block_n // config.pair),
+        jobs=tiles * split,
+        group_m=min(group_m, triton.cdiv(m, height)),
     )
-    return shared._replace(
-        grid=(min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair), 1),
-        buffers=(x, w, call.y if split > 1 else boxes(call.y, 1, (m, n), 16, config.strip), *shared.buffers[3:]),
-        constants={
-            "A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "C": config, "SPLIT": split,
-            "GATHER": part_constants(call.device, 64 * block_n, 4, split)["GATHER"],
-        },
-        options=config.options, cluster=config.pair, own_bytes=config.own_bytes,
-    )  # fmt: skip
+    if split == 1:
+        launch.arguments.update(y=boxes("y", call.y, 1, (m, n), 16, config.strip))
+    launch.constants.update(part_constants(call.device, 64 * block_n, 4, split), C=config, SPLIT=split)
+    blocks = min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair)
+    return launch._replace(grid=(blocks, 1), options=config.options, cluster=config.pair, own_bytes=config.own_bytes)

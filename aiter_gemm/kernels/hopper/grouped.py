@@ -8,18 +8,16 @@ A block claims its next job from a counter, just before it needs one. Jobs diffe
 in advance, blocks that read the same weights would drift apart, and the cache would no longer serve the second.
 """
 
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...core.call import Call
 from ...core.errors import Declined
-from ...core.operands import Operand
 from ...core.problem import K_GROUPED
-from ..launching.launch import Launch, Tiles
-from ..shared.arguments import product_launch, rows_apart
-from ..shared.epilogue import store_result
+from ..launching.launch import Descriptor, Launch
+from ..shared.arguments import COUNTERS, WORKSPACE, product_launch, rows_apart
+from ..shared.epilogue import apply_epilogue, store_result
 from ..shared.schedule import (
     RUN_TIME,
     clear_padding,
@@ -28,7 +26,7 @@ from ..shared.schedule import (
     most_jobs,
     next_piece,
     read_groups,
-    schedule_sizes,
+    schedule_arguments,
 )
 from . import producer as loop
 from . import ptx, renamed
@@ -191,33 +189,49 @@ def _fetch_scales(
 
 
 @gluon.jit
+def _first_strip(strips: gl.tuple, m_start: gl.tensor, n_start: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    m = m_start + gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
+    return m, n_start + gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
+
+
+@gluon.jit
+def _results(
+    strips: gl.tuple, group: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, end: gl.tensor, N: gl.tensor,
+    epilogue: gl.tuple, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    m, n = _first_strip(strips, m_start, n_start, C)
+    results = ()
+    for at in gl.static_range(len(strips)):
+        results += (apply_epilogue(strips[at], group.to(gl.int64), m, n + at * C.strip, end, N, epilogue),)  # type: ignore[assignment]
+    return results
+
+
+@gluon.jit
 def _store_slab(
-    strips: gl.tuple, piece: gl.tuple, outputs: gl.tuple, N: gl.tensor, strides: gl.tuple, apart: gl.tuple,
-    SLAB: gl.constexpr, C: gl.constexpr,
+    strips: gl.tuple, piece: gl.tuple, y: gl.tensor, epilogue: gl.tuple, in_place: gl.tensor, N: gl.tensor,
+    strides: gl.tuple, apart: gl.tuple, SLAB: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """Whole slabs leave by TMA, which can add fp32 in place. The rows of any other may border on another group's."""
-    y, added, in_place = outputs
     group, m_start, end, n_start = piece[0], piece[1] + 64 * SLAB, piece[1] + piece[2], piece[3]
+    ADDS: gl.constexpr = epilogue.addend is not None  # A grouped call with an addend has no other step.
     is_whole = m_start + 64 <= end
-    if added is not None:
+    if ADDS:
         is_whole = is_whole & in_place if y.dtype.element_ty.is_fp32() else False
     if is_whole:
-        described = ptx.given_descriptor("_hopper_grouped", 0)
-        store_slab(strips, described, group * apart[2] + m_start, n_start, SLAB, added is not None, C)
+        results = strips if ADDS else _results(strips, group, m_start, n_start, end, N, epilogue, C)
+        descriptor = ptx.given_descriptor("_hopper_grouped", 0)
+        store_slab(results, descriptor, group * apart[2] + m_start, n_start, SLAB, ADDS, C)
     else:
         wait_until_read()
-        m = m_start + gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
-        n = n_start + gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
+        m, n = _first_strip(strips, m_start, n_start, C)
         for at in gl.static_range(len(strips)):
-            store_result(
-                strips[at], group.to(gl.int64), m, n + at * C.strip, end, N, y, added, None, strides, 1.0, 1.0, None
-            )
+            store_result(strips[at], group.to(gl.int64), m, n + at * C.strip, end, N, y, strides, epilogue)
 
 
 @gluon.jit
 def _multiply(
-    board: gl.tuple, factors: gl.tuple, outputs: gl.tuple, sizes: gl.tuple, strides: gl.tuple, apart: gl.tuple,
-    GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
+    board: gl.tuple, factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, in_place: gl.tensor, sizes: gl.tuple,
+    strides: gl.tuple, apart: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     cursors = first_cursors(GROUP, C)
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
@@ -225,7 +239,7 @@ def _multiply(
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
         if GROUP == 0 or piece[2] > 64:
             sums, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
-            _store_slab(sums[0], piece, outputs, sizes[1], strides, apart, GROUP, C)
+            _store_slab(sums[0], piece, y, epilogue, in_place, sizes[1], strides, apart, GROUP, C)
         else:
             cursors = skip_slabs(steps, cursors, C)
         piece, slot, turn = _take(board, slot, turn, F, C)
@@ -234,7 +248,7 @@ def _multiply(
 
 @gluon.jit(do_not_specialize=RUN_TIME)
 def _hopper_grouped(
-    described: gl.tensor, x: gl.tensor, w: gl.tensor, y: gl.tensor, added: gl.tensor, scale_a: gl.tensor,
+    y_descriptor: gl.tensor, x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
     scale_b: gl.tensor, layout: gl.tensor, counters: gl.tensor, workspace: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, groups: gl.tensor, alignment: gl.tensor,
     scale_columns: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor, apart: gl.tuple,
@@ -243,13 +257,13 @@ def _hopper_grouped(
     board = _new_board(C.groups + 1 + C.is_scaled)
     factors = loop.set_up(C)
     sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
-    in_place = gl.to_tensor(False) if added is None else added.to(gl.int64) == y.to(gl.int64)
-    outputs, pointers = (y, added, in_place), (x, w, workspace) if F.along_k else ()
+    in_place = gl.to_tensor(False) if epilogue.addend is None else epilogue.addend.to(gl.int64) == y.to(gl.int64)
+    pointers = (x, w, workspace) if F.along_k else ()
     HELPERS: gl.constexpr = C.helper_registers
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (board, factors, outputs, sizes, strides, apart, 0, F, C)),
+                (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 0, F, C)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
                 (_fetch_operands, (pointers, board, sizes, strides, apart, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F, C)),
@@ -259,8 +273,8 @@ def _hopper_grouped(
     else:
         gl.warp_specialize(
             [
-                (_multiply, (board, factors, outputs, sizes, strides, apart, 0, F, C)),
-                (_multiply, (board, factors, outputs, sizes, strides, apart, 1, F, C)),
+                (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 0, F, C)),
+                (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 1, F, C)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
                 (_fetch_operands, (pointers, board, sizes, strides, apart, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F, C)),
@@ -276,36 +290,37 @@ def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
     config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
     form = form_of(call, block_m, block_n)
     grid = min(most_jobs(call, form), config.residents * call.device.cu_num)
-    (x, x_apart), (w, w_apart) = _operands(call, config)
-    shared = product_launch(
-        _hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, {},
-        sizes={**schedule_sizes(call), "apart": (x_apart, w_apart, rows_apart(call.y))},
-    )  # fmt: skip
-    described = boxes(call.y, call.problem.batch, call.sizes[:2], 16, config.strip)
-    scratch = Operand(torch.int32, ()), Operand(torch.float32, ())
-    return shared._replace(
-        buffers=(described, x, w, *shared.buffers[2:6], shared.buffers[-1], *scratch),
-        picks=(2, 0, 1, 2, 3, 4, 5, 9, 8, 7),
-        constants={"A": shared.constants["A_SCALING"], "B": shared.constants["B_SCALING"], "F": form, "C": config},
-        options=config.options, workspace_bytes=2 * _DESCRIPTOR_BYTES * grid, own_bytes=config.own_bytes,
-    )  # fmt: skip
+    descriptors, apart = _descriptors(call, config)
+    launch = product_launch(_hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, {})
+    launch.arguments.update(
+        schedule_arguments(call) | descriptors,
+        y_descriptor=boxes("y", call.y, call.problem.batch, call.sizes[:2], 16, config.strip),
+        apart=(*apart, rows_apart(call.y)),
+        workspace=WORKSPACE,
+        counters=COUNTERS,
+    )
+    launch.constants.update(F=form, C=config)
+    workspace_bytes = 2 * _DESCRIPTOR_BYTES * grid
+    return launch._replace(options=config.options, workspace_bytes=workspace_bytes, own_bytes=config.own_bytes)
 
 
-def _operands(call: Call, config: Config) -> list[tuple[Operand | Tiles, int]]:
-    """Each with the rows between its groups. Groups of K come as pointers, and the kernel describes each."""
+def _descriptors(call: Call, config: Config) -> tuple[dict[str, Descriptor], list[int]]:
+    """Of x and w, with the rows between their groups. Groups of K stay pointers, and the kernel describes each."""
     problem, (m, n, k) = call.problem, call.sizes
     if (config.x_is_mn or config.w_is_mn) and (config.depth == 128 or config.block_n % 64):
         raise Declined("hopper_grouped needs 16 bits and a block_n that 64 divides for an MN-major operand")
-    operands: list[tuple[Operand | Tiles, int]] = []
-    for matrix, rows, height, is_mn in ((call.x, m, 64, config.x_is_mn), (call.w, n, config.block_n, config.w_is_mn)):
+    descriptors, apart = {}, []
+    sides = ("x", call.x, m, 64, config.x_is_mn), ("w", call.w, n, config.block_n, config.w_is_mn)
+    for name, matrix, rows, height, is_mn in sides:
         stored = matrix.transposed if is_mn else matrix
         if not stored.has_aligned_rows(0 if problem.is_flat else rows if is_mn else k):
             raise Declined("hopper_grouped needs operands with dense rows or columns that start on 16 bytes")
         if problem.op == K_GROUPED:
-            operands.append((matrix, 0))
-        elif is_mn and (matrix is call.x or k % config.block_k):  # A last step would read on into the next group.
+            apart.append(0)
+        elif is_mn and (name == "x" or k % config.block_k):  # A last step would read on into the next group.
             raise Declined("hopper_grouped needs a K-major A, and for an MN-major B a K that 64 divides")
         else:
             shape, height = ((k, rows), config.depth) if is_mn else ((rows, k), height)
-            operands.append((boxes(stored, problem.batch, shape, height), rows_apart(stored)))
-    return operands
+            descriptors[name] = boxes(f"operands.{name}", stored, problem.batch, shape, height)
+            apart.append(rows_apart(stored))
+    return descriptors, apart

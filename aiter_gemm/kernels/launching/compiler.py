@@ -4,15 +4,14 @@ This holds every use of Triton's private interfaces, apart from the Gluon kernel
 compiler. `launcher` tries it before anything relies on it.
 """
 
-import itertools
 from typing import Any, NamedTuple
 
 import torch
 import triton
+import triton.language as tl
 
 from ...core.device import Device
-from ...core.operands import Operand
-from .launch import Floats, Launch, Tiles, options_of
+from .launch import Descriptor, Launch, Pointer, Scalar, like, options_of
 
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
@@ -44,30 +43,31 @@ class Binary(NamedTuple):
 def binary_of(launch: Launch, device: Device) -> Binary:
     """Specialises the arguments as `triton.jit` would."""
     names = launch.kernel.arg_names
-    constants: dict[Path, Any] = {(names.index(name),): value for name, value in launch.constants.items()}
+    constants: dict[Path, Any] = {(names.index(name),): value for name, value in launch.named(launch.constants).items()}
     hints = []
 
     def type_of(value: Any, path: Path) -> Any:
         specialised = names[path[0]] not in launch.kernel.do_not_specialize
-        if value is None or (specialised and value == 1):
-            constants[path] = value
+        if value is None or isinstance(value, tl.constexpr) or (specialised and value == 1):
+            constants[path] = getattr(value, "value", value)
             return "constexpr"
-        if isinstance(value, Tiles):
+        if isinstance(value, Descriptor):
             layout = "" if value.layout is None else f",{value.layout!r}"
             return f"tensordesc<{_TYPE_NAMES[value.dtype]}{list(value.block)}{layout}>"
-        if isinstance(value, Floats):
-            return ("fp32",) * value.length
-        if isinstance(value, Operand):
+        if isinstance(value, Scalar):
+            return "fp32"
+        if isinstance(value, Pointer):
             hints.extend([(path, _ALIGNED)] * value.aligned + [(path, _NEAR)] * (device.is_amd and launch.is_near))
             return f"*{_TYPE_NAMES[value.dtype]}"
         if isinstance(value, tuple):
-            make = getattr(value, "_make", tuple)  # A kernel reads a named tuple's elements by name.
-            return make(type_of(each, (*path, position)) for position, each in enumerate(value))
+            return like(value, (type_of(each, (*path, position)) for position, each in enumerate(value)))
         hints.extend([(path, _ALIGNED)] * (specialised and value % 16 == 0))
         return "i32" if value < 2**31 else "i64"
 
-    types = [type_of(value, (position,)) for position, value in enumerate((*launch.buffers, *launch.sizes.values()))]
-    signature = tuple(itertools.zip_longest(names, types, fillvalue="constexpr"))
+    signature = tuple(
+        (name, "constexpr" if name in launch.constants else type_of(launch.arguments[name], (position,)))
+        for position, name in enumerate(names)
+    )
     options = tuple(options_of(launch, device).items())
     return Binary(launch.kernel, signature, tuple(constants.items()), tuple(hints), options, device._replace(name=""))
 

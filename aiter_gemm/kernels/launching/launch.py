@@ -1,6 +1,8 @@
 """A kernel launch as data, and how to run it through Triton's public interface."""
 
+import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,7 @@ from ...core.device import Device
 from ...core.errors import Declined
 from ...core.operands import Operand
 
-# run(stream, *buffers), on the current device.
+# run(stream, *what the launch takes), on the current device.
 Runner = Callable[..., None]
 
 
@@ -24,9 +26,18 @@ VERSION = ".".join(triton.__version__.split(".")[:2])
 INTERPRETED = not isinstance(_sample, JITFunction)
 
 
-class Tiles(NamedTuple):
-    """A row-major matrix that the kernel reads through a tensor descriptor (TMA)."""
+class Pointer(NamedTuple):
+    """A tensor that comes with each launch. Its source is one of `Launch.takes`, or a member such as "operands.x"."""
 
+    source: str
+    dtype: torch.dtype
+    aligned: bool = True
+
+
+class Descriptor(NamedTuple):
+    """A row-major matrix that the kernel reaches through a tensor descriptor (TMA)."""
+
+    source: str
     dtype: torch.dtype
     shape: tuple[int, int]
     row_stride: int
@@ -35,27 +46,50 @@ class Tiles(NamedTuple):
     height: int = 0  # of the box that TMA moves, if that is not the block's
 
 
-class Floats(NamedTuple):
-    """A tuple of numbers that comes with each launch."""
+class Scalar(NamedTuple):
+    """A number that comes with each launch, and reaches the kernel in fp32."""
 
-    length: int
+    source: str
 
 
 class Launch(NamedTuple):
-    """A kernel's arguments in three runs, as it declares them: buffers, integers or tuples of them, constants."""
+    """The kernel is given those of the `arguments` and `constants` that it names.
+
+    An argument is one of the three types above, an integer, None, or a tuple of arguments and `tl.constexpr` values.
+    """
 
     kernel: Any
     grid: tuple[int, int]
-    buffers: tuple[Operand | Tiles | Floats | None, ...]
-    sizes: dict[str, Any]
+    takes: tuple[str, ...]  # the names of its runner's parameters, after the stream
+    arguments: dict[str, Any]
     constants: dict[str, Any]
     options: dict[str, Any]
     workspace_bytes: int = 0
     is_near: bool = False  # whether every offset is below 2 GiB, so that AMD's buffer instructions can be used
     # Only Gluon kernels have the rest, which Triton's public launch does not take.
-    picks: tuple[int, ...] | None = None  # which of a plan's buffers each of the kernel's is, if they are not the same
     cluster: int = 1  # neighbours along the grid's first axis that run together and reach each other's memory
-    own_bytes: int = 0  # of shared memory that the kernel lays out itself; see `ptx`
+    own_bytes: int = 0  # of shared memory that the kernel lays out itself; see `hopper.ptx`
+
+    def named(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those that the kernel names, in its order."""
+        return {name: values[name] for name in self.kernel.arg_names if name in values}
+
+
+def pointer(source: str, operand: Operand | None) -> Pointer | None:
+    return operand and Pointer(source, operand.dtype, operand.aligned)
+
+
+def pass_launch(
+    kernel: Any, blocks: int, warps: int, tensors: dict[str, Operand], sizes: dict[str, Any], **constants: Any
+) -> Launch:
+    """For a kernel outside the tables, whose runner takes plain tensors."""
+    pointers = {name: pointer(name, operand) for name, operand in tensors.items()}
+    return Launch(kernel, (blocks, 1), tuple(tensors), pointers | sizes, constants, {"num_warps": warps})
+
+
+def like(members: tuple[Any, ...], values: Any) -> tuple[Any, ...]:
+    """`values` in the same kind of tuple, as a kernel reads a named tuple's members by name."""
+    return getattr(members, "_make", tuple)(values)
 
 
 def options_of(launch: Launch, device: Device) -> dict[str, Any]:
@@ -69,9 +103,9 @@ def options_of(launch: Launch, device: Device) -> dict[str, Any]:
 class _Placeholder:
     """As much of a tensor as Triton looks at when it compiles."""
 
-    def __init__(self, buffer: Operand | Tiles) -> None:
-        self.dtype = buffer.dtype
-        self._address = 0 if isinstance(buffer, Tiles) or buffer.aligned else buffer.dtype.itemsize
+    def __init__(self, tensor: Pointer | Descriptor) -> None:
+        self.dtype = tensor.dtype
+        self._address = 0 if isinstance(tensor, Descriptor) or tensor.aligned else tensor.dtype.itemsize
 
     def data_ptr(self) -> int:
         return self._address
@@ -80,35 +114,36 @@ class _Placeholder:
         return 0
 
 
-def _arguments(launch: Launch, tensors: Any) -> list[Any]:
-    arguments = list(tensors)
-    for position, buffer in enumerate(launch.buffers):
-        if isinstance(buffer, Tiles):
-            from triton.tools.tensor_descriptor import TensorDescriptor
+def _resolved(argument: Any, given: SimpleNamespace | None) -> Any:
+    """The argument as Triton takes it. With nothing given, it is only good for compiling."""
+    if isinstance(argument, Scalar):
+        return float(operator.attrgetter(argument.source)(given)) if given else 0.0
+    if isinstance(argument, Pointer | Descriptor):
+        tensor: Any = operator.attrgetter(argument.source)(given) if given else _Placeholder(argument)
+        if isinstance(argument, Pointer):
+            return tensor if tensor.dtype == argument.dtype else tensor.view(argument.dtype)
+        from triton.tools.tensor_descriptor import TensorDescriptor
 
-            arguments[position] = TensorDescriptor(
-                arguments[position], list(buffer.shape), [buffer.row_stride, 1], list(buffer.block)
-            )
-        elif isinstance(buffer, Operand) and arguments[position].dtype != buffer.dtype:
-            arguments[position] = arguments[position].view(buffer.dtype)
-    return [*arguments, *launch.sizes.values()]
+        return TensorDescriptor(tensor, list(argument.shape), [argument.row_stride, 1], list(argument.block))
+    if isinstance(argument, tuple):
+        return like(argument, (_resolved(each, given) for each in argument))
+    return argument
 
 
 def bind_publicly(launch: Launch, device: Device) -> Runner:
-    """It takes four times the host time of a launch through the driver, and needs a C compiler."""
-    keywords = {**launch.constants, **options_of(launch, device)}
+    """It takes several times the host time of a launch through the driver, and needs a C compiler."""
+    arguments = tuple(launch.named(launch.arguments).values())
+    keywords = launch.named(launch.constants) | options_of(launch, device)
     if not INTERPRETED:
-        stand_ins = [
-            (0.0,) * each.length if isinstance(each, Floats) else each and _Placeholder(each) for each in launch.buffers
-        ]
         try:
             # Indexing loads the binary, which is when Triton finds that it needs too much shared memory.
-            launch.kernel.warmup(*_arguments(launch, stand_ins), grid=launch.grid, **keywords)[(*launch.grid, 1)]
+            launch.kernel.warmup(*_resolved(arguments, None), grid=launch.grid, **keywords)[(*launch.grid, 1)]
         except OutOfResources as error:
             raise Declined(f"the kernel needs too much: {error}") from None
     start = launch.kernel[launch.grid]
 
-    def run(stream: int, *tensors: Any) -> None:
-        start(*_arguments(launch, tensors), **keywords)
+    def run(stream: int, *values: Any) -> None:
+        given = SimpleNamespace(**dict(zip(launch.takes, values, strict=True)))
+        start(*_resolved(arguments, given), **keywords)
 
     return run

@@ -9,20 +9,19 @@ import functools
 import itertools
 import struct
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from ...core.device import Device
 from ...core.errors import NotBuilt
-from ...core.operands import Operand
 from ...core.trials import why_fails
 from ...core.warning import warn_once
 from . import probe
 from .compiler import Binary, binary_of, compiled, shared_bytes
 from .driver import TENSOR_MAP_BYTES, Cuda, Geometry, driver_for
-from .launch import INTERPRETED, Floats, Launch, Runner, Tiles, bind_publicly
+from .launch import INTERPRETED, Descriptor, Launch, Pointer, Runner, Scalar, bind_publicly
 
 _TENSOR_MAPS_KEPT = 1024
 _STREAMS_KEPT = 64
@@ -40,7 +39,7 @@ class _Loaded(NamedTuple):
 
 class _Parameter(NamedTuple):
     code: str  # for `struct`
-    value: int | str  # or an expression in the launch's buffers
+    value: int | str  # or an expression in what the launch takes
 
 
 class _Starts(dict[int, tuple[Callable[..., None], Callable[[], int]]]):
@@ -130,22 +129,21 @@ def bind_directly(launch: Launch, device: Device, index: int) -> Runner:
         raise RuntimeError(f"launching the kernel {launch.kernel.__name__} failed: {driver.explain(status)}")
 
     names: dict[str, Any] = {"own": _PerThread(start_on), "fail": fail}
-    described = [(at, each) for at, each in enumerate(launch.buffers) if isinstance(each, Tiles)]
-    for (at, tiles), layout in zip(described, loaded.tile_layouts, strict=True):
+    descriptors = {name: each for name, each in launch.named(launch.arguments).items() if isinstance(each, Descriptor)}
+    for (name, matrix), layout in zip(descriptors.items(), loaded.tile_layouts, strict=True):
         assert isinstance(driver, Cuda)
-        box = (tiles.height, tiles.block[1]) if tiles.height else tuple(layout["block_size"])
-        encode = driver.tensor_map(tiles.dtype, tiles.shape, tiles.row_stride, box, layout["swizzle"])
-        names[f"tensor_map{at}"] = functools.lru_cache(_TENSOR_MAPS_KEPT)(encode)
-    count = max(launch.picks) + 1 if launch.picks else len(launch.buffers)
-    exec(_runner_code(count, tuple(str(each.value) for each in changing)), names)
+        box = (matrix.height, matrix.block[1]) if matrix.height else tuple(layout["block_size"])
+        encode = driver.tensor_map(matrix.dtype, matrix.shape, matrix.row_stride, box, layout["swizzle"])
+        names[f"map_of_{name}"] = functools.lru_cache(_TENSOR_MAPS_KEPT)(encode)
+    exec(_runner_code(launch.takes, tuple(str(each.value) for each in changing)), names)
     return names.pop("run")  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _runner_code(buffers: int, expressions: tuple[str, ...]) -> Any:
-    """Written out, because a loop over the buffers would add a tenth to a warm product."""
+def _runner_code(takes: tuple[str, ...], expressions: tuple[str, ...]) -> Any:
+    """Written out, because a loop over the tensors would add a tenth to a warm product."""
     lines = (
-        f"def run(stream, {', '.join(f'b{each}' for each in range(buffers))}):",
+        f"def run(stream, {', '.join(takes)}):",
         "    write, start = own.starts[stream]",
         f"    write({', '.join(expressions)})",
         "    if status := start(): fail(status)",
@@ -155,20 +153,21 @@ def _runner_code(buffers: int, expressions: tuple[str, ...]) -> Any:
 
 def _parameters(launch: Launch, binary: Binary) -> Iterator[_Parameter]:
     """As the machine code declares them: tuples are flattened, and constants left out."""
-    for at, (pick, buffer) in enumerate(zip(launch.picks or itertools.count(), launch.buffers, strict=False)):
-        if isinstance(buffer, Tiles):
-            yield _Parameter(f"{TENSOR_MAP_BYTES}s", f"tensor_map{at}(b{pick}.data_ptr())")
-            yield from map(_Parameter, "iiqq", (*buffer.shape, buffer.row_stride, 1))
-        elif isinstance(buffer, Floats):
-            yield from (_Parameter("f", f"b{pick}[{each}]") for each in range(buffer.length))
-        elif isinstance(buffer, Operand):
-            yield _Parameter("Q", f"b{pick}.data_ptr()")
-    kinds = _flat(kind for _, kind in binary.signature[len(launch.buffers) :])
-    for size, kind in zip(_flat(launch.sizes.values()), kinds, strict=False):
-        if kind != "constexpr":
-            yield _Parameter(_INTEGER_CODES[kind], size)
+    for name, kind in binary.signature:
+        yield from _flattened(name, launch.arguments.get(name), kind)
     yield from [_Parameter("Q", 0)] * _SPARE_POINTERS
 
 
-def _flat(values: Iterable[Any]) -> list[Any]:
-    return [each for value in values for each in (value if isinstance(value, tuple) else [value])]
+def _flattened(name: str, argument: Any, kind: Any) -> Iterator[_Parameter]:
+    if isinstance(argument, Descriptor):
+        yield _Parameter(f"{TENSOR_MAP_BYTES}s", f"map_of_{name}({argument.source}.data_ptr())")
+        yield from map(_Parameter, "iiqq", (*argument.shape, argument.row_stride, 1))
+    elif isinstance(argument, Pointer):
+        yield _Parameter("Q", f"{argument.source}.data_ptr()")
+    elif isinstance(argument, Scalar):
+        yield _Parameter("f", argument.source)
+    elif isinstance(argument, tuple):
+        for member, its_kind in zip(argument, kind, strict=True):
+            yield from _flattened(name, member, its_kind)
+    elif kind != "constexpr":
+        yield _Parameter(_INTEGER_CODES[kind], argument)

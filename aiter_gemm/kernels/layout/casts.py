@@ -8,7 +8,7 @@ import triton.language as tl
 from ...core.device import Device
 from ...core.errors import Declined
 from ...core.operands import Operand
-from ..launching.launch import INTERPRETED, Launch
+from ..launching.launch import INTERPRETED, Launch, pass_launch
 from ..shared.arguments import Scaling
 from ..shared.block_scales import fp4_as_fp16, load_block_scales
 
@@ -144,29 +144,19 @@ def cast(
     if height & (height - 1) or width & (width - 1) or height > 128 or height * width > 128 * 128:
         raise Declined("blocks must be powers of two that fit in a tile")
     block_r, block_c, warps = _tile(height, width, to_fp4)
-    return Launch(
-        _cast,
-        (triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c), 1),
-        buffers=(x, y, scales),
-        sizes={"rows": rows, "columns": columns, "strides": (*x.strides, columns // 2 if to_fp4 else columns)},
-        constants={
-            "BLOCK_R": block_r, "BLOCK_C": block_c, "HEIGHT": height, "WIDTH": width, "FP4": to_fp4, "UE8M0": ue8m0,
-            "IS_NATIVE": device.generation >= 90 and not INTERPRETED,
-        },
-        options={"num_warps": warps},
+    blocks = triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c)
+    sizes = {"rows": rows, "columns": columns, "strides": (*x.strides, columns // 2 if to_fp4 else columns)}
+    return pass_launch(
+        _cast, blocks, warps, {"x": x, "y": y, "scales": scales}, sizes,
+        BLOCK_R=block_r, BLOCK_C=block_c, HEIGHT=height, WIDTH=width, FP4=to_fp4, UE8M0=ue8m0,
+        IS_NATIVE=device.generation >= 90 and not INTERPRETED,
     )  # fmt: skip
 
 
 def from_fp4(x: Operand, scales: Operand, y: Operand, rows: int, pairs: int, width: int) -> Launch:
     block_r, block_c, warps = 4, 512, 4
-    return Launch(
-        _from_fp4,
-        (triton.cdiv(rows, block_r) * triton.cdiv(2 * pairs, block_c), 1),
-        buffers=(x, scales, y),
-        sizes={"rows": rows, "pairs": pairs, "strides": (*x.strides, *scales.strides)},
-        constants={
-            "BLOCK_R": block_r, "BLOCK_C": block_c,
-            "SCALING": Scaling(1, width, math.gcd(width, block_c), "k_pairs", "fp4", 1),
-        },
-        options={"num_warps": warps},
-    )  # fmt: skip
+    blocks = triton.cdiv(rows, block_r) * triton.cdiv(2 * pairs, block_c)
+    tensors = {"x": x, "scales": scales, "y": y}
+    sizes = {"rows": rows, "pairs": pairs, "strides": (*x.strides, *scales.strides)}
+    scaling = Scaling(1, width, math.gcd(width, block_c), "k_pairs", "fp4", 1)
+    return pass_launch(_from_fp4, blocks, warps, tensors, sizes, BLOCK_R=block_r, BLOCK_C=block_c, SCALING=scaling)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...core.operands import Operand
-from ..launching.launch import Launch
+from ..launching.launch import Launch, pass_launch
 from ..shared.schedule import Form, read_spans
 
 
@@ -53,15 +53,10 @@ def _pack_groups(
 
 def pack(x: Operand, y: Operand, groups: int, rows: int, count: int) -> Launch:
     """`x` is `[groups, rows, count]`, and so is `y` with a quarter as many."""
-    block_r, words = 64, 8
-    return Launch(
-        _pack,
-        (groups * triton.cdiv(rows, block_r) * triton.cdiv(count, 4 * words), 1),
-        buffers=(x, y),
-        sizes={"rows": rows, "count": count, "strides": (*x.strides, y.strides[0], y.strides[2])},
-        constants={"BLOCK_R": block_r, "WORDS": words},
-        options={"num_warps": 4},
-    )
+    block_r, words, warps = 64, 8, 4
+    blocks = groups * triton.cdiv(rows, block_r) * triton.cdiv(count, 4 * words)
+    sizes = {"rows": rows, "count": count, "strides": (*x.strides, y.strides[0], y.strides[2])}
+    return pass_launch(_pack, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, WORDS=words)
 
 
 def pack_groups(
@@ -69,16 +64,8 @@ def pack_groups(
     alignment: int,
 ) -> Launch:  # fmt: skip
     """`x` is `[count, columns]`, and `y` is dense `[words, columns]`."""
-    block_c = 512
+    block_c, warps = 512, 4
     form = Form(max(128, triton.next_power_of_2(groups)), by_ends=alignment > 0, along_k=True, scale_span=depth)
-    return Launch(
-        _pack_groups,
-        (words * triton.cdiv(columns, block_c), 1),
-        buffers=(x, layout, y),
-        sizes={
-            "count": count, "columns": columns, "groups": groups, "alignment": alignment,
-            "strides": (*x.strides, *layout.strides),
-        },
-        constants={"BLOCK_C": block_c, "F": form},
-        options={"num_warps": 4},
-    )  # fmt: skip
+    blocks, strides = words * triton.cdiv(columns, block_c), (*x.strides, *layout.strides)
+    sizes = {"count": count, "columns": columns, "groups": groups, "alignment": alignment, "strides": strides}
+    return pass_launch(_pack_groups, blocks, warps, {"x": x, "layout": layout, "y": y}, sizes, BLOCK_C=block_c, F=form)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...core.operands import ALIGNMENT, Operand
-from ..launching.launch import Launch
+from ..launching.launch import Launch, pass_launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
 
@@ -50,28 +50,20 @@ def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> La
     widest = ALIGNMENT // x.dtype.itemsize
     x_run = math.gcd(widest, columns, *x.strides[:2]) if x.strides[2] == 1 else 1
     y_run = math.gcd(widest, rows, *y.strides[:2])
-    return Launch(
-        _transpose,
-        (batch * triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c), 1),
-        buffers=(x, y),
-        sizes={
-            "sizes": (rows // y_run, columns // x_run),
-            "x_strides": (x.strides[0] // x_run, x.strides[1] // x_run, x.strides[2]),
-            "y_strides": (y.strides[0] // y_run, y.strides[1] // y_run),
-        },
-        constants={"BLOCK_R": block_r, "BLOCK_C": block_c, "X_RUN": x_run, "Y_RUN": y_run},
-        options={"num_warps": warps},
+    blocks = batch * triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c)
+    sizes = {
+        "sizes": (rows // y_run, columns // x_run),
+        "x_strides": (x.strides[0] // x_run, x.strides[1] // x_run, x.strides[2]),
+        "y_strides": (y.strides[0] // y_run, y.strides[1] // y_run),
+    }
+    return pass_launch(
+        _transpose, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, BLOCK_C=block_c, X_RUN=x_run, Y_RUN=y_run
     )
 
 
 def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int) -> Launch:
     """`x` is `[rows, columns]` in bytes, and `y` is dense."""
     block_r, block_c, warps = 64, 128, 8
-    return Launch(
-        _transpose_pairs,
-        (triton.cdiv(rows // 2, block_r) * triton.cdiv(columns, block_c), 1),
-        buffers=(x, y),
-        sizes={"row_pairs": rows // 2, "columns": columns, "strides": x.strides},
-        constants={"BLOCK_R": block_r, "BLOCK_C": block_c},
-        options={"num_warps": warps},
-    )
+    blocks = triton.cdiv(rows // 2, block_r) * triton.cdiv(columns, block_c)
+    sizes = {"row_pairs": rows // 2, "columns": columns, "strides": x.strides}
+    return pass_launch(_transpose_pairs, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, BLOCK_C=block_c)

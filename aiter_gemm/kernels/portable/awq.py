@@ -12,11 +12,11 @@ import triton.language as tl
 from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.operands import Operand
-from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS, product_launch
+from ..launching.launch import Launch, pass_launch
+from ..shared.arguments import AMD_PARAMETERS
 from ..shared.epilogue import store_result
 from ..shared.mainloop import load_k, multiply_add
-from ..shared.reduction import joined_parts, part_constants, part_offsets
+from ..shared.reduction import joined_parts, part_offsets, split_k_launch
 
 PARAMETERS: Parameters = {
     "block_m": (16, 32, 64, 128),
@@ -70,34 +70,33 @@ def _dequantize(
 
 @triton.jit(do_not_specialize=["M", "split"])
 def _awq(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scales: tl.tensor,
-    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, zeros: tl.tensor,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_b: tl.tensor,
+    workspace: tl.tensor, counters: tl.tensor, zeros: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor, awq_strides: tl.tuple,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    PRECISION: tl.constexpr, GROUP: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+    C: tl.constexpr, GROUP: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
 ) -> None:  # fmt: skip
+    BLOCK_M: tl.constexpr = C.block_m
+    BLOCK_N: tl.constexpr = C.block_n
     m_tiles = tl.cdiv(M, BLOCK_M)
     tile, part = tl.program_id(0), tl.program_id(1)
     m = tile % m_tiles * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
     n_start = tile // m_tiles * BLOCK_N
-    steps = tl.cdiv(K, BLOCK_K)
+    steps = tl.cdiv(K, C.block_k)
     x += m.to(tl.int64) * strides.x_m
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps * part // split, steps * (part + 1) // split):
-        k = step * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        x_tile = load_k(x + k.to(tl.int64) * strides.x_k, m < M, k < K, EVEN_K)
+        k = step * C.block_k + tl.arange(0, C.block_k)[:, None]
+        x_tile = load_k(x + k.to(tl.int64) * strides.x_k, m < M, k < K, C.even_k)
         values = _dequantized_tile(
-            w, scales, zeros, awq_strides, step * BLOCK_K, n_start, K, N, BLOCK_K, BLOCK_N, GROUP
+            w, scale_b, zeros, awq_strides, step * C.block_k, n_start, K, N, C.block_k, BLOCK_N, GROUP
         )
-        sums = multiply_add(values.T, x_tile, sums, BLOCK_K, PRECISION)
+        sums = multiply_add(values.T, x_tile, sums, C.block_k, C)
     is_last = True
-    if partials is not None:
-        places = partials + part_offsets(BLOCK_N, BLOCK_M)
+    if workspace is not None:
+        places = workspace + part_offsets(BLOCK_N, BLOCK_M)
         is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
     if is_last:
-        store_result(
-            sums, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, added, None, strides, 1.0, 1.0, None
-        )
+        store_result(sums, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, strides, epilogue)
 
 
 def awq_launch(
@@ -105,21 +104,10 @@ def awq_launch(
 ) -> Launch:
     """The arguments of `_awq`."""
     assert call.scale_b and call.zeros
-    block_m, block_n, block_k = block
-    tiles = call.problem.tiles(block_m, block_n)
-    split = min(split, triton.cdiv(call.problem.k, block_k))
-    shared = product_launch(
-        kernel, call, (tiles, split), block, warps, stages, 0, amd,
-        partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
-        sizes={"split": split, "awq_strides": (*call.w.strides, *call.scale_b.strides, *call.zeros.strides)},
-    )  # fmt: skip
-    return shared._replace(
-        constants={
-            **{name: shared.constants[name] for name in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "EVEN_K", "PRECISION")},
-            "GROUP": call.problem.group_size,
-            **part_constants(call.device, block_m * block_n, warps, split),
-        }
-    )
+    launch = split_k_launch(kernel, call, block, split, warps, stages, 0, amd)
+    launch.arguments.update(awq_strides=(*call.w.strides, *call.scale_b.strides, *call.zeros.strides))
+    launch.constants.update(GROUP=call.problem.group_size)
+    return launch
 
 
 def describe(
@@ -131,11 +119,7 @@ def describe(
 
 def dequantize(w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, n: int, group: int) -> Launch:
     block_k, block_n, warps = 32, 256, 4
-    return Launch(
-        _dequantize,
-        (triton.cdiv(k, block_k) * triton.cdiv(n, block_n), 1),
-        buffers=(w, scales, zeros, y),
-        sizes={"K": k, "N": n, "strides": (*w.strides, *scales.strides, *zeros.strides)},
-        constants={"BLOCK_K": block_k, "BLOCK_N": block_n, "GROUP": group},
-        options={"num_warps": warps},
-    )
+    blocks = triton.cdiv(k, block_k) * triton.cdiv(n, block_n)
+    tensors = {"w": w, "scales": scales, "zeros": zeros, "y": y}
+    sizes = {"K": k, "N": n, "strides": (*w.strides, *scales.strides, *zeros.strides)}
+    return pass_launch(_dequantize, blocks, warps, tensors, sizes, BLOCK_K=block_k, BLOCK_N=block_n, GROUP=group)

@@ -13,7 +13,7 @@ from ...core.errors import Declined
 from ..launching.launch import Launch
 from ..shared.arguments import AMD_PARAMETERS, must_decode, product_launch
 from ..shared.block_scales import load_block_scales
-from ..shared.epilogue import load_factor, store_result
+from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.mainloop import enter_batch, load_k, zero_sums
 from ..shared.shuffled import shuffled_offsets
 
@@ -84,14 +84,12 @@ def _run_scales(
 
 @triton.jit(do_not_specialize=["M"])
 def _gemv(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
-    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
-    RUN: tl.constexpr, PDL: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ) -> None:  # fmt: skip
+    BLOCK_M: tl.constexpr = C.block_m
+    BLOCK_N: tl.constexpr = C.block_n
     m_tiles = tl.cdiv(M, BLOCK_M)
     batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
     m_start, n_start = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
@@ -100,38 +98,36 @@ def _gemv(
         _prefetch_rows(w, n_start, N, strides.w_n, K, BLOCK_N)
     # A run is one wide load of one thread. The runs of all rows lie along one axis, so that the threads take
     # neighbouring runs. Given an axis for each, which of them the threads follow differs between releases of Triton.
-    RUNS: tl.constexpr = BLOCK_K // RUN
+    RUNS: tl.constexpr = C.block_k // RUN
     x_run, w_run = tl.arange(0, BLOCK_M * RUNS)[:, None], tl.arange(0, BLOCK_N * RUNS)[:, None]
     m, x_k = m_start + x_run // RUNS, x_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
     n, w_k = n_start + w_run // RUNS, w_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
     x += m.to(tl.int64) * strides.x_m + x_k.to(tl.int64) * strides.x_k
-    if SHUFFLE is not None:
+    if C.shuffle is not None:
         w += shuffled_offsets(n, w_k, K, RUN)
     else:
         w += n.to(tl.int64) * strides.w_n + w_k.to(tl.int64) * strides.w_k
 
     if PDL:  # A dependent launch starts before the previous kernel has ended, so this precedes every access.
         tl.extra.cuda.gdc_wait()
-    factor_a = load_factor(scale_a, rows[:, None], M, strides.a_m, A_SCALING)
-    factor_b = load_factor(scale_b, columns[None, :], N, strides.b_n, B_SCALING)
-    factor_c = load_factor(scale_c, 0, 1, None, None)
+    of_a = load_scale(scale_a, rows[:, None], M, strides.a_m, A)
+    of_b = load_scale(scale_b, columns[None, :], N, strides.b_n, B)
+    preloaded = preload(epilogue)
     nothing = zero_sums(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
     sums = nothing
-    for start in range(0, K, BLOCK_K):
-        w_tile = load_k(w, n < N, w_k < K - start, EVEN_K)
-        x_tile = load_k(x, m < M, x_k < K - start, EVEN_K)
-        if A_SCALING is not None:
-            of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A_SCALING)
-            of_w = _run_scales(scale_b, n_start, N, strides.b_n, start, K, strides.b_k, BLOCK_N, RUNS, RUN, B_SCALING)
+    for start in range(0, K, C.block_k):
+        w_tile = load_k(w, n < N, w_k < K - start, C.even_k)
+        x_tile = load_k(x, m < M, x_k < K - start, C.even_k)
+        if A is not None:
+            of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A)
+            of_w = _run_scales(scale_b, n_start, N, strides.b_n, start, K, strides.b_k, BLOCK_N, RUNS, RUN, B)
             sums += _add_runs(nothing, x_tile, w_tile) * (of_x[:, None, :] * of_w[None, :, :])
         else:
             sums = _add_runs(sums, x_tile, w_tile)
-        x += BLOCK_K * tl.cast(strides.x_k, tl.int64)
-        w += BLOCK_K * tl.cast(strides.w_k if SHUFFLE is None else 16, tl.int64)
-    store_result(
-        tl.sum(sums, 2), batch, rows[:, None], columns[None, :], M, N, y, added, extra, strides,
-        factor_a * factor_b, factor_c, LIMIT,
-    )  # fmt: skip
+        x += C.block_k * tl.cast(strides.x_k, tl.int64)
+        w += C.block_k * tl.cast(strides.w_k if C.shuffle is None else 16, tl.int64)
+    total = tl.sum(sums, 2)
+    store_result(total, batch, rows[:, None], columns[None, :], M, N, y, strides, epilogue, of_a * of_b, preloaded)
 
 
 def describe(
@@ -147,12 +143,11 @@ def describe(
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = call.problem.tiles(block_m, block_n)
-    launch = product_launch(
-        _gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd,
-        constants={"RUN": 16 // call.x.dtype.itemsize, "PDL": bool(pdl)},
-    )  # fmt: skip
-    options: dict[str, int] = {"launch_pdl": True} if pdl else {}
+    launch = product_launch(_gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd)
+    launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl))
+    if pdl:
+        launch.options.update(launch_pdl=True)
     if call.device.is_nvidia:
         # Given no limit, the assembler sets a low one, and keeps to it by waiting for a load before it issues the next.
-        options["maxnreg"] = min(255, _REGISTERS // (call.device.lanes * warps))
-    return launch._replace(options={**launch.options, **options})
+        launch.options.update(maxnreg=min(255, _REGISTERS // (call.device.lanes * warps)))
+    return launch

@@ -19,7 +19,7 @@ from ..shared.schedule import (
     most_jobs,
     next_piece,
     read_groups,
-    schedule_sizes,
+    schedule_arguments,
 )
 
 PARAMETERS: Parameters = {
@@ -34,7 +34,6 @@ PARAMETERS: Parameters = {
     "tma": (0, 1),
     **AMD_PARAMETERS,
 }
-_SCALINGS = "A_SCALING", "B_SCALING"
 
 
 @triton.jit
@@ -70,37 +69,33 @@ def _operand(
 @triton.jit
 def _sum(
     a: tl.tuple, b: tl.tuple, K: tl.tensor, steps: tl.tensor, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
-    BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr, A: tl.constexpr, B: tl.constexpr, TMA: tl.constexpr,
-    PRECISION: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if A is not None:
-        sums = sum_scaled_tile(a, b, K, 0, steps, BLOCK_A, BLOCK_B, BLOCK_K, EVEN_K, A, B, PRECISION)
+        sums = sum_scaled_tile(a, b, K, 0, steps, BLOCK_A, BLOCK_B, A, B, C)
     else:
         sums = sum_tile(
-            a[0], a[1] + a[8] if TMA else a[1], a[2], a[3], a[4], b[0], b[1] + b[8] if TMA else b[1], b[2], b[3], b[4],
-            K, 0, steps, BLOCK_A, BLOCK_B, BLOCK_K, EVEN_K, TMA, PRECISION,
+            a[0], a[1] + a[8] if C.tma else a[1], a[2], a[3], a[4],
+            b[0], b[1] + b[8] if C.tma else b[1], b[2], b[3], b[4],
+            K, 0, steps, BLOCK_A, BLOCK_B, C,
         )  # fmt: skip
     return sums
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
 def _grouped(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
-    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, layout: tl.tensor,
-    M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, groups: tl.tensor, alignment: tl.tensor,
-    scale_columns: tl.tensor, layout_stride: tl.tensor, group_m: tl.tensor, apart: tl.tuple,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
-    F: tl.constexpr, SWAP: tl.constexpr,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
+    layout: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, groups: tl.tensor,
+    alignment: tl.tensor, scale_columns: tl.tensor, layout_stride: tl.tensor, group_m: tl.tensor, apart: tl.tuple,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, F: tl.constexpr, SWAP: tl.constexpr,
 ) -> None:  # fmt: skip
     sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
     lanes = tl.arange(0, F.lanes)
     jobs, table = read_groups(layout, lanes, sizes, F)
     first_job = tl.program_id(0)
-    if XCDS > 1:  # Only the blocks that have work are renumbered, or one chiplet would get all of it.
+    if C.xcds > 1:  # Only the blocks that have work are renumbered, or one chiplet would get all of it.
         busy = min(tl.num_programs(0), jobs)
-        first_job = tl.where(first_job < busy, grouped_by_chiplet(first_job, busy, XCDS), jobs)
+        first_job = tl.where(first_job < busy, grouped_by_chiplet(first_job, busy, C.xcds), jobs)
     for job in range(first_job, jobs, tl.num_programs(0)):
         located = locate(job, table, lanes, sizes, F)
         row, n_start, depth = located[1], located[4], located[5]
@@ -108,25 +103,21 @@ def _grouped(
             group, end, padded_end = next_piece(row, located, layout, lanes, sizes, F)
             a = _operand(
                 x, row, M if F.along_k else end, M, (strides.x_m, strides.x_k, strides.x_batch), apart[0],
-                scale_a, (strides.a_m, strides.a_k, strides.a_batch), group, depth, F, TMA,
+                scale_a, (strides.a_m, strides.a_k, strides.a_batch), group, depth, F, C.tma,
             )  # fmt: skip
             b = _operand(
                 w, n_start, N, N, (strides.w_n, strides.w_k, strides.w_batch), apart[1],
-                scale_b, (strides.b_n, strides.b_k, strides.b_batch), group, depth, F, TMA,
+                scale_b, (strides.b_n, strides.b_k, strides.b_batch), group, depth, F, C.tma,
             )  # fmt: skip
-            steps = tl.where(row < end, tl.cdiv(depth[1], BLOCK_K), 0)
+            steps = tl.where(row < end, tl.cdiv(depth[1], C.block_k), 0)
             if SWAP:
-                sums = _sum(
-                    b, a, depth[1], steps, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, B_SCALING, A_SCALING, TMA, PRECISION
-                )
+                sums = _sum(b, a, depth[1], steps, C.block_n, C.block_m, B, A, C)
             else:
-                sums = _sum(
-                    a, b, depth[1], steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, A_SCALING, B_SCALING, TMA, PRECISION
-                )
-            m = row + tl.expand_dims(tl.arange(0, BLOCK_M), 1 - SWAP)
-            n = n_start + tl.expand_dims(tl.arange(0, BLOCK_N), SWAP)
-            store_result(sums, group.to(tl.int64), m, n, end, N, y, added, None, strides, 1.0, 1.0, None)
-            columns = n_start + tl.arange(0, BLOCK_N)[None, :]
+                sums = _sum(a, b, depth[1], steps, C.block_m, C.block_n, A, B, C)
+            m = row + tl.expand_dims(tl.arange(0, C.block_m), 1 - SWAP)
+            n = n_start + tl.expand_dims(tl.arange(0, C.block_n), SWAP)
+            store_result(sums, group.to(tl.int64), m, n, end, N, y, strides, epilogue)
+            columns = n_start + tl.arange(0, C.block_n)[None, :]
             clear_padding(y, end, padded_end, tl.arange(0, 16)[:, None], columns, N, strides, F)
             row = padded_end
 
@@ -142,12 +133,12 @@ def describe(
     expected = problem._replace(m=problem.m + problem.m // 3).tiles(form.lanes if form.by_ids else block_m, block_n)
     units = call.device.cu_num
     grid = min(most_jobs(call, form), max(expected, 2 * units), blocks * units)
-    is_even = FLAT_MULTIPLE % block_k == 0 and problem.is_flat if form.along_k else call.sizes[2] % block_k == 0
-    launch = product_launch(
-        _grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd,
-        sizes={**schedule_sizes(call), "apart": (rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0)},
-        constants={"EVEN_K": is_even, "F": form, "SWAP": swap},
-    )  # fmt: skip
+    launch = product_launch(_grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
+    launch.arguments.update(schedule_arguments(call), apart=(rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0))
+    constants = launch.constants
+    constants.update(F=form, SWAP=swap)
+    if form.along_k:
+        constants["C"] = constants["C"]._replace(even_k=FLAT_MULTIPLE % block_k == 0 and problem.is_flat)
     if widen and problem.blocks and not must_decode(call):
-        launch.constants.update({name: launch.constants[name]._replace(decode="native") for name in _SCALINGS})
+        constants.update({name: constants[name]._replace(decode="native") for name in ("A", "B")})
     return launch

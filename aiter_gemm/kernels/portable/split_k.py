@@ -1,7 +1,7 @@
 """`y = x @ w.T` for small M, where reading the weights is nearly all of the work.
 
 The weights are the tall operand of the matrix instruction, so a narrow M wastes little. K is cut into `split`
-parts to give every compute unit a block; see `parts`.
+parts to give every compute unit a block; see `shared.reduction`.
 """
 
 import triton
@@ -11,11 +11,11 @@ from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS, product_launch
+from ..shared.arguments import AMD_PARAMETERS
 from ..shared.block_scales import sum_scaled_tile
-from ..shared.epilogue import load_factor, store_result
+from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.mainloop import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, zero_sums
-from ..shared.reduction import joined_parts, part_constants, part_offsets
+from ..shared.reduction import joined_parts, part_offsets, split_k_launch
 from ..shared.shuffled import sum_shuffled_tile
 
 PARAMETERS: Parameters = {
@@ -35,95 +35,90 @@ PARAMETERS: Parameters = {
 def _sum_tile_by_warps(
     w: tl.tensor, n_start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
     x: tl.tensor, m_start: tl.tensor, M: tl.tensor, stride_x_m: tl.tensor, stride_x_k: tl.tensor,
-    K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, SLICES: tl.constexpr, PRECISION: tl.constexpr,
+    K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, SLICES: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps.
 
     They are loaded as the rows of one matrix. From Triton 3.8, a load with three axes puts the slices innermost in
     shared memory, where reading them meets bank conflicts.
     """
-    DEPTH: tl.constexpr = BLOCK_K // SLICES
+    BLOCK_M: tl.constexpr = C.block_m
+    BLOCK_N: tl.constexpr = C.block_n
+    DEPTH: tl.constexpr = C.block_k // SLICES
     w_row, x_row = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_M)[:, None]
     n, w_k = n_start + w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
     m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
-    w += n.to(tl.int64) * stride_w_n + (first_step * BLOCK_K + w_k).to(tl.int64) * stride_w_k
-    x += m.to(tl.int64) * stride_x_m + (first_step * BLOCK_K + x_k).to(tl.int64) * stride_x_k
+    w += n.to(tl.int64) * stride_w_n + (first_step * C.block_k + w_k).to(tl.int64) * stride_w_k
+    x += m.to(tl.int64) * stride_x_m + (first_step * C.block_k + x_k).to(tl.int64) * stride_x_k
     sums = zero_sums(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
-        left = K - step * BLOCK_K
-        w_tile = load_k(w, n < N, w_k < left, EVEN_K).reshape(SLICES, BLOCK_N, DEPTH)
-        x_tile = load_k(x, m < M, x_k < left, EVEN_K).reshape(SLICES, BLOCK_M, DEPTH)
-        sums = multiply_add(w_tile, x_tile.permute(0, 2, 1), sums, DEPTH, PRECISION)
-        w += BLOCK_K * tl.cast(stride_w_k, tl.int64)
-        x += BLOCK_K * tl.cast(stride_x_k, tl.int64)
+        left = K - step * C.block_k
+        w_tile = load_k(w, n < N, w_k < left, C.even_k).reshape(SLICES, BLOCK_N, DEPTH)
+        x_tile = load_k(x, m < M, x_k < left, C.even_k).reshape(SLICES, BLOCK_M, DEPTH)
+        sums = multiply_add(w_tile, x_tile.permute(0, 2, 1), sums, DEPTH, C)
+        w += C.block_k * tl.cast(stride_w_k, tl.int64)
+        x += C.block_k * tl.cast(stride_x_k, tl.int64)
     return tl.sum(sums, 0)
 
 
 @triton.jit(do_not_specialize=["M", "split"])
 def _split_k(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
-    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
+    workspace: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
     SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
-    m_tiles = tl.cdiv(M, BLOCK_M)
+    m_tiles = tl.cdiv(M, C.block_m)
     tile, part = tl.program_id(0), tl.program_id(1)
-    if XCDS > 1:
+    if C.xcds > 1:
         tiles = tl.num_programs(0)
-        block = grouped_by_chiplet(part * tiles + tile, tiles * split, XCDS)
+        block = grouped_by_chiplet(part * tiles + tile, tiles * split, C.xcds)
         tile, part = block % tiles, block // tiles
-    batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
-    own_start = within % m_tiles * BLOCK_M
-    # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
+    batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, C.block_n), x, w, strides)
+    own_start = within % m_tiles * C.block_m
+    # C.tma is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
     # That is not for a tile whose rows share a scale.
-    MOVES_BACK: tl.constexpr = TMA and (A_SCALING is None or A_SCALING.rows == 1)
-    m_start = max(min(own_start, M - BLOCK_M), 0) if MOVES_BACK else own_start
-    n_start = within // m_tiles * BLOCK_N
-    n = n_start + tl.arange(0, BLOCK_N)[:, None]
-    m = m_start + tl.arange(0, BLOCK_M)[None, :]
-    steps = tl.cdiv(K, BLOCK_K)
+    MOVES_BACK: tl.constexpr = C.tma and (A is None or A.rows == 1)
+    m_start = max(min(own_start, M - C.block_m), 0) if MOVES_BACK else own_start
+    n_start = within // m_tiles * C.block_n
+    n = n_start + tl.arange(0, C.block_n)[:, None]
+    m = m_start + tl.arange(0, C.block_m)[None, :]
+    steps = tl.cdiv(K, C.block_k)
     first_step = steps * part // split
     end_step = steps * (part + 1) // split
 
-    factor_a = load_factor(scale_a, m, M, strides.a_m, A_SCALING)
-    factor_b = load_factor(scale_b, n, N, strides.b_n, B_SCALING)
-    factor_c = load_factor(scale_c, 0, 1, None, None)
-    if A_SCALING is not None:
+    of_a = load_scale(scale_a, m, M, strides.a_m, A)
+    of_b = load_scale(scale_b, n, N, strides.b_n, B)
+    preloaded = preload(epilogue)
+    if A is not None:
         sums = sum_scaled_tile(
             (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
             (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, B_SCALING, A_SCALING, PRECISION,
+            K, first_step, end_step, C.block_n, C.block_m, B, A, C,
         )  # fmt: skip
-    elif SHUFFLE is not None:
-        sums = sum_shuffled_tile(
-            w, n_start, N, x, m_start, M, strides.x_m, strides.x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SHUFFLE, PRECISION,
-        )  # fmt: skip
+    elif C.shuffle is not None:
+        sums = sum_shuffled_tile(w, n_start, N, x, m_start, M, strides.x_m, strides.x_k, K, first_step, end_step, C)
     elif SLICES > 1:
         sums = _sum_tile_by_warps(
             w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SLICES, PRECISION,
+            K, first_step, end_step, SLICES, C,
         )  # fmt: skip
     else:
         sums = sum_tile(
             w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
-            K, first_step, end_step, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, TMA, PRECISION,
+            K, first_step, end_step, C.block_n, C.block_m, C,
         )  # fmt: skip
 
-    if MOVES_BACK and strides.added_m is not None:
+    if MOVES_BACK and epilogue.addend is not None:
         m = tl.where(m < own_start, M, m)  # The addend may be the result itself, so no row may be written twice.
     is_last = True
-    if partials is not None:
-        places = partials + part_offsets(BLOCK_N, BLOCK_M)
+    if workspace is not None:
+        places = workspace + part_offsets(C.block_n, C.block_m)
         is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
     if is_last:
-        store_result(sums, batch, m, n, M, N, y, added, extra, strides, factor_a * factor_b, factor_c, LIMIT)
+        store_result(sums, batch, m, n, M, N, y, strides, epilogue, of_a * of_b, preloaded)
 
 
 def describe(
@@ -136,11 +131,6 @@ def describe(
         raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, and no tma")
     if problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
-    tiles = call.problem.tiles(block_m, block_n)
-    split = min(split, triton.cdiv(problem.k, block_k))
-    return product_launch(
-        _split_k, call, (tiles, split), (block_m, block_n, block_k), warps, stages, tma, amd,
-        partial_sums=tiles * split * block_m * block_n if split > 1 else 0,
-        sizes={"split": split},
-        constants={"SLICES": slices, **part_constants(call.device, block_m * block_n, warps, split)},
-    )  # fmt: skip
+    launch = split_k_launch(_split_k, call, (block_m, block_n, block_k), split, warps, stages, tma, amd)
+    launch.constants.update(SLICES=slices)
+    return launch

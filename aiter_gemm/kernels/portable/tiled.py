@@ -8,7 +8,7 @@ from ...core.call import Call
 from ..launching.launch import Launch
 from ..shared.arguments import AMD_PARAMETERS, product_launch
 from ..shared.block_scales import sum_scaled_tile
-from ..shared.epilogue import load_factor, store_result
+from ..shared.epilogue import load_scale, store_result
 from ..shared.mainloop import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile, sum_tile
 from ..shared.shuffled import sum_shuffled_tile
 
@@ -26,47 +26,38 @@ PARAMETERS: Parameters = {
 
 @triton.jit(do_not_specialize=["M", "tiles", "group_m"])
 def _tiled(
-    x: tl.tensor, w: tl.tensor, y: tl.tensor, added: tl.tensor, scale_a: tl.tensor, scale_b: tl.tensor,
-    scale_c: tl.tensor, partials: tl.tensor, counters: tl.tensor, extra: tl.tuple,
+    x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, tiles: tl.tensor, group_m: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    LIMIT: tl.constexpr, PRECISION: tl.constexpr, TMA: tl.constexpr,
-    SHUFFLE: tl.constexpr, XCDS: tl.constexpr, A_SCALING: tl.constexpr, B_SCALING: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    m_tiles = tl.cdiv(M, BLOCK_M)
-    n_tiles = tl.cdiv(N, BLOCK_N)
-    steps = tl.cdiv(K, BLOCK_K)
+    m_tiles = tl.cdiv(M, C.block_m)
+    n_tiles = tl.cdiv(N, C.block_n)
+    steps = tl.cdiv(K, C.block_k)
     first = tl.program_id(0)
-    if XCDS > 1:
-        first = grouped_by_chiplet(first, tl.num_programs(0), XCDS)
+    if C.xcds > 1:
+        first = grouped_by_chiplet(first, tl.num_programs(0), C.xcds)
     # Flattening lets the next tile's loads start while this one is being stored.
     for tile in tl.range(first, tiles, tl.num_programs(0), flatten=FLATTEN):
         batch, within, x_batch, w_batch = enter_batch(tile, m_tiles * n_tiles, x, w, strides)
         m_tile, n_tile = grouped_tile(within, m_tiles, n_tiles, group_m)
-        m_start, n_start = m_tile * BLOCK_M, n_tile * BLOCK_N
-        if A_SCALING is not None:
+        m_start, n_start = m_tile * C.block_m, n_tile * C.block_n
+        if A is not None:
             sums = sum_scaled_tile(
                 (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
                 (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
-                K, 0, steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, A_SCALING, B_SCALING, PRECISION,
+                K, 0, steps, C.block_m, C.block_n, A, B, C,
             )  # fmt: skip
-        elif SHUFFLE is not None:
-            sums = sum_shuffled_tile(
-                w, n_start, N, x, m_start, M, strides.x_m, strides.x_k,
-                K, 0, steps, BLOCK_N, BLOCK_M, BLOCK_K, EVEN_K, SHUFFLE, PRECISION,
-            ).T  # fmt: skip
+        elif C.shuffle is not None:
+            sums = sum_shuffled_tile(w, n_start, N, x, m_start, M, strides.x_m, strides.x_k, K, 0, steps, C).T
         else:
             sums = sum_tile(
                 x_batch, m_start, M, strides.x_m, strides.x_k, w_batch, n_start, N, strides.w_n, strides.w_k,
-                K, 0, steps, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, TMA, PRECISION,
+                K, 0, steps, C.block_m, C.block_n, C,
             )  # fmt: skip
-        m = m_start + tl.arange(0, BLOCK_M)[:, None]
-        n = n_start + tl.arange(0, BLOCK_N)[None, :]
-        factor = load_factor(scale_a, m, M, strides.a_m, A_SCALING) * load_factor(scale_b, n, N, strides.b_n, B_SCALING)
-        store_result(
-            sums, batch, m, n, M, N, y, added, extra, strides, factor, load_factor(scale_c, 0, 1, None, None), LIMIT
-        )  # fmt: skip
+        m = m_start + tl.arange(0, C.block_m)[:, None]
+        n = n_start + tl.arange(0, C.block_n)[None, :]
+        scale = load_scale(scale_a, m, M, strides.a_m, A) * load_scale(scale_b, n, N, strides.b_n, B)
+        store_result(sums, batch, m, n, M, N, y, strides, epilogue, scale)
 
 
 def describe(
@@ -75,8 +66,7 @@ def describe(
 ) -> Launch:  # fmt: skip
     tiles = call.problem.tiles(block_m, block_n)
     blocks = min(tiles, call.device.cu_num) if persistent else tiles
-    return product_launch(
-        _tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, tma, amd,
-        sizes={"tiles": tiles, "group_m": min(GROUP_M, triton.cdiv(call.problem.m, block_m))},
-        constants={"FLATTEN": bool(persistent)},
-    )  # fmt: skip
+    launch = product_launch(_tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
+    launch.arguments.update(tiles=tiles, group_m=min(GROUP_M, triton.cdiv(call.problem.m, block_m)))
+    launch.constants.update(FLATTEN=bool(persistent))
+    return launch

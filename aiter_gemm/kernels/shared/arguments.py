@@ -9,12 +9,12 @@ import torch
 from ...core.backend import Parameters
 from ...core.call import BATCHES, Call
 from ...core.device import Device
-from ...core.elements import FP8
 from ...core.errors import Declined
 from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
-from ..launching.launch import INTERPRETED, Floats, Launch, Tiles
+from ..launching.launch import INTERPRETED, Descriptor, Launch, Pointer, pointer
+from .epilogue import epilogue_argument
 
 AMD_PARAMETERS: Parameters = {
     "mfma": (16, 32),  # the matrix instruction's height and width
@@ -24,6 +24,20 @@ AMD_PARAMETERS: Parameters = {
     "gather": (0, 1),  # how shuffled weights are read; see `shuffled`
 }
 _AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
+WORKSPACE, COUNTERS = Pointer("workspace", torch.float32), Pointer("counters", torch.int32)
+
+
+class Config(NamedTuple):
+    """What every portable kernel is compiled for, as its constant `C`."""
+
+    block_m: int
+    block_n: int
+    block_k: int
+    even_k: bool  # whether `block_k` divides K
+    precision: str  # of `tl.dot`
+    tma: bool
+    shuffle: str | None  # how shuffled weights are read; see `shuffled`
+    xcds: int
 
 
 class Strides(NamedTuple):
@@ -35,8 +49,6 @@ class Strides(NamedTuple):
     w_k: int
     y_m: int
     y_n: int
-    added_m: int | None
-    added_n: int | None
     a_m: int | None
     a_k: int | None
     b_n: int | None
@@ -44,13 +56,12 @@ class Strides(NamedTuple):
     x_batch: int | None
     w_batch: int | None
     y_batch: int | None
-    added_batch: int | None
     a_batch: int | None
     b_batch: int | None
 
 
 class Scaling(NamedTuple):
-    """How a kernel reads a block-scaled operand."""
+    """How a kernel reads a block-scaled operand, as its constants `A` and `B`."""
 
     rows: int  # that share a scale
     depth: int  # elements of K that share a scale
@@ -69,19 +80,31 @@ def must_decode(call: Call) -> bool:
 
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
-    warps: int, stages: int, tma: int, amd: dict[str, int],
-    *, partial_sums: int = 0, sizes: dict[str, Any] | None = None, constants: dict[str, Any] | None = None,
+    warps: int, stages: int, tma: int, amd: dict[str, int], *, partials: int = 0,
 ) -> Launch:  # fmt: skip
-    """The shared arguments, followed by a kernel's own `sizes` and `constants`."""
+    """With what any product kernel may name. The caller adds its own. `partials` counts the elements of split-K's."""
     m, n, k = call.sizes
     block_m, block_n, block_k = block
     if max(grid[0] * call.device.lanes * warps, call.problem.tiles(block_m, block_n)) >= 2**31:
         raise Declined("the grid is too large")
-    if partial_sums and (grid[0] > MAX_COUNTERS or 4 * partial_sums > WORKSPACE_BYTES):
+    if partials and (grid[0] > MAX_COUNTERS or 4 * partials > WORKSPACE_BYTES):
         raise Declined(f"the partial sums of {grid[0]} tiles in {grid[1]} parts do not fit in the workspace")
     a_scaling, b_scaling = _scalings(call, block_k, stages, tma)
-    x: Operand | Tiles = call.x._replace(dtype=torch.uint8) if must_decode(call) else call.x
-    w: Operand | Tiles = call.w._replace(dtype=torch.uint8) if must_decode(call) else call.w
+    values = {
+        name: pointer(f"operands.{name}", matrix._replace(dtype=torch.uint8) if must_decode(call) else matrix)
+        for name, matrix in (("x", call.x), ("w", call.w))
+    }
+    arguments: dict[str, Any] = {
+        **values,
+        "y": pointer("y", call.y),
+        "epilogue": epilogue_argument(call),
+        "scale_a": pointer("operands.scale_a", call.scale_a),
+        "scale_b": pointer("operands.scale_b", call.scale_b),
+        "zeros": pointer("operands.zeros", call.zeros),
+        "workspace": WORKSPACE if partials else None,
+        "counters": COUNTERS if partials else None,
+        "M": m, "N": n, "K": k, "strides": _strides(call),
+    }  # fmt: skip
     if tma:
         if not (call.device.has_hopper_features or INTERPRETED):
             raise Declined("tma needs an NVIDIA GPU of sm90 or later")
@@ -89,26 +112,15 @@ def product_launch(
         if not (is_plain and call.has_aligned_operands) or call.problem.op == K_GROUPED:
             raise Declined("tma needs two plain row-major matrices whose rows start on 16 bytes")
         depth = a_scaling.stretch if a_scaling else block_k
-        x = stacked(call.x, call.problem.batch, (m, k), (block_m, depth))
-        w = stacked(call.w, call.problem.batch, (n, k), (block_n, depth))
-    scratch = (Operand(torch.float32, ()), Operand(torch.int32, ())) if partial_sums else (None, None)
-    extra = call.grouping.layout if call.grouping else Floats(2) if call.epilogue.has_factors else call.zeros
+        arguments["x"] = stacked("operands.x", call.x, call.problem.batch, (m, k), (block_m, depth))
+        arguments["w"] = stacked("operands.w", call.w, call.problem.batch, (n, k), (block_n, depth))
+    shuffle = ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None
+    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1))
     return Launch(
-        kernel,
-        grid,
-        buffers=(x, w, call.y, call.epilogue.bias or call.epilogue.addend, *call.scales, *scratch, extra),
-        sizes={"M": m, "N": n, "K": k, "strides": _strides(call), **(sizes or {})},
-        constants={
-            "BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "EVEN_K": k % block_k == 0,
-            "LIMIT": torch.finfo(call.y.dtype).max if call.problem.outdtype in FP8 else None,
-            "PRECISION": _precision(call), "TMA": bool(tma),
-            "SHUFFLE": ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None,
-            "XCDS": amd.get("xcds", 1),
-            "A_SCALING": a_scaling, "B_SCALING": b_scaling,
-            **(constants or {}),
-        },
+        kernel, grid, ("operands", "y", "workspace", "counters"), arguments,
+        constants={"C": config, "A": a_scaling, "B": b_scaling},
         options={"num_warps": warps, "num_stages": stages, **_amd_options(call.device, amd)},
-        workspace_bytes=4 * partial_sums, is_near=_is_near(call),
+        workspace_bytes=4 * partials, is_near=_is_near(call),
     )  # fmt: skip
 
 
@@ -117,12 +129,12 @@ def rows_apart(matrix: Operand) -> int:
     return matrix.batch_stride // max(matrix.strides[0], 1)
 
 
-def stacked(matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[int, int]) -> Tiles:
+def stacked(source: str, matrix: Operand, groups: int, shape: tuple[int, int], block: tuple[int, int]) -> Descriptor:
     """The row-major matrices of all groups as a single tall one."""
     rows = (groups - 1) * rows_apart(matrix) + shape[0]
     if rows_apart(matrix) * matrix.strides[0] != matrix.batch_stride or rows >= 2**31:
         raise Declined("tma needs the groups' matrices to be whole rows apart, with fewer than 2**31 rows in all")
-    return Tiles(matrix.dtype, (rows, shape[1]), matrix.strides[0], block)
+    return Descriptor(source, matrix.dtype, (rows, shape[1]), matrix.strides[0], block)
 
 
 def _is_near(call: Call) -> bool:
@@ -142,16 +154,11 @@ def _is_near(call: Call) -> bool:
 
 
 def _strides(call: Call) -> Strides:
-    added = (
-        call.epilogue.addend.strides
-        if call.epilogue.addend
-        else (None, call.epilogue.bias.strides[0] if call.epilogue.bias else None)
-    )
     a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
-    matrices = call.x, call.w, call.y, call.epilogue.addend, call.scale_a, call.scale_b
+    matrices = call.x, call.w, call.y, call.scale_a, call.scale_b
     has_batches = call.problem.batch > 1 or call.grouping
     batch = (each.batch_stride if each and has_batches else None for each in matrices)
-    return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *added, *a, *b, *batch))
+    return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *a, *b, *batch))
 
 
 def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling, Scaling] | tuple[None, None]:

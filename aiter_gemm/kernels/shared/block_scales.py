@@ -1,7 +1,7 @@
 """Device code for block-scaled fp8 and fp4 operands.
 
 Each stretch of K within one scale block is multiplied alone, and joins the fp32 sums times its scales. Scales are
-read where they lie, by their strides. A kernel's constant for each operand is a `product.Scaling`.
+read where they lie, by their strides. A kernel's constant for each operand is an `arguments.Scaling`.
 """
 
 import triton
@@ -89,8 +89,7 @@ def _tile_scales(
 @triton.jit
 def sum_scaled_tile(
     a: tl.tuple, b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_K: tl.constexpr, EVEN_K: tl.constexpr,
-    A: tl.constexpr, B: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`sum_tile` with block scales.
 
@@ -101,10 +100,10 @@ def sum_scaled_tile(
     sums = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
     # Naming the stages makes Triton fetch the scales ahead too, and not only what feeds the matrix units.
     for step in tl.range(first_step, end_step, num_stages=A.stages):
-        for offset in tl.static_range(0, BLOCK_K, DEPTH):
-            k = step * BLOCK_K + offset
-            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, EVEN_K, A)
-            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, EVEN_K, B)
+        for offset in tl.static_range(0, tl.constexpr(C.block_k), DEPTH):
+            k = step * C.block_k + offset
+            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A)
+            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B)
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
-            sums += multiply_add(a_tile, b_tile.T, None, DEPTH, PRECISION) * scales
+            sums += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
     return sums

@@ -1,11 +1,54 @@
-"""Device code for the step from a tile's sums to the output."""
+"""From a tile's accumulator to the result: the twin of `core.epilogue.apply`.
 
+A kernel takes one argument, `epilogue`, and only passes it on. So a new step is a member of `EpilogueArgument`, its
+value in `epilogue_argument`, and its lines in `apply_epilogue`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 
+from ...core.call import Call
+from ...core.elements import FP8
+from ..launching.launch import Pointer, Scalar, pointer
+
+
+class EpilogueArgument(NamedTuple):
+    """A step that the call lacks is None, and is not compiled."""
+
+    bias: Pointer | None
+    bias_n: int | None  # its stride
+    addend: Pointer | None
+    addend_m: int | None
+    addend_n: int | None
+    addend_batch: int | None
+    scale_c: Pointer | None
+    alpha: Scalar | None
+    beta: Scalar | None
+    limit: Any  # a `tl.constexpr`, at which an fp8 result saturates
+
+
+def epilogue_argument(call: Call) -> EpilogueArgument:
+    epilogue = call.epilogue
+    bias, addend = epilogue.bias, epilogue.addend
+    return EpilogueArgument(
+        bias=pointer("operands.bias", bias),
+        bias_n=bias and bias.strides[0],
+        addend=pointer("operands.addend", addend),
+        addend_m=addend and addend.strides[0],
+        addend_n=addend and addend.strides[1],
+        addend_batch=addend.batch_stride if addend and (call.problem.batch > 1 or call.grouping) else None,
+        scale_c=pointer("operands.scale_c", epilogue.scale_c),
+        alpha=Scalar("operands.alpha") if epilogue.has_factors else None,
+        beta=Scalar("operands.beta") if epilogue.has_factors else None,
+        limit=tl.constexpr(torch.finfo(call.y.dtype).max) if call.problem.outdtype in FP8 else None,
+    )
+
 
 @triton.jit
-def load_factor(
+def load_scale(
     scale: tl.tensor, index: tl.tensor, size: tl.tensor, stride: tl.tensor, SCALING: tl.constexpr
 ) -> tl.tensor:
     """A per-tensor scale, or row scales in the shape of `index`. Block scales are applied within the loop over K.
@@ -22,37 +65,43 @@ def load_factor(
 
 
 @triton.jit
-def unrounded_result(
-    sums: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
-    added: tl.tensor, factors: tl.tuple, strides: tl.tuple, factor_ab: tl.tensor, factor_c: tl.tensor,
+def preload(epilogue: tl.tuple) -> tl.tensor:
+    """What is the same for every tile. As with `load_scale`, a kernel may ask for it before its loop."""
+    return load_scale(epilogue.scale_c, 0, 1, None, None)
+
+
+@triton.jit
+def apply_epilogue(
+    acc: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, epilogue: tl.tuple,
+    scale: tl.tensor = 1.0, preloaded: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
-    """Scales, and adds the bias or addend. `m` and `n` are indices that broadcast to the tile."""
-    result = sums.to(tl.float32) * factor_ab
-    if factors is not None:
-        result *= factors[0]
-    if added is not None:
-        added += n.to(tl.int64) * strides.added_n
-        if strides.added_m is None:
-            result += tl.load(added, mask=n < N, other=0.0).to(tl.float32)
-        else:
-            if strides.added_batch is not None:
-                added += batch * strides.added_batch
-            addend = tl.load(added + m.to(tl.int64) * strides.added_m, mask=(m < M) & (n < N), other=0.0).to(tl.float32)
-            result += addend if factors is None else addend * factors[1]
-    return result * factor_c
+    """The result before its one rounding. `m` and `n` are indices that broadcast to the tile, as does `scale`."""
+    scale_c = preload(epilogue) if preloaded is None else preloaded
+    result = acc.to(tl.float32) * scale
+    if epilogue.alpha is not None:
+        result *= epilogue.alpha
+    if epilogue.bias is not None:
+        result += tl.load(epilogue.bias + n.to(tl.int64) * epilogue.bias_n, mask=n < N, other=0.0).to(tl.float32)
+    if epilogue.addend is not None:
+        columns = epilogue.addend + n.to(tl.int64) * epilogue.addend_n
+        if epilogue.addend_batch is not None:
+            columns += batch * epilogue.addend_batch
+        addend = tl.load(columns + m.to(tl.int64) * epilogue.addend_m, mask=(m < M) & (n < N), other=0.0).to(tl.float32)
+        result += addend if epilogue.beta is None else addend * epilogue.beta
+    result *= scale_c
+    if epilogue.limit is not None:
+        LIMIT: tl.constexpr = epilogue.limit
+        # Comparisons are false for NaN, which therefore passes through.
+        result = tl.where(result > LIMIT, LIMIT, tl.where(result < -LIMIT, -LIMIT, result))
+    return result
 
 
 @triton.jit
 def store_result(
-    sums: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
-    y: tl.tensor, added: tl.tensor, factors: tl.tuple, strides: tl.tuple,
-    factor_ab: tl.tensor, factor_c: tl.tensor, LIMIT: tl.constexpr,
+    acc: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
+    y: tl.tensor, strides: tl.tuple, epilogue: tl.tuple, scale: tl.tensor = 1.0, preloaded: tl.tensor = None,
 ) -> None:  # fmt: skip
-    """Rounds once, saturating at `LIMIT` if there is one."""
-    result = unrounded_result(sums, batch, m, n, M, N, added, factors, strides, factor_ab, factor_c)
-    if LIMIT is not None:
-        # Comparisons are false for NaN, which therefore passes through.
-        result = tl.where(result > LIMIT, LIMIT, tl.where(result < -LIMIT, -LIMIT, result))
+    result = apply_epilogue(acc, batch, m, n, M, N, epilogue, scale, preloaded)
     if strides.y_batch is not None:
         y += batch * strides.y_batch
     y += m.to(tl.int64) * strides.y_m + n.to(tl.int64) * strides.y_n

@@ -41,6 +41,7 @@ def enter_batch(
 
 @triton.jit
 def zero_sums(operand: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """In a tuple for a function, Triton 3.6 takes a member of `C` only once it has been made a `tl.constexpr`."""
     return tl.zeros(SHAPE, tl.int32 if operand.is_int8() else tl.float32)
 
 
@@ -60,12 +61,10 @@ def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVE
 
 
 @triton.jit
-def multiply_add(
-    a: tl.tensor, b: tl.tensor, sums: tl.tensor, DEPTH: tl.constexpr, PRECISION: tl.constexpr
-) -> tl.tensor:
+def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, DEPTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
     if a.dtype.is_int8():
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
-    elif PRECISION == "interpreter":
+    elif C.precision == "interpreter":
         # The interpreter multiplies bf16 as if its bits were integers.
         sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
     elif a.dtype.is_fp8():
@@ -77,7 +76,7 @@ def multiply_add(
         else:
             sums = tl.dot(a, b, sums, max_num_imprecise_acc=128)
     else:
-        sums = tl.dot(a, b, sums, input_precision=PRECISION)
+        sums = tl.dot(a, b, sums, input_precision=C.precision)
     return sums
 
 
@@ -86,27 +85,26 @@ def sum_tile(
     a: tl.tensor, a_start: tl.tensor, a_rows: tl.tensor, stride_a_row: tl.tensor, stride_a_k: tl.tensor,
     b: tl.tensor, b_start: tl.tensor, b_rows: tl.tensor, stride_b_row: tl.tensor, stride_b_k: tl.tensor,
     K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr, TMA: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32 or int32, over a range of steps of `BLOCK_K`."""
-    sums = zero_sums(a.dtype if TMA else a.dtype.element_ty, (BLOCK_A, BLOCK_B))
-    if TMA:
+    """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32 or int32, over a range of steps of `C.block_k`."""
+    sums = zero_sums(a.dtype if C.tma else a.dtype.element_ty, (BLOCK_A, BLOCK_B))
+    if C.tma:
         for step in range(first_step, end_step):
-            a_tile = a.load([a_start, step * BLOCK_K])
-            b_tile = b.load([b_start, step * BLOCK_K])
-            sums = multiply_add(a_tile, b_tile.T, sums, BLOCK_K, PRECISION)
+            a_tile = a.load([a_start, step * C.block_k])
+            b_tile = b.load([b_start, step * C.block_k])
+            sums = multiply_add(a_tile, b_tile.T, sums, C.block_k, C)
     else:
         i = a_start + tl.arange(0, BLOCK_A)[:, None]
         j = b_start + tl.arange(0, BLOCK_B)[None, :]
-        k = first_step * BLOCK_K + tl.arange(0, BLOCK_K)
+        k = first_step * C.block_k + tl.arange(0, C.block_k)
         a += i.to(tl.int64) * stride_a_row + k[None, :].to(tl.int64) * stride_a_k
         b += j.to(tl.int64) * stride_b_row + k[:, None].to(tl.int64) * stride_b_k
         for step in range(first_step, end_step):
-            k_inside = tl.arange(0, BLOCK_K) < K - step * BLOCK_K
-            a_tile = load_k(a, i < a_rows, k_inside[None, :], EVEN_K)
-            b_tile = load_k(b, j < b_rows, k_inside[:, None], EVEN_K)
-            sums = multiply_add(a_tile, b_tile, sums, BLOCK_K, PRECISION)
-            a += BLOCK_K * tl.cast(stride_a_k, tl.int64)
-            b += BLOCK_K * tl.cast(stride_b_k, tl.int64)
+            k_inside = tl.arange(0, C.block_k) < K - step * C.block_k
+            a_tile = load_k(a, i < a_rows, k_inside[None, :], C.even_k)
+            b_tile = load_k(b, j < b_rows, k_inside[:, None], C.even_k)
+            sums = multiply_add(a_tile, b_tile, sums, C.block_k, C)
+            a += C.block_k * tl.cast(stride_a_k, tl.int64)
+            b += C.block_k * tl.cast(stride_b_k, tl.int64)
     return sums

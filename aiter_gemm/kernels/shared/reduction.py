@@ -9,7 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from ...core.call import Call
 from ...core.device import Device
+from ..launching.launch import Launch
+from .arguments import product_launch
 from .mainloop import masked_unless
 
 
@@ -79,3 +82,17 @@ def part_constants(device: Device, tile_elements: int, warps: int, split: int) -
     registers_per_part = triton.cdiv(tile_elements, device.lanes * warps)
     gather = max(1, min(triton.next_power_of_2(split), 128 // registers_per_part, 16))
     return {"GATHER": gather, "DRAIN_STORES": _drain_stores(device.arch)}
+
+
+def split_k_launch(
+    kernel: Any, call: Call, block: tuple[int, int, int], split: int, warps: int, stages: int, tma: int,
+    amd: dict[str, int],
+) -> Launch:  # fmt: skip
+    """`product_launch` with a block for each tile and part of K."""
+    block_m, block_n, block_k = block
+    tiles, split = call.problem.tiles(block_m, block_n), min(split, triton.cdiv(call.problem.k, block_k))
+    partials = tiles * split * block_m * block_n if split > 1 else 0
+    launch = product_launch(kernel, call, (tiles, split), block, warps, stages, tma, amd, partials=partials)
+    launch.arguments.update(split=split)
+    launch.constants.update(part_constants(call.device, block_m * block_n, warps, split))
+    return launch

@@ -17,6 +17,7 @@ import triton.language as tl
 from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
 from ...core.problem import BY_IDS, K_GROUPED, MASKED
+from ..launching.launch import pointer
 from .mainloop import GROUP_M, grouped_tile
 
 RUN_TIME = ["groups", "alignment", "scale_columns", "group_m"]  # arguments that must not cause a new binary
@@ -188,11 +189,11 @@ def most_jobs(call: Call, form: Form) -> int:
     return jobs  # type: ignore[no-any-return]
 
 
-def schedule_sizes(call: Call) -> dict[str, Any]:
-    """The arguments that follow a product's shared sizes."""
+def schedule_arguments(call: Call) -> dict[str, Any]:
     grouping = call.grouping
     assert grouping is not None
     return {
+        "layout": pointer("operands.layout", grouping.layout),
         "groups": call.problem.batch, "alignment": grouping.alignment, "scale_columns": grouping.scale_columns,
         "layout_stride": grouping.layout.strides[0], "group_m": GROUP_M,
     }  # fmt: skip
