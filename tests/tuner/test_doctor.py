@@ -9,7 +9,10 @@ from faulty import Faulty
 from support import LIBRARIES, row_for, run_python, write_rows
 
 
-def test_a_healthy_machine(command, monkeypatch, tmp_path, place):
+@pytest.mark.parametrize("with_interpreter", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_a_healthy_machine(command, monkeypatch, tmp_path, place, with_interpreter):
+    if place.type == "cpu" and not with_interpreter:  # Triton's interpreter takes most of a second for each product.
+        monkeypatch.delitem(BACKENDS, "triton")
     rows = [row_for(Problem(m, 32, 64), Solution("torch"), place) for m in range(1, 6)]
     rows[1] = rows[1]._replace(solution=Solution("asm"))
     rows[2] = rows[2]._replace(solution=Solution("torch", "retired"))
