@@ -42,10 +42,11 @@ class Operands(NamedTuple):
     # Groups of K have x as [M, K] and w as [N, K], or both flat. The dimensions of pairs do not count that of groups.
     groups: Groups | None = None
 
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        named = zip(self._fields, self, strict=True)
-        return {name: each for name, each in named if each is not None and isinstance(each, Tensor)}
+
+def tensors_of(operands: Operands) -> dict[str, Tensor]:
+    """It is no property, because torch 2.9's compiler cannot trace those of a named tuple."""
+    named = zip(Operands._fields, operands, strict=True)
+    return {name: each for name, each in named if each is not None and isinstance(each, Tensor)}
 
 
 class Operand(NamedTuple):

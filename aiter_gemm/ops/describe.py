@@ -11,7 +11,7 @@ from ..core.call import Call, Grouping, Plan
 from ..core.device import identify
 from ..core.elements import FP8, NAMES, cdiv
 from ..core.epilogue import Epilogue
-from ..core.operands import ALIGNMENT, Groups, Operand, Operands
+from ..core.operands import ALIGNMENT, Groups, Operand, Operands, tensors_of
 from ..core.problem import K_GROUPED, Problem
 from ..core.settings import reduces_fp32_precision
 from ..formats import FORMATS
@@ -70,7 +70,7 @@ def call_of(operands: Operands) -> Call:
 def _by_rows(operands: Operands) -> Operands:
     """The vendors' libraries write only rows, so a column-major result is computed as its transpose."""
     x, w, out, addend = operands.x, operands.w, operands.out, operands.addend
-    if out is None or not operands.tensors.keys() <= {"x", "w", "out", "addend"} or operands.format:
+    if out is None or not tensors_of(operands).keys() <= {"x", "w", "out", "addend"} or operands.format:
         return operands
     if x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
         return operands

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..core import torch_internals
 from ..core.call import Plan
-from ..core.operands import ALIGNMENT, Operands, span
+from ..core.operands import ALIGNMENT, Operands, span, tensors_of
 from ..core.settings import reduces_fp32_precision
 from ..core.torch_internals import compiles_callees, dispatch_modes, duals, is_tracing
 from ..dispatch.state import Entry
@@ -53,7 +53,7 @@ def _only_adds_attributes(tensor: Any) -> bool:
 
 def overlaps(operands: Operands) -> bool:
     """Whether writing `out` might change an input."""
-    tensors = operands.tensors
+    tensors = tensors_of(operands)
     return any(
         low < (gap := tensors[name].data_ptr() - tensors["out"].data_ptr()) < high and gap != same
         for name, (low, high, same) in _clashes(operands).items()
@@ -69,7 +69,7 @@ def _clashes(operands: Operands) -> dict[str, tuple[int, int, int | None]]:
     is_alike = addend is not None and (addend.stride(), addend.dtype) == (out.stride(), out.dtype)
     return {
         name: (-span(each) * each.itemsize, span(out) * out.itemsize, 0 if name == "addend" and is_alike else None)
-        for name, each in operands.tensors.items()
+        for name, each in tensors_of(operands).items()
         if name != "out" and each.numel()
     }
 
@@ -80,7 +80,7 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
     The test is written out as one expression, because loops over the operands would double the cost of a hit.
     """
     given = Operands(*fields)
-    tensors, names = given.tensors, Operands._fields[: len(fields)]
+    tensors, names = tensors_of(given), Operands._fields[: len(fields)]
     first = {name: next(each for each in tensors if tensors[each] is tensor) for name, tensor in tensors.items()}
     distinct = {name: tensors[name] for name in first.values()}
     guard = torch_internals.make_guard(*distinct.values())

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core.elements import FLOATS
-from ..core.operands import Operands
+from ..core.operands import Operands, tensors_of
 from ..formats import dequantized
 from ..formats.shuffled import shuffled
 from . import path
@@ -19,7 +19,7 @@ _SCALES = "scale_a", "scale_b", "scale_c"
 def save(ctx: Any, operands: Operands) -> None:
     if operands.otype not in FLOATS:
         raise RuntimeError("there is no gradient for 8-bit outputs; detach the arguments or use torch.no_grad()")
-    tensors = operands.tensors
+    tensors = tensors_of(operands)
     ctx.forms = {name: (each.shape, each.dtype) for name, each in tensors.items()}
     ctx.settings = operands._replace(**dict.fromkeys(tensors))  # type: ignore[arg-type]
     is_wide = operands.x.dtype in FLOATS

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.elements import FLOATS
-from ..core.operands import Operands
+from ..core.operands import Operands, tensors_of
 from ..formats import shuffled
 from .path import operation, run
 
@@ -42,7 +42,11 @@ def check(given: Operands) -> Operands:
     checks.require_mm_kinds(given)
     operands = autocast(given)
     operands = operands._replace(otype=checks.require_mm(operands))
-    if given.out is not None and torch.is_grad_enabled() and any(each.requires_grad for each in given.tensors.values()):
+    if (
+        given.out is not None
+        and torch.is_grad_enabled()
+        and any(each.requires_grad for each in tensors_of(given).values())
+    ):
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
     return shuffled.checked("weights", operands) if hasattr(operands.w, "is_shuffled") else operands
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..core.imports import after_import
-from ..core.operands import ALIGNMENT, Groups, Operands, span
+from ..core.operands import ALIGNMENT, Groups, Operands, span, tensors_of
 from ..formats import shuffled
 from . import gradients, path
 from .describe import result_shape
@@ -38,7 +38,7 @@ ARGUMENTS = *Operands._fields[:7], "is_shuffled", *_LATER
 
 
 def run(operands: Operands) -> Tensor:
-    refuse_tangents(operands.tensors.values())
+    refuse_tangents(tensors_of(operands).values())
     out = operands.out
     if operands.groups is not None and out is not None:
         return _run_grouped(operands, operands.groups, out)
@@ -111,7 +111,7 @@ def _run_grouped(operands: Operands, groups: Groups, out: Tensor) -> Tensor:
     x, w, addend = operands.x, operands.w, operands.addend
     if not torch.compiler.is_compiling() and out.is_neg():  # torch cannot resolve that for an operator with no result.
         return out.copy_(run(operands._replace(out=out.resolve_neg())))
-    for each in operands.tensors.values():
+    for each in tensors_of(operands).values():
         if each.requires_grad and torch.is_grad_enabled():
             out[..., :0].copy_(_without_gradient(each))  # Writing nothing still routes a backward pass to the refusal.
     with torch.no_grad():

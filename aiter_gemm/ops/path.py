@@ -15,7 +15,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..core.call import Plan
-from ..core.operands import Operands
+from ..core.operands import Operands, tensors_of
 from ..core.torch_internals import compiles_callees
 from ..dispatch import state
 from ..dispatch.select import Explanation
@@ -50,11 +50,11 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
     began, given = state.epoch if key else 0, Operands(*fields)
     operands = check(given, *flags)
     if not isinstance(operands, Operands):
-        tensors = given.tensors.values()
+        tensors = [each for each in fields if each is not None]
         if key and all(type(each) in PLAIN for each in tensors) and is_in_memory(tensors):
             state.keep(key, make_entry(fields, given, operands), began)
         return operands(given)
-    if not is_plain(operands.tensors.values()):
+    if not is_plain(tensors_of(operands).values()):
         if check is not operator.dispatched:
             return operator.run(operands)
         key = None
@@ -66,7 +66,7 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
     plan, lasts = state.plan_for(call)
     plan = adapt(plan, call, operands)
     watched = not call.problem.preshuffled and shuffle.has_shuffled
-    if key and lasts and is_plain(given.tensors.values()) and (taking := _for_given(plan, given, operands)):
+    if key and lasts and is_plain(tensors_of(given).values()) and (taking := _for_given(plan, given, operands)):
         state.keep(key, make_entry(fields, operands, shuffle.refusing_lost_marks(taking) if watched else taking), began)
     if watched:
         shuffle.refuse_lost_mark(given.w)
@@ -77,7 +77,7 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
 
 def _for_given(plan: Plan, given: Operands, operands: Operands) -> Plan | None:
     """`plan`, which takes what the check made of `given`, as a plan for the like of `given`. None if it made a copy."""
-    sources, tensors = given.tensors, operands.tensors
+    sources, tensors = tensors_of(given), tensors_of(operands)
     views = {name: each for name, each in tensors.items() if each is not sources[name]}
     if any(each.numel() and each.data_ptr() != sources[name].data_ptr() for name, each in views.items()):
         return None

@@ -17,7 +17,7 @@ from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.versions import named_in, nearest_first
 from aiter_gemm.tables.write import update_table
 from aiter_gemm.testing.products import call_for
-from aiter_gemm.tuner.cli.table_tools import check, merge_files
+from aiter_gemm.tuner.table_tools import check, merge_files
 from support import CPU, GPU, IS_HOPPER, TRITON_PLACE, checked_mm, inputs_for, row_for, write_rows
 
 PROBLEM = Problem(20, 32, 64, "fp16", "fp16", "fp16")

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import aiter_gemm
 from aiter_gemm import deep_gemm, gemm, gemm_a8w8, tgemm
 from aiter_gemm.core import torch_internals
-from aiter_gemm.core.operands import Operands
+from aiter_gemm.core.operands import Operands, tensors_of
 from aiter_gemm.core.problem import MASKED, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops import path
@@ -100,7 +100,7 @@ def repeated(first):
     def swap(value, operands):
         if isinstance(value, tuple):
             return tuple(swap(each, operands) for each in value)
-        return next((getattr(operands, name) for name, each in first.tensors.items() if each is value), value)
+        return next((getattr(operands, name) for name, each in tensors_of(first).items() if each is value), value)
 
     if first.groups:
         return lambda operands: public_call(operands)()
@@ -118,7 +118,7 @@ def test_a_changed_argument_gives_what_it_would_with_an_empty_cache(place, kind,
     call = repeated(first)
     # On a GPU each layout would compile a kernel.
     with state.forcing(Solution("torch")):
-        for name, tensor in first.tensors.items():
+        for name, tensor in tensors_of(first).items():
             for what, change in CHANGES.items():
                 if first.groups and (name == "layout" and what in ("device", "type", "size")):
                     continue  # `public_call` reads those values.

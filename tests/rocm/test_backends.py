@@ -12,8 +12,8 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing.accuracy import poisoned
-from aiter_gemm.tuner.cli.table_tools import check
 from aiter_gemm.tuner.doctor import checkup
+from aiter_gemm.tuner.table_tools import check
 from aiter_gemm.tuner.tuning import search
 from pretend import REAL_CARD
 from support import CPU, awq_operands, checked, checked_mm, inputs_for, mm_call, operands_for, row_for, write_rows

@@ -15,11 +15,11 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.write import shapes_text
 
-from .. import machine, shapes
+from .. import machine, shapes, table_tools
 from ..benchmark import bench
 from ..doctor.examine import examine
 from ..output import require_writable, say
-from . import aiter_flags, model_options, table_tools
+from . import aiter_flags, model_options
 from .explain_command import explain_command
 from .options import DeviceName, Files, Inputs, Suites, Tables
 from .report_command import report_command

@@ -16,8 +16,8 @@ from aiter_gemm.testing import products
 
 from .. import machine
 from ..output import show
+from ..table_tools import load_whole
 from .options import DeviceName, Tables, parsed
-from .table_tools import load_whole
 
 
 class Major(Enum):

@@ -15,8 +15,8 @@ from .. import machine, shapes
 from ..output import require_writable, say, show
 from ..report import page
 from ..report.findings import examine
+from ..table_tools import load_whole
 from .options import DeviceName, Inputs, Tables
-from .table_tools import load_whole
 
 
 def report_command(

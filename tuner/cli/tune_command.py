@@ -28,13 +28,13 @@ from aiter_gemm.tables.write import read_existing
 from .. import machine, shapes
 from ..benchmark import bench
 from ..output import require_writable, say
+from ..table_tools import load_whole
 from ..tuning import compare, tune
 from ..tuning.pool import Local, Pool
 from ..tuning.progress import PROFILE_COLUMNS
 from ..tuning.seeds import Seeded
 from . import model_options
 from .options import DeviceName, Inputs, Suites, parsed
-from .table_tools import load_whole
 
 
 def tune_command(

@@ -29,7 +29,7 @@ from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
 
 from ..benchmark.baseline import plan_product
-from ..cli.table_tools import fault_of
+from ..table_tools import fault_of
 from ..tuning.search import survivable
 
 # Between them these reach every feature of a call, and sizes at which kernels split K and tile M.

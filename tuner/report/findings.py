@@ -16,8 +16,8 @@ from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.testing import products
 
 from .. import machine
-from ..cli.table_tools import fault_of
 from ..shapes import for_device
+from ..table_tools import fault_of
 from ..tuning.importance import cost, estimate, width_of
 
 

@@ -11,9 +11,9 @@ from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
 
 from ..benchmark import bench
-from ..cli.table_tools import load_whole
 from ..output import show, show_table
 from ..shapes import for_device
+from ..table_tools import load_whole
 
 
 def compare(

@@ -10,7 +10,7 @@ from ...backends.pytorch.ops import linear_plan
 from ...core.call import Call, Plan
 from ...core.elements import FLOATS
 from ...core.epilogue import Epilogue
-from ...core.operands import Operand, Operands
+from ...core.operands import Operand, Operands, tensors_of
 from ...core.torch_internals import compiles_callees, is_transformed
 from ...dispatch import state
 from ...ops import linear, shuffle
@@ -37,14 +37,19 @@ def _check(given: Operands) -> Operands | Plan:
     if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
         return linear_plan
     operands = linear.check(given)
-    if is_dynamo_compiling() or compiles_callees() or is_plain(given.tensors.values()) or not _is_all_torch(operands):
+    if (
+        is_dynamo_compiling()
+        or compiles_callees()
+        or is_plain(tensors_of(given).values())
+        or not _is_all_torch(operands)
+    ):
         return operands
     return linear_plan
 
 
 def _is_all_torch(operands: Operands) -> bool:
     """Whether our operator would only call torch's own products, which then take a fraction of its host time."""
-    is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in operands.tensors.values())
+    is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in tensors_of(operands).values())
     if not is_real or shuffle.has_shuffled or state.must_see_every_call():
         return False
     call = call_of(operands)

@@ -22,7 +22,7 @@ from aiter_gemm.tables.versions import conflict, nearest_first
 from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
 from aiter_gemm.testing import products
 
-from ..output import require_writable, say, show
+from .output import require_writable, say, show
 
 
 def load_whole(tables: Sequence[Path]) -> None:
