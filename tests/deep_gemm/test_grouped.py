@@ -93,9 +93,9 @@ def test_a_bad_alignment_changes_nothing(value):
 
 
 def test_a_hint_in_its_earlier_position(tmp_path):
-    a, b, _, _, _, _, _, d, *_, groups = row_groups(CPU, BY_ENDS, [5, 5], 16, 64)
+    operands = row_groups(CPU, BY_ENDS, [5, 5], 16, 64)
     with aiter_gemm.record(tmp_path):
-        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(a, b, d, groups.layout, "nk", True, 7)
+        deep_gemm.m_grouped_bf16_gemm_nt_contiguous(*operands[:2], operands.out, operands.layout, "nk", True, 7)
     assert [shape.problem.m for shape in read_shapes(*tmp_path.glob("*.csv"))] == [7]
 
 
@@ -151,10 +151,11 @@ def test_a_row_serves_groups_of_about_its_size_whatever_the_buffer(tmp_path):
     aiter_gemm.load_tables(
         write_rows(tmp_path / "t.csv", *(row_for(each, Solution("torch")) for each in (masked, along_k)))
     )
-    a, b, _, _, _, _, _, d, *_, groups = make_operands(Shape(masked), CPU)
+    operands = make_operands(Shape(masked), CPU)
+    a, b, d, counts = operands.x, operands.w, operands.out, operands.layout
     explain = deep_gemm.m_grouped_bf16_gemm_nt_masked.explain
-    assert explain(a[:, :32], b, d[:, :32], groups.layout, 20).source == "exact"
-    sources = [explain(a, b, d, groups.layout, hint).source for hint in (4, 16, 20, 24, 64)]
+    assert explain(a[:, :32], b, d[:, :32], counts, 20).source == "exact"
+    sources = [explain(a, b, d, counts, hint).source for hint in (4, 16, 20, 24, 64)]
     assert sources == ["default", "neighbour", "exact", "neighbour", "default"]
     explain, d = deep_gemm.k_grouped_bf16_gemm_tn_contiguous.explain, torch.empty(2, 16, 8)
     sources = [
@@ -193,9 +194,10 @@ def test_inductor_follows_the_alignment_and_the_hint(place):
 
 
 def test_the_operator_is_as_torch_expects():
-    x, w, _, _, a, b, _, out, *_, groups = row_groups(CPU, MASKED, [3, 5], 16, 64)
-    arguments = x.nan_to_num(), w, a, b, out.zero_(), None, False, "", None, None, *groups
-    torch.library.opcheck(torch.ops.aiter_gemm.grouped_product, arguments)
+    operands = row_groups(CPU, MASKED, [3, 5], 16, 64)
+    tensors = operands.x.nan_to_num(), operands.w, None, None, operands.out.zero_(), None
+    arguments = *tensors, False, "", None, None, MASKED, operands.layout, operands.groups.expected_m, 0
+    assert set(torch.library.opcheck(torch.ops.aiter_gemm.grouped_product, arguments).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors():
