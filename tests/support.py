@@ -67,6 +67,12 @@ WHY_NO_TRITON = _why_no_triton()
 HAS_GLUON = importlib.util.find_spec("triton") is not None and _version(importlib.import_module("triton")) >= (3, 6)
 
 
+def swept(*cases):
+    """Cases for `parametrize` that a GPU always runs, and a machine without one only with `--all`."""
+    marks = [] if HAS_GPU else [pytest.mark.exhaustive]
+    return [pytest.param(*(case if isinstance(case, tuple) else [case]), marks=marks) for case in cases]
+
+
 class Route(NamedTuple):
     name: str
     place: torch.device
@@ -78,6 +84,10 @@ class Route(NamedTuple):
     @property
     def backend(self):
         return self.target if isinstance(self.target, str) else self.target.backend
+
+    @property
+    def is_interpreted(self):
+        return self.backend == "triton" and self.place.type == "cpu"
 
     @contextlib.contextmanager
     def forced(self):

@@ -7,13 +7,14 @@ import re
 import pytest
 
 from aiter_gemm.tables.read import read_whole_table
-from support import ROOT, run_python
+from support import ROOT, run_python, swept
 
 pytest.importorskip("transformers")
 
 
 @pytest.mark.parametrize(
-    ("name", "is_needed_in_ci"), [("distilbert/distilgpt2", True), ("HuggingFaceTB/SmolLM2-135M-Instruct", False)]
+    ("name", "is_needed_in_ci"),
+    [("distilbert/distilgpt2", True), *swept(("HuggingFaceTB/SmolLM2-135M-Instruct", False))],
 )
 def test_the_example_keeps_a_public_models_logits(tmp_path, name, is_needed_in_ci):
     from huggingface_hub import hf_hub_download

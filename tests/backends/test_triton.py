@@ -14,6 +14,7 @@ from support import (
     inputs_for,
     operands_for,
     run_python,
+    swept,
 )
 
 pytestmark = pytest.mark.triton
@@ -53,7 +54,7 @@ def test_any_number_of_parts(split):
         checked_mm(*inputs_for(TRITON_PLACE, 3, 20, 1300, "fp16"))
 
 
-@pytest.mark.parametrize("xcds", [2, 3, 8])
+@pytest.mark.parametrize("xcds", [3, *swept(2, 8)])
 @pytest.mark.parametrize("kernel", [{"split": 1}, {"split": 5}, {"persistent": 0}, {"persistent": 1}], ids=str)
 def test_grouping_by_chiplet_reaches_every_tile(xcds, kernel):
     """Grids that the number of chiplets does not divide, and grids smaller than it."""

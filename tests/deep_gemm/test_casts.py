@@ -29,7 +29,7 @@ def by_the_rules(x, block, to_fp4, ue8m0):
     x = x * factors[: len(x), : x.shape[1]]
     if not to_fp4:
         return x.to(torch.float8_e4m3fn), scales
-    sizes = torch.bucketize(x.abs(), THRESHOLDS)
+    sizes = torch.bucketize(x.abs().contiguous(), THRESHOLDS)
     codes = sizes + 8 * ((x < 0) & (sizes > 0))
     return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int8), scales
 

@@ -8,7 +8,7 @@ from aiter_gemm.core.operands import Operands
 from aiter_gemm.deep_gemm.testing import calc_diff
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
-from support import assert_close, checked, column_major, operands_for, padded
+from support import assert_close, checked, column_major, operands_for, padded, swept
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 WEIGHTS = [(2112, 7168), (576, 7168), (24576, 1536), (32768, 512), (7168, 16384), (4096, 7168), (7168, 2048)]
@@ -36,8 +36,11 @@ def quantized(x, kind, block, major):
 
 @pytest.mark.parametrize(
     ("kind", "n", "k"),
-    [*((kind, *each) for kind in LIMITS for each in WEIGHTS), ("bf16", 256, 7168), ("bf16", 129280, 7168)],
-)
+    [
+        *((kind, *WEIGHTS[0]) for kind in LIMITS), ("bf16", 256, 7168),
+        *swept(*((kind, *each) for kind in LIMITS for each in WEIGHTS[1:]), ("bf16", 129280, 7168)),
+    ],
+)  # fmt: skip
 def test_deepgemms_cases(place, kind, n, k):
     forward_type, tokens = BF16 if (n, k) in WEIGHTS else FP32, 4096
     if place.type == "cpu":
@@ -88,7 +91,9 @@ def test_deepgemms_cases(place, kind, n, k):
     ids=str,
 )
 def test_every_recipe_on_every_route(route, m, fields):
-    checked(operands_for(route.place, m, 144, 608, **{"dtype": "e4m3fn", **fields}))
+    # Packed scales need five blocks to reach a second word.
+    k = 352 if route.is_interpreted and not fields["scale"].endswith("x128/ue8m0") else 608
+    checked(operands_for(route.place, m, 144, k, **{"dtype": "e4m3fn", **fields}))
 
 
 def test_neither_a_split_nor_a_tile_cuts_a_scale_block(route):

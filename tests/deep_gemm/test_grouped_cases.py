@@ -12,13 +12,13 @@ from aiter_gemm.deep_gemm import align
 from aiter_gemm.deep_gemm.testing import calc_diff
 from aiter_gemm.testing.accuracy import Expected, poisoned
 from aiter_gemm.testing.reference import reference
-from support import assert_close
+from support import assert_close, swept
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 LIMITS = {"bf16": 1e-5, "fp8": 1e-3, "fp8 ue8m0": 1e-3, "fp4": 1e-2}
 BF16 = torch.bfloat16
 every_format = pytest.mark.parametrize("kind", ["bf16", "fp8", "fp4"])
-every_weight = pytest.mark.parametrize(("n", "k"), [(6144, 7168), (7168, 3072), (4096, 4096), (4096, 2048)])
+every_weight = pytest.mark.parametrize(("n", "k"), [(6144, 7168), *swept((7168, 3072), (4096, 4096), (4096, 2048))])
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +109,7 @@ def stacked_starts(sizes):
 
 @every_format
 @every_weight
-@pytest.mark.parametrize(("groups", "mean"), [(4, 8192), (8, 4096)])
+@pytest.mark.parametrize(("groups", "mean"), [(4, 8192), *swept((8, 4096))])
 def test_contiguous(place, kind, groups, mean, n, k):
     if place.type == "cpu":
         mean, n, k = mean // 64, n // 128, k // 16
@@ -127,7 +127,7 @@ def test_contiguous(place, kind, groups, mean, n, k):
 
 @every_format
 @every_weight
-@pytest.mark.parametrize(("groups", "mean"), [(32, 192), (6, 1024), (32, 20), (6, 20)])
+@pytest.mark.parametrize(("groups", "mean"), [(6, 1024), (6, 20), *swept((32, 192), (32, 20))])
 def test_masked_and_as_psum(place, kind, groups, mean, n, k):
     most, draws = 4096, 8
     if place.type == "cpu":
@@ -152,8 +152,8 @@ def test_masked_and_as_psum(place, kind, groups, mean, n, k):
     ("kind", "suffix", "depth"),
     [("bf16", "tn", 128), ("fp8", "nt", 128), ("fp8 ue8m0", "tn", 128), ("fp8 ue8m0", "tn", 32)],
 )
-@pytest.mark.parametrize(("m", "n"), [(4096, 7168), (7168, 2048)])
-@pytest.mark.parametrize(("groups", "mean"), [(4, 8192), (8, 4096), (16, 2048)])
+@pytest.mark.parametrize(("m", "n"), [(4096, 7168), *swept((7168, 2048))])
+@pytest.mark.parametrize(("groups", "mean"), [(8, 4096), *swept((4, 8192), (16, 2048))])
 def test_k_grouped(place, kind, suffix, depth, groups, mean, m, n):
     if place.type == "cpu":
         mean, m, n = mean // 16, m // 128, n // 128

@@ -6,7 +6,7 @@ import torch
 
 from aiter_gemm import deep_gemm
 from aiter_gemm.deep_gemm.utils import align, ceil_div
-from support import column_major, padded
+from support import column_major, padded, swept
 
 transform = deep_gemm.transform_sf_into_required_layout
 packed_groups = deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor
@@ -40,7 +40,7 @@ def test_deepgemms_cases(pass_place, g, layout):
 
 
 @pytest.mark.parametrize("g", [128, 32])
-@pytest.mark.parametrize(("groups", "mean"), [(16, 2048), (8, 4096), (72, 384), (128, 256), (200, 128)])
+@pytest.mark.parametrize(("groups", "mean"), [(8, 4096), (72, 384), *swept((16, 2048), (128, 256), (200, 128))])
 def test_k_grouped_cases(pass_place, g, groups, mean):
     draw = random.Random(groups)
     ks = [align(int(mean * draw.uniform(0.7, 1.3)), g) for _ in range(groups)]

@@ -11,7 +11,7 @@ from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from aiter_gemm.testing.products import torch_precision
-from support import FP8, FP8_NAME, GPU, IS_NVIDIA, assert_right, checked_mm, inputs_for, scalar
+from support import FP8, FP8_NAME, GPU, IS_NVIDIA, assert_right, checked_mm, inputs_for, scalar, swept
 
 
 def test_a_route_serves_the_plain_call_itself(route):
@@ -35,7 +35,8 @@ def test_a_route_serves_the_plain_call_itself(route):
 )  # fmt: skip
 @pytest.mark.parametrize("extras", [False, True])
 def test_dtypes_bias_and_scales(route, dtype, outdtype, extras):
-    inputs = inputs_for(route.place, 19, 80, 400, dtype, outdtype, bias=extras, scale="tensor" if extras else "none")
+    sizes = (11, 24, 272) if route.is_interpreted else (19, 80, 400)
+    inputs = inputs_for(route.place, *sizes, dtype, outdtype, bias=extras, scale="tensor" if extras else "none")
     checked_mm(*inputs)
     if extras:
         checked_mm(*inputs._replace(scale_c=scalar(-1.7, route.place)))
@@ -53,7 +54,9 @@ def test_a_bias_keeps_its_own_precision(route):
     assert (tgemm.mm(x, x[:1].repeat(16, 1), bias) == 2.0**-12).all()
 
 
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (3, 5, 7), (65, 129, 257), (130, 17, 1000)])
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 1, 1), (3, 5, 7), (65, 65, 257), *swept((65, 129, 257), (130, 17, 1000))]
+)
 def test_ragged_sizes_write_nothing_outside_the_output(route, m, n, k):
     inputs = inputs_for(route.place, m, n, k, "fp16", bias=True)
     frame = poisoned((m + 2, n + 3), torch.float16, route.place)

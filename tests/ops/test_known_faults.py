@@ -57,13 +57,17 @@ def test_an_input_that_cannot_be_viewed_as_rows_keeps_its_arguments(route):
 
 @pytest.mark.parametrize(("dtype", "big"), [(torch.bfloat16, 256), (torch.float16, 2048)])
 @pytest.mark.parametrize("k", [512, 8192])
-def test_split_k_sums_in_fp32_and_repeats_its_bits(route, dtype, big, k):
+def test_split_k_sums_in_fp32(route, dtype, big, k):
     x = ones(route, 4, k, dtype) * 0
     x[:, 0 :: k // 2], x[:, 1 :: k // 2], x[:, k // 4 :: k // 2] = big, 1, -big
-    assert (tgemm.mm(x, ones(route, 32, k, dtype)) == 2).all()
+    assert (tgemm.mm(x, ones(route, 16 if route.is_interpreted else 32, k, dtype)) == 2).all()
+
+
+def test_split_k_repeats_its_bits(route):
+    """The interpreter runs the blocks in one order, so more calls would show it nothing new."""
     inputs = inputs_for(route.place, 4, 32, 512, "fp16", "fp32")
-    first = tgemm.mm(*inputs)
-    assert all(same_bits(tgemm.mm(*inputs), first) for _ in range(20))
+    first = checked_mm(*inputs)
+    assert all(same_bits(tgemm.mm(*inputs), first) for _ in range(1 if route.is_interpreted else 80))
 
 
 def test_fp8_sums_move_to_fp32(route):
@@ -113,15 +117,14 @@ def shifted(tensor):
 
 @pytest.mark.parametrize("dtype", ["fp16", FP8_NAME])
 def test_a_cached_plan_never_meets_a_misaligned_pointer(route, dtype):
-    inputs = inputs_for(
-        route.place, 16, 64, 256, dtype, "fp16", bias=True, scale="none" if dtype == "fp16" else "tensor"
-    )
+    m, n = (8, 16) if route.is_interpreted else (16, 64)
+    inputs = inputs_for(route.place, m, n, 256, dtype, "fp16", bias=True, scale="none" if dtype == "fp16" else "tensor")
     for _ in range(3):
         checked_mm(*inputs)
     for name, tensor in inputs._asdict().items():
         if isinstance(tensor, torch.Tensor):
             checked_mm(*inputs._replace(**{name: shifted(tensor)}))
-    assert_right(tgemm.mm(*inputs, out=shifted(poisoned((16, 64), torch.float16, route.place))), inputs)
+    assert_right(tgemm.mm(*inputs, out=shifted(poisoned((m, n), torch.float16, route.place))), inputs)
     checked_mm(*inputs._replace(scale_c=shifted(scalar(0.5, route.place))))
 
 

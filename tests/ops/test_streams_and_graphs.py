@@ -35,7 +35,7 @@ def captured(work, stream=None):
 
 
 def test_threads_that_share_a_stream(route):
-    if route.backend == "triton" and route.place.type == "cpu":
+    if route.is_interpreted:
         pytest.skip("Triton's interpreter is not thread-safe")
     cases = [inputs_for(route.place, 8, 64, 4096, "fp16", bias=True, seed=seed) for seed in range(4)]
     start = threading.Barrier(len(cases))
