@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import backend as triton_gemm
-from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton import registry
 from aiter_gemm.backends.triton.configs import few_rows
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
@@ -30,7 +30,7 @@ def test_its_kernel_takes_it_and_its_stages_fit(m, n, sixteenths, units):
     call = call_on(H200._replace(cu_num=units), Problem(m, n, 496 + 16 * sixteenths))
     solution = TRITON.default(call)
     params = dict(solution.params)
-    assert few_rows.applies(call) and solution == next(triton_space.defaults(call))
+    assert few_rows.applies(call) and solution == next(registry.defaults(call))
     assert TRITON.invalid(solution) is None
     tiles, parts = triton_gemm.describe(call, solution).grid
     assert parts == 1 or tiles * parts <= units
@@ -68,14 +68,14 @@ def test_each_kind_is_right_on_ragged_sizes(sizes, wanted):
 )  # fmt: skip
 def test_what_it_was_not_fitted_to_stays_with_torch(device, problem):
     call = call_on(device, problem)
-    assert TRITON.default(call) == triton_space.default(call)
+    assert TRITON.default(call) == [*registry.defaults(call)][-1]
     assert by_default(call).solution.backend == "torch"
 
 
 @pytest.mark.parametrize("problem", [Problem(1, 4096, 4099), Problem(1, 4096, 4096, preshuffled=True)])
 def test_odd_or_shuffled_weights_keep_the_portable_default(problem):
     call = call_on(H200, problem)
-    assert TRITON.default(call) == triton_space.default(call)
+    assert TRITON.default(call) == [*registry.defaults(call)][-1]
 
 
 @pytest.mark.parametrize("problem", [Problem(16, 4096, 512), Problem(1, 4099, 4096), Problem(1, 99, 512, bias=True)])

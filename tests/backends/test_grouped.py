@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from aiter_gemm.backends import BACKENDS
-from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton import registry
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.dispatch import state
@@ -217,7 +217,7 @@ def test_grouped_mm_declines_weights_that_the_groups_share(place):
 def test_the_default_tile_on_hopper_does_not_reach_far_beyond_narrow_weights(n, block_n):
     problem = Problem(512, n, 7168, "e4m3fn", "e4m3fn", scale="1x128/128x128", op=BY_IDS, batch=256)
     call = call_on(Device("sm90", 132, "any"), problem)
-    assert next(triton_space.defaults(call)) == in_gluon(128, block_n)
+    assert next(registry.defaults(call)) == in_gluon(128, block_n)
 
 
 def in_gluon(block_m, block_n):

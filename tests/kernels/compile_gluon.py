@@ -10,6 +10,7 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from aiter_gemm.backends.triton import backend as triton_gemm
+from aiter_gemm.backends.triton.registry import KERNELS
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_IDS, K_GROUPED, MASKED, Problem
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
@@ -44,7 +45,7 @@ def assembler_remarks(ptx):
 def main():
     for kernel, problem, params in CASES:
         call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
-        launch = triton_gemm.kernels(kernel).describe(call, **params)
+        launch = KERNELS[kernel].describe(call, **params)
         built = compiled(binary_of(launch, HOPPER))
         ptx = built.asm["ptx"]
         remarks = assembler_remarks(ptx)

@@ -11,7 +11,7 @@ import sys
 import torch
 
 from aiter_gemm.backends.triton import backend as triton_gemm
-from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton import registry
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
@@ -96,7 +96,7 @@ def cases(device):
         yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
         yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, persistent=1)
     else:
-        yield Problem(4096, 2112, 7168), [*triton_space.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]
+        yield Problem(4096, 2112, 7168), [*registry.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]
 
 
 def quantized_cases(device):
@@ -151,7 +151,7 @@ def whole_spaces(device):
     dtypes = ["bf16", *[native_fp8(device.arch)] * device.has_fp8_units]
     for problem in (Problem(m, 4096, 7168, dtype, dtype) for dtype in dtypes for m in (1, 16, 128, 4096)):
         call = call_on(device, problem)
-        for solution in triton_space.search_space(call):
+        for solution in registry.search_space(call):
             try:
                 options = triton_gemm.describe(call, solution).options
             except Declined:

@@ -5,7 +5,8 @@ import pytest
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import backend as triton_gemm
-from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton import registry
+from aiter_gemm.backends.triton.configs import amd
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import Declined
@@ -55,7 +56,7 @@ def test_every_kernel_compiles(arch):
 def spaces(device):
     for shape in for_device(from_suite("shipped"), device.arch):
         if device.has_fp8_units or shape.problem.dtype not in FP8:
-            yield list(triton_space.search_space(call_for(shape, CPU)._replace(device=device)))
+            yield list(registry.search_space(call_for(shape, CPU)._replace(device=device)))
 
 
 @pytest.mark.parametrize("device", [Device("sm90", 132, "H100"), *AMD_CARDS], ids=lambda device: device.arch)
@@ -77,7 +78,7 @@ def test_search_spaces_are_in_range_and_use_just_their_cards_options(device):
      ("gfx90a", 304, 1)],
 )  # fmt: skip
 def test_chiplets(arch, units, count):
-    assert triton_space.amd.chiplets(Device(arch, units, "")) == count
+    assert amd.chiplets(Device(arch, units, "")) == count
 
 
 @pytest.mark.parametrize(("device", "params"), [(Device("sm90", 132, ""), {"mfma": 16}), (AMD_CARDS[2], {"kpack": 2})])

@@ -94,11 +94,11 @@ def test_parameters_of_other_sizes_are_never_launched(untried, monkeypatch):
 
 @needs_gluon
 def test_the_gluon_kernels_pass_their_trials(untried):
-    from aiter_gemm.backends.triton.configs.gluon import PARAMETERS
+    from aiter_gemm.backends.triton.registry import KERNELS
     from aiter_gemm.backends.triton.trials import why_off
     from aiter_gemm.core.device import identify
 
-    assert [why_off(kernel, identify(GPU), GPU) for kernel in PARAMETERS] == [None] * 3
+    assert [why_off(kernel, identify(GPU), GPU) for kernel in KERNELS.values() if kernel.trial] == [None] * 3
 
 
 @needs_gluon

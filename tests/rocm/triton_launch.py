@@ -13,7 +13,7 @@ import torch
 from aiter_gemm import shuffle_weight, tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import backend as triton_gemm
-from aiter_gemm.backends.triton import configs as triton_space
+from aiter_gemm.backends.triton import registry
 from aiter_gemm.core import trials
 from aiter_gemm.dispatch import state
 from pretend import kernels_of
@@ -27,7 +27,7 @@ def check(gpu):
     for m in (5, 4000):
         x, out = torch.ones(m, 1024).bfloat16(), torch.ones(m, 2048).bfloat16()
         call = mm_call(x, w, bias, None, None, None, None, out)
-        solution = triton_space.default(call)
+        solution = [*registry.defaults(call)][-1]
         launch = triton_gemm.describe(call, solution)
         pointers = 6 if launch.workspace_bytes else 4
         ctypes.c_int.in_dll(gpu.hip, "stand_in_parameter_count").value = pointers + 3

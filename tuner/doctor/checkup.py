@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from aiter_gemm.backends.triton.configs import gluon
 from aiter_gemm.backends.triton.modules import cannot_run, kernels
+from aiter_gemm.backends.triton.registry import KERNELS
 from aiter_gemm.backends.triton.trials import why_off
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call, Plan
@@ -114,9 +114,10 @@ def try_features(place: torch.device) -> Iterator[Finding]:
         torch.cuda.set_device(place)
         gpu_calls(place)
         if not cannot_run(device, place, torch.float32):
-            kernels("launcher").why_not_direct(device, place)
-            for kernel in gluon.PARAMETERS if device.generation == 90 else ():
-                why_off(kernel, device, place)
+            kernels("launching.launcher").why_not_direct(device, place)
+            for kernel in KERNELS.values():
+                if kernel.trial and device.generation == 90:
+                    why_off(kernel, device, place)
     lines = (f"off {feature}: {reason}" if reason else f"on {feature}" for (feature, _), reason in verdicts.items())
     yield Finding("right", "\n".join(lines))
 

@@ -9,6 +9,7 @@ from .fused import is_done_without_data, launched
 def dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     k, (groups, n) = len(qweight), scales.shape
     y = scales.new_empty((k, n))
-    if is_done_without_data(y) or launched("awq.dequantize", (qweight, scales, zeros, y), k, n, k // groups):
+    tensors = qweight, scales, zeros, y
+    if is_done_without_data(y) or launched("portable.awq.dequantize", tensors, k, n, k // groups):
         return y
     return y.copy_(awq.weights(qweight, scales, zeros))

@@ -26,7 +26,7 @@ def cast(x: Tensor, height: int, width: int, to_fp4: bool, ue8m0: bool, packs: b
         return values, scales
     codes = values.view(torch.uint8)
     tensors = x, codes, scales.view(torch.uint8) if packs else scales
-    if launched("casts.cast", tensors, rows, columns, height, width, to_fp4, ue8m0, identify(x.device)):
+    if launched("layout.casts.cast", tensors, rows, columns, height, width, to_fp4, ue8m0, identify(x.device)):
         return values, scales
 
     blocks = pad(x.float(), (0, -columns % width, 0, -rows % height)).reshape(down, height, across, width)
@@ -44,8 +44,7 @@ def cast(x: Tensor, height: int, width: int, to_fp4: bool, ue8m0: bool, packs: b
 def from_fp4(packed: Tensor, scales: Tensor, width: int) -> Tensor:
     rows, pairs = packed.shape
     y = packed.new_empty((rows, 2 * pairs), dtype=torch.float32)
-    if not (
-        is_done_without_data(y) or launched("casts.from_fp4", (packed.view(torch.uint8), scales, y), rows, pairs, width)
-    ):
+    tensors = packed.view(torch.uint8), scales, y
+    if not (is_done_without_data(y) or launched("layout.casts.from_fp4", tensors, rows, pairs, width)):
         y.copy_(dequantize(packed, scales, slice(0, rows), 2 * pairs, 1, width, "k"))
     return y

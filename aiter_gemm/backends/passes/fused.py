@@ -21,7 +21,7 @@ def is_done_without_data(*results: torch.Tensor) -> bool:
 
 
 def launched(kernel: str, tensors: tuple[torch.Tensor, ...], *arguments: Hashable) -> bool:
-    """Runs the launch that `kernel`, a "module.function", makes of the tensors' layouts and `arguments`.
+    """Runs the launch that `kernel`, a function's path in `kernels`, makes of the tensors' layouts and `arguments`.
 
     The last tensor is a result. If this returns False, nothing has run.
     """
@@ -55,7 +55,7 @@ def _runner(
         return None
     if any(type(each) is int and each > MAX_SIZE for each in arguments):
         return None
-    module, function = kernel.split(".")
+    module, function = kernel.rsplit(".", 1)
     try:
         launch = getattr(kernels(module), function)(*(Operand(*each) for each in layouts), *arguments)
         is_too_large = launch.grid[0] * device.lanes * launch.options["num_warps"] >= 2**31

@@ -22,7 +22,7 @@ def mn_major_packed(scales: Tensor) -> Tensor:
     result = scales.new_empty_strided(shape, mn_major_strides(shape), dtype=torch.int32)
     if not is_done_without_data(result):
         x, y = (each if each.dim() == 3 else each[None] for each in (scales, result))
-        if not launched("packed_scales.pack", (x, y), *x.shape):
+        if not launched("layout.packed_scales.pack", (x, y), *x.shape):
             y.copy_(packed_ue8m0(x))
     return result
 
@@ -31,7 +31,7 @@ def k_grouped_packed(scales: Tensor, layout: Tensor, words: int, depth: int, ali
     """With an alignment the layout holds ends, and otherwise lengths."""
     y = scales.new_empty((words, scales.shape[1]), dtype=torch.int32)
     if is_done_without_data(y) or launched(
-        "packed_scales.pack_groups", (scales, layout, y), *scales.shape, len(layout), words, depth, alignment
+        "layout.packed_scales.pack_groups", (scales, layout, y), *scales.shape, len(layout), words, depth, alignment
     ):
         return y
     if not (len(scales) and len(layout)):

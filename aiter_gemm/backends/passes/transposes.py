@@ -21,7 +21,7 @@ def transpose_into(y: Tensor, x: Tensor) -> None:
         return
     if integers := _AS_INTEGERS.get(x.element_size()):
         x, y = (each.view(integers) if each.dim() == 3 else each.view(integers)[None] for each in (x, y))
-    if not (integers and launched("transposes.transpose", (x, y), *x.shape)):
+    if not (integers and launched("layout.transposes.transpose", (x, y), *x.shape)):
         y.copy_(x.mT)
 
 
@@ -30,7 +30,7 @@ def transpose_packed_fp4(a: Tensor) -> Tensor:
     result = a.new_empty((2 * pairs, rows // 2))
     if not is_done_without_data(result):
         x, y = a.view(torch.uint8), result.view(torch.uint8)
-        if not launched("transposes.transpose_pairs", (x, y), rows, pairs):
+        if not launched("layout.transposes.transpose_pairs", (x, y), rows, pairs):
             even, odd = x[0::2].T, x[1::2].T
             y[0::2], y[1::2] = even & 15 | odd << 4, even >> 4 | odd & 240
     return result

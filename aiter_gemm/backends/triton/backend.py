@@ -11,33 +11,27 @@ from ...core.backend import Backend, Parameters
 from ...core.call import NO_COPY_UP_TO_M, Call, Plan
 from ...core.elements import FP8
 from ...core.errors import Declined, cause_of
-from ...core.problem import BY_IDS, GROUPED, Solution
+from ...core.problem import BY_IDS, Solution
 from ...core.scratch import Pool
 from ..plans import launching_plan
-from . import configs as triton_space
-from .modules import MAX_SIZE, bound, cannot_run, kernels, not_built, unavailable
+from .modules import MAX_SIZE, bound, cannot_run, is_interpreted, kernels, not_built, unavailable
+from .registry import KERNELS, defaults, search_space, serving
 from .transposing import TRANSPOSED, after_copies, k_major
 from .trials import why_off
 
 if TYPE_CHECKING:
     from ...kernels.launching.launch import Launch
 
-_OPERATIONS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("gemv", "split_k", "tiled", "hopper"), ("gemm",)),
-    **dict.fromkeys(("awq", "awq_pairs"), ("awq",)),
-    **dict.fromkeys(("grouped", "hopper_grouped"), GROUPED),
-}
-_IN_GLUON = triton_space.gluon.PARAMETERS  # Its interface changes with each release of Triton.
 _MAX_GROUPS = 4096  # A block holds all their sizes in registers.
 _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
 
 def describe(call: Call, solution: Solution) -> "Launch":
-    kernel = solution.kernel
-    if call.problem.op not in _OPERATIONS[kernel]:
-        raise Declined(f"the kernel {kernel} is not for {call.problem.op}")
-    if kernel in _IN_GLUON and (call.device.generation != 90 or kernels("launch").INTERPRETED):
-        raise Declined(f"the kernel {kernel} needs an NVIDIA GPU of sm90")
+    kernel = KERNELS[solution.kernel]
+    if call.problem.op not in kernel.operations:
+        raise Declined(f"the kernel {kernel.name} is not for {call.problem.op}")
+    if kernel.trial and (call.device.generation != 90 or is_interpreted()):
+        raise Declined(f"the kernel {kernel.name} needs an NVIDIA GPU of sm90")
     params = dict(solution.params)
     if params.pop(TRANSPOSED, 0):
         if (copied := k_major(call)) is None:
@@ -46,16 +40,17 @@ def describe(call: Call, solution: Solution) -> "Launch":
             )
         call = copied
     try:
-        return kernels(kernel).describe(call, **params)
+        return kernel.describe(call, **params)
     except Declined:
         raise
     except Exception as error:  # Describing a Gluon kernel already uses Gluon, ahead of its trial.
-        raise not_built(f"the kernel {kernel} does not work with this Triton ({cause_of(error)})") from error
+        raise not_built(f"the kernel {kernel.name} does not work with this Triton ({cause_of(error)})") from error
 
 
-def _require_trial(call: Call, kernel: str) -> None:
-    if kernel in _IN_GLUON and call.place.type == "cuda" and (reason := why_off(kernel, call.device, call.place)):
-        raise not_built(f"the kernel {kernel} is turned off ({reason})")
+def _require_trial(call: Call, solution: Solution) -> None:
+    kernel = KERNELS[solution.kernel]
+    if kernel.trial and call.place.type == "cuda" and (reason := why_off(kernel, call.device, call.place)):
+        raise not_built(f"the kernel {kernel.name} is turned off ({reason})")
 
 
 def _launches(call: Call, solutions: Iterable[Solution]) -> Iterator[tuple[Solution, "Launch"]]:
@@ -68,18 +63,18 @@ class TritonGemm(Backend):
     name = "triton"
 
     def version(self, place: torch.device) -> str:
-        return "" if unavailable() else f"triton-{kernels('launch').VERSION}"
+        return "" if unavailable() else f"triton-{kernels('launching.launch').VERSION}"
 
     def parameters(self, kernel: str) -> Parameters | None:
-        if kernel not in _OPERATIONS:
-            return None
-        return {**(_IN_GLUON.get(kernel) or kernels(kernel).PARAMETERS), TRANSPOSED: (0, 1)}
+        return {**KERNELS[kernel].parameters, TRANSPOSED: (0, 1)} if kernel in KERNELS else None
 
     def invalid(self, solution: Solution) -> str | None:
         return unavailable() or super().invalid(solution)
 
     def declines(self, call: Call) -> str | None:
         problem, device = call.problem, call.device
+        if not serving(call):
+            return f"triton has no kernel for {problem.op}"
         if reason := cannot_run(device, call.place, call.y.dtype):
             return reason
         if max(call.sizes) > MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
@@ -89,7 +84,7 @@ class TritonGemm(Backend):
         if problem.blocks:  # Any format is decoded if need be.
             is_cut = problem.blocks.a_depth % 32 or problem.blocks.b_depth % 32
             return "triton needs scale blocks of a multiple of 32 along K" if is_cut else None
-        if kernels("launch").INTERPRETED:
+        if is_interpreted():
             return "Triton's interpreter cannot read fnuz" if problem.dtype == "e4m3fnuz" else None
         for name in (problem.dtype, problem.outdtype):
             if name in FP8 and not device.multiplies_fp8(name):
@@ -100,29 +95,31 @@ class TritonGemm(Backend):
         return list(self._searched(call))
 
     def default(self, call: Call) -> Solution:
-        *preferred, last = triton_space.defaults(call)
+        if not (solutions := list(defaults(call))):
+            raise Declined(f"triton has no default for {call.problem}")
+        *preferred, last = solutions
         for solution, _ in _launches(call, preferred):
             with contextlib.suppress(Declined):
-                _require_trial(call, solution.kernel)
+                _require_trial(call, solution)
                 return solution
         describe(call, last)  # If even this one is declined, its reason is the one to give.
         return last
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         launch = describe(call, solution)
-        _require_trial(call, solution.kernel)
+        _require_trial(call, solution)
         run = bound(launch, call.device, call.place)
         plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
         return after_copies(plan, call) if dict(solution.params).get(TRANSPOSED) else plan
 
     def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:
-        binary_of = kernels("compiler").binary_of
+        binary_of = kernels("launching.compiler").binary_of
         return {
             solution: binary_of(launch, call.device) for solution, launch in self._searched(call, solutions).items()
         }
 
     def build(self, call: Call, solution: Solution) -> None:
-        compiler = kernels("compiler")
+        compiler = kernels("launching.compiler")
         with contextlib.suppress(Exception):  # `prepare` meets the same fault, or has another way, and reports it.
             compiler.compiled(compiler.binary_of(describe(call, solution), call.device))
 
@@ -130,5 +127,5 @@ class TritonGemm(Backend):
         # The interpreter is for tests; timing it would mean nothing.
         if call.place.type != "cuda":
             return {}
-        default = itertools.islice(_launches(call, triton_space.defaults(call)), 1)
-        return dict([*default, *_launches(call, triton_space.search_space(call) if solutions is None else solutions)])
+        default = itertools.islice(_launches(call, defaults(call)), 1)
+        return dict([*default, *_launches(call, search_space(call) if solutions is None else solutions)])

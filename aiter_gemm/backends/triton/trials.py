@@ -1,5 +1,7 @@
 """The Gluon kernels lean on how Triton passes parameters and lays out shared memory, so each is tried before use."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from ...core.call import Call, Grouping
@@ -7,41 +9,42 @@ from ...core.device import Device, as_current
 from ...core.elements import cdiv
 from ...core.epilogue import Epilogue
 from ...core.operands import Operand
-from ...core.problem import MASKED, Problem
+from ...core.problem import Problem
 from ...core.trials import why_fails
 from ..plans import self_contained_plan
 from ..self_test import wrong_elements
 from .modules import kernels
+from .registry import Kernel
 
-_M, _N, _K = 200, 384, 1536  # ragged, with more than one tile, and more steps than stages
-_BLOCK_SCALED = Problem(_M, _N, _K, "e4m3fn", "e4m3fn", scale="1x128/128x128")
-_TRIALS: dict[str, tuple[Problem, dict[str, int]]] = {
-    "hopper": (_BLOCK_SCALED._replace(bias=True), {"multicast": 1}),
-    "hopper_grouped": (_BLOCK_SCALED._replace(op=MASKED, batch=2), {}),
-    "awq_pairs": (Problem(5, _N, _K, "fp16", "int4", "fp16", scale="none/1x128", op="awq"), {"split": 2, "stages": 2}),
-}
+if TYPE_CHECKING:
+    from ...kernels.launching.launch import Launch
 
 
-def why_off(kernel: str, device: Device, place: torch.device) -> str | None:
+def why_off(kernel: Kernel, device: Device, place: torch.device) -> str | None:
     """The first time, this compiles the kernel and runs it."""
 
     def trial() -> str | None:
-        launcher = kernels("launcher")
+        launcher = kernels("launching.launcher")
         if reason := launcher.why_not_direct(device, place):
             return str(reason)
-        call = trial_call(kernel, device, place)
-        launch = kernels(kernel).describe(call, **_TRIALS[kernel][1])
+        call, launch = trial_launch(kernel, device, place)
         with as_current(place):
             run = launcher.bind_directly(launch, device, place.index)
         plan = self_contained_plan(call, run, launch.workspace_bytes, max(launch.grid[0], 2))
-        wrong = kernels("driver").driver_for(device).aside(place, lambda: wrong_elements(call, plan))
+        driver = kernels("launching.driver").driver_for(device)
+        wrong = driver.aside(place, lambda: wrong_elements(call, plan))
         return f"{wrong} elements were wrong" if wrong else None
 
-    return why_fails(f"the Gluon kernel {kernel}", place, trial)
+    return why_fails(f"the Gluon kernel {kernel.name}", place, trial)
 
 
-def trial_call(kernel: str, device: Device, place: torch.device) -> Call:
-    problem = _TRIALS[kernel][0]
+def trial_launch(kernel: Kernel, device: Device, place: torch.device) -> tuple[Call, "Launch"]:
+    assert kernel.trial is not None
+    call = _dense_call(kernel.trial.problem, device, place)
+    return call, kernel.describe(call, **kernel.trial.params)
+
+
+def _dense_call(problem: Problem, device: Device, place: torch.device) -> Call:
     m, n, k = problem[:3]
 
     def dense(dtype: torch.dtype, rows: int, columns: int) -> Operand:

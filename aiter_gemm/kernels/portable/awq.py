@@ -9,24 +9,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.operands import Operand
 from ..launching.launch import Launch, pass_launch
-from ..shared.arguments import AMD_PARAMETERS
 from ..shared.epilogue import store_result
 from ..shared.mainloop import load_k, multiply_add
 from ..shared.reduction import joined_parts, part_offsets, split_k_launch
-
-PARAMETERS: Parameters = {
-    "block_m": (16, 32, 64, 128),
-    "block_n": (32, 64, 128, 256),
-    "block_k": (32, 64, 128),
-    "split": range(1, 129),
-    "warps": (1, 2, 4, 8),
-    "stages": range(1, 17),
-    **{name: AMD_PARAMETERS[name] for name in ("mfma", "kpack", "waves")},
-}
 
 
 @triton.jit

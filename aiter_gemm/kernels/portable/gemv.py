@@ -7,24 +7,15 @@ sum across blocks, which is what a short split-K launch spends most of its time 
 import triton
 import triton.language as tl
 
-from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS, must_decode, product_launch
+from ..shared.arguments import must_decode, product_launch
 from ..shared.block_scales import load_block_scales
 from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.mainloop import enter_batch, load_k, zero_sums
 from ..shared.shuffled import shuffled_offsets
 
-PARAMETERS: Parameters = {
-    "block_m": (1, 2, 4, 8),
-    "block_n": (1, 2, 4, 8, 16),
-    "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
-    "warps": (1, 2, 4, 8, 16),
-    "pdl": (0, 1),  # also fetches the block's weights into L2 while the previous kernel ends
-    "waves": AMD_PARAMETERS["waves"],
-}
 _MAX_PRODUCTS_PER_THREAD = 512
 _REGISTERS = 65536  # of a block
 

@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from ...core.backend import Parameters
 from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS, must_decode, product_launch, rows_apart
+from ..shared.arguments import must_decode, product_launch, rows_apart
 from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import store_result
 from ..shared.mainloop import grouped_by_chiplet, sum_tile
@@ -21,19 +20,6 @@ from ..shared.schedule import (
     read_groups,
     schedule_arguments,
 )
-
-PARAMETERS: Parameters = {
-    "block_m": (16, 32, 64, 128, 256),
-    "block_n": (16, 32, 64, 128, 256),
-    "block_k": (32, 64, 128, 256, 512),
-    "swap": (0, 1),  # The weights are the tall operand of the matrix instruction, so that few rows waste little.
-    "widen": (0, 1),  # fp8 is multiplied as fp16, which NVIDIA's matrix units read in either major
-    "blocks": range(1, 65),  # for each compute unit, at most; they loop over the jobs
-    "warps": (1, 2, 4, 8),
-    "stages": range(1, 17),
-    "tma": (0, 1),
-    **AMD_PARAMETERS,
-}
 
 
 @triton.jit

@@ -7,28 +7,14 @@ parts to give every compute unit a block; see `shared.reduction`.
 import triton
 import triton.language as tl
 
-from ...core.backend import Parameters
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS
 from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.mainloop import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, zero_sums
 from ..shared.reduction import joined_parts, part_offsets, split_k_launch
 from ..shared.shuffled import sum_shuffled_tile
-
-PARAMETERS: Parameters = {
-    "block_m": (8, 16, 32, 64, 128, 256),
-    "block_n": (16, 32, 64, 128, 256),
-    "block_k": (32, 64, 128, 256, 512, 1024),
-    "split": range(1, 129),
-    "warp_k": (0, 1),  # each warp takes its own slice of a step, for tiles too small to share
-    "warps": (1, 2, 4, 8),
-    "stages": range(1, 17),
-    "tma": (0, 1),
-    **AMD_PARAMETERS,
-}
 
 
 @triton.jit

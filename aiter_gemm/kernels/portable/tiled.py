@@ -3,25 +3,13 @@
 import triton
 import triton.language as tl
 
-from ...core.backend import Parameters
 from ...core.call import Call
 from ..launching.launch import Launch
-from ..shared.arguments import AMD_PARAMETERS, product_launch
+from ..shared.arguments import product_launch
 from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import load_scale, store_result
 from ..shared.mainloop import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile, sum_tile
 from ..shared.shuffled import sum_shuffled_tile
-
-PARAMETERS: Parameters = {
-    "block_m": (16, 32, 64, 128, 256),
-    "block_n": (16, 32, 64, 128, 256),
-    "block_k": (32, 64, 128, 256),
-    "persistent": (0, 1),  # one block for each compute unit, which loops over tiles
-    "warps": (1, 2, 4, 8),
-    "stages": range(1, 17),
-    "tma": (0, 1),
-    **AMD_PARAMETERS,
-}
 
 
 @triton.jit(do_not_specialize=["M", "tiles", "group_m"])

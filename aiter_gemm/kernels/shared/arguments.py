@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...core.backend import Parameters
 from ...core.call import BATCHES, Call
 from ...core.device import Device
 from ...core.errors import Declined
@@ -16,13 +15,6 @@ from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
 from ..launching.launch import INTERPRETED, Descriptor, Launch, Pointer, pointer
 from .epilogue import epilogue_argument
 
-AMD_PARAMETERS: Parameters = {
-    "mfma": (16, 32),  # the matrix instruction's height and width
-    "kpack": (1, 2),  # matrix instructions fed by one read of shared memory
-    "waves": range(1, 9),  # that the compiler should fit into one SIMD's registers
-    "xcds": range(1, 9),  # chiplets to group neighbouring tiles on
-    "gather": (0, 1),  # how shuffled weights are read; see `shuffled`
-}
 _AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
 WORKSPACE, COUNTERS = Pointer("workspace", torch.float32), Pointer("counters", torch.int32)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ....core.call import Call
 from ....core.device import Device
 from ....core.elements import cdiv
-from .common import Params, awq, gemv, power_of_two, splits_for
+from .common import Params, power_of_two, splits_for
 
 _MAX_SUMS_PER_THREAD = 128  # With more, the kernels spill registers.
 
@@ -30,13 +30,7 @@ def default_for(call: Call, tile: Params) -> Params:
     return {"stages": 2, "mfma": mfma, "xcds": xcds, "gather": int(call.problem.preshuffled)}
 
 
-def space(call: Call) -> Iterator[tuple[str, Params]]:
-    dense = ("gemv", gemv), ("split_k", _split_k), ("tiled", _tiled)
-    for kernel, part in (("awq", awq),) if call.problem.op == "awq" else dense:
-        yield from ((kernel, params) for params in part(call))
-
-
-def _split_k(call: Call) -> Iterator[Params]:
+def split_k(call: Call) -> Iterator[Params]:
     m, n, k = call.problem[:3]
     if m > 512 and n > 128:
         return
@@ -57,7 +51,7 @@ def _split_k(call: Call) -> Iterator[Params]:
             yield {**compiled, "split": split, "xcds": xcds}
 
 
-def _tiled(call: Call) -> Iterator[Params]:
+def tiled(call: Call) -> Iterator[Params]:
     m = call.problem.m
     if m < 128:
         return

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator
 
 from ....core.call import Call
-from ....core.elements import cdiv
+from ....core.scratch import MAX_COUNTERS
 
 Params = dict[str, int]  # Those that are zero are left out of a solution.
 
 
-def gemv(call: Call) -> Iterator[Params]:
+def gemv_tiles(call: Call) -> Iterator[Params]:
     """Without matrix instructions, more than a few rows pay only while the weights are small."""
     m, n, k = call.problem[:3]
     if call.problem.b_major == "mn" or m > 32 or (m > 2 and n > 4096) or (m > 4 and m * n > 2048):
@@ -32,12 +32,13 @@ def splits_for(call: Call, tiles: int, steps: int, loads: tuple[float, ...], mos
     return sorted({max(1, min(int(load * call.device.cu_num) // tiles, steps, most)) for load in loads})
 
 
-def awq(call: Call) -> Iterator[Params]:
-    m, _, k = call.problem[:3]
-    block_m = min(max(16, power_of_two(m)), 128)
-    for block_n, block_k in itertools.product((64, 128), (64, 128)):
-        for split in splits_for(call, call.problem.tiles(block_m, block_n), cdiv(k, block_k), (2, 4), 256 // block_m):
-            yield {"block_m": block_m, "block_n": block_n, "block_k": block_k, "split": split}
+def split_k_tile(call: Call) -> Params:
+    """A fair tile and split for small M on any card."""
+    block_m = min(max(16, power_of_two(call.problem.m)), 64)
+    blocks = min(2 * call.device.cu_num, MAX_COUNTERS)
+    split = min(blocks // call.problem.tiles(block_m, 64), call.problem.k // 512, 256 // block_m)
+    block_k = min(256 // call.x.dtype.itemsize, 128)
+    return {"block_m": block_m, "block_n": 64, "block_k": block_k, "split": max(split, 1)}
 
 
 def power_of_two(value: int) -> int:

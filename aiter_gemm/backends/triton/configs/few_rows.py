@@ -17,13 +17,7 @@ def applies(call: Call) -> bool:
     return call.device.arch == "sm90" and m <= MAX_M and k >= _MIN_K and is_plain and has_wide_loads
 
 
-def default(call: Call) -> tuple[str, Params]:
-    if params := _gemv(call):
-        return "gemv", params
-    return "split_k", _narrow_tiles(call) or _wide_tiles(call)
-
-
-def _gemv(call: Call) -> Params | None:
+def gemv(call: Call) -> Params | None:
     m, n, k = call.problem[:3]
     units = call.device.cu_num
     block_n, block_k, loads = 1, min(power_of_two(k), _LONG_K), 1
@@ -40,6 +34,11 @@ def _gemv(call: Call) -> Params | None:
         loads = 2
     warps = min(block_k // (loads * _WARP_LOAD), 8)
     return {"block_m": min(power_of_two(m), 4), "block_n": block_n, "block_k": block_k, "warps": warps}
+
+
+def split_k(call: Call) -> Params:
+    """For where `gemv` has nothing."""
+    return _narrow_tiles(call) or _wide_tiles(call)
 
 
 def _narrow_tiles(call: Call) -> Params | None:

@@ -1,4 +1,4 @@
-"""Configurations of the grouped kernels. Each kernel declines the calls and cards that it does not suit."""
+"""Configs of the grouped kernels."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,27 +9,17 @@ from ....core.problem import K_GROUPED
 from . import amd, nvidia
 from .common import Params, power_of_two
 
-Choice = tuple[str, Params]
 _FEW_ROWS = 48  # in a group, up to which reading the weights is nearly all of the work
 _LARGE_WITH_TMA = {"block_m": 128, "block_n": 256, "block_k": 64, "warps": 8, "stages": 4, "blocks": 1, "tma": 1}
 
 
-def defaults(call: Call) -> Iterator[Choice]:
-    """Best first. The last suits any call."""
-    if call.problem.blocks or not _has_few_rows(call):
-        yield from (("hopper_grouped", params) for params in _hopper_defaults(call))
+def defaults(call: Call) -> Iterator[Params]:
     portable = _amd_default(call) if call.device.is_amd else _nvidia_default(call)
     if call.device.has_hopper_features:
         if _is_large(call) and not call.problem.blocks:
-            yield "grouped", _LARGE_WITH_TMA
-        yield "grouped", {**portable, "tma": 1}
-    yield "grouped", portable
-
-
-def space(call: Call) -> Iterator[Choice]:
-    if not call.device.is_amd:
-        yield from (("hopper_grouped", params) for params in _hopper(call))
-    yield from (("grouped", params) for params in (_on_amd if call.device.is_amd else _on_nvidia)(call))
+            yield _LARGE_WITH_TMA
+        yield {**portable, "tma": 1}
+    yield portable
 
 
 def _has_few_rows(call: Call) -> bool:
@@ -49,9 +39,11 @@ def _largest_tile(call: Call) -> tuple[int, int]:
     return 128, 192 if call.problem.blocks else 256
 
 
-def _hopper_defaults(call: Call) -> Iterator[Params]:
+def hopper_defaults(call: Call) -> Iterator[Params]:
     """The largest tile of which each compute unit gets several, unless much of it would lie beyond N."""
     problem = call.problem
+    if _has_few_rows(call) and not problem.blocks:
+        return
     tiles = [(64, 64)] if _has_few_rows(call) else [_largest_tile(call), (128, 128), (128, 64)]
     for block_m, block_n in tiles:
         least = 4 if block_m * block_n > 128 * 128 else 1
@@ -61,7 +53,7 @@ def _hopper_defaults(call: Call) -> Iterator[Params]:
             yield {"block_m": block_m, "block_n": block_n}
 
 
-def _hopper(call: Call) -> Iterator[Params]:
+def on_hopper(call: Call) -> Iterator[Params]:
     problem, units = call.problem, call.device.cu_num
     for block_m, block_n in (_largest_tile(call), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32)):
         tiles, is_small = problem.tiles(block_m, block_n), block_m * block_n < 128 * 128
@@ -89,7 +81,7 @@ def _nvidia_default(call: Call) -> Params:
     return tile | nvidia.default_for(call, tile)
 
 
-def _on_nvidia(call: Call) -> Iterator[Params]:
+def on_nvidia(call: Call) -> Iterator[Params]:
     usual, size = _nvidia_default(call), call.x.dtype.itemsize
     is_decoded = "fp4" in call.features or _is_widened(call)
     if (
@@ -118,7 +110,7 @@ def _amd_default(call: Call) -> Params:
     return {**tile, **amd.default_for(call, tile), "warps": 8 if is_wide or is_scaled else 4}
 
 
-def _on_amd(call: Call) -> Iterator[Params]:
+def on_amd(call: Call) -> Iterator[Params]:
     yield _amd_default(call)
     if _has_few_rows(call):
         few = _for_few_rows(call)

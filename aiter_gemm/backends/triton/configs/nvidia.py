@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from ....core.call import Call
 from ....core.elements import cdiv
-from . import gluon
-from .common import Params, awq, gemv, power_of_two, splits_for
+from .common import Params, gemv_tiles, power_of_two, splits_for
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227}
 # For fp4 at large M. On an H200 it takes 0.6 of the time of the default tile.
@@ -18,21 +17,19 @@ def default_for(call: Call, tile: Params) -> Params:
     return {"stages": max(2, min(stages_for(call, stage_bytes, 2), 4))}
 
 
-def space(call: Call) -> Iterator[tuple[str, Params]]:
-    if call.problem.op == "awq":
-        yield from (("awq_pairs", params) for params in gluon.awq_pairs(call))
-        yield from (("awq", params) for params in awq(call))
-        return
-    yield from (("hopper", params) for params in gluon.hopper(call))
-    if "fp4" in call.features and call.problem.m >= 128:
-        yield "split_k", LARGE_FP4
-    for params in gemv(call):
-        yield "gemv", params
+def gemv(call: Call) -> Iterator[Params]:
+    for params in gemv_tiles(call):
+        yield params
         # On an H200 a dependent launch costs 0.3 us, which only a short prefetch has been seen to win back.
         if call.device.has_hopper_features and call.problem.n <= 256:
-            yield "gemv", {**params, "pdl": 1}
-    for kernel, part in (("split_k", _split_k), ("split_k", _small_tiles), ("tiled", _tiled)):
-        yield from ((kernel, params) for params in part(call))
+            yield {**params, "pdl": 1}
+
+
+def split_k(call: Call) -> Iterator[Params]:
+    if "fp4" in call.features and call.problem.m >= 128:
+        yield LARGE_FP4
+    yield from _wide_tiles(call)
+    yield from _small_tiles(call)
 
 
 def _can_use_tma(call: Call) -> bool:
@@ -40,7 +37,7 @@ def _can_use_tma(call: Call) -> bool:
     return call.device.has_hopper_features and call.has_aligned_operands and is_plain
 
 
-def _split_k(call: Call) -> Iterator[Params]:
+def _wide_tiles(call: Call) -> Iterator[Params]:
     m, n, _ = call.problem[:3]
     if m > 512 and n > 128:
         return
@@ -100,7 +97,7 @@ def _schedules(call: Call, block_m: int, block_n: int, row_bytes: int) -> Iterat
                 yield split, min(stages, 3 if steps <= 2 * split else 5 if steps <= 4 * split else 8)
 
 
-def _tiled(call: Call) -> Iterator[Params]:
+def tiled(call: Call) -> Iterator[Params]:
     if call.problem.m < 128:
         return
     for block_m, block_n in ((128, 256), (128, 128), (128, 64), (64, 128), (64, 64)):

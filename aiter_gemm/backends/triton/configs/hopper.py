@@ -1,41 +1,17 @@
-"""Configurations of the Gluon kernels. Each kernel declines the calls and cards that it does not suit."""
+"""Configs of the dense Hopper kernel, ranked by an estimate of their time."""
 
-import itertools
-import math
 from collections.abc import Iterator
 
-from ....core.backend import Parameters
 from ....core.call import Call
 from ....core.elements import cdiv
 from .common import Params, power_of_two, splits_for
 
-# Not in the kernels' files, which only some releases of Triton can import.
-PARAMETERS: dict[str, Parameters] = {
-    "hopper": {
-        "block_m": (64, 128, 256),
-        "block_n": range(16, 257, 16),
-        "block_k": (64, 128),
-        "group_m": range(1, 65),  # see `grouped_tile`
-        "split": range(1, 17),
-        "multicast": (0, 1),  # Pairs of blocks share the fetching of w.
-        "stages": range(2, 17),
-    },
-    "hopper_grouped": {"block_m": (64, 128), "block_n": range(32, 257, 16)},
-    "awq_pairs": {
-        "block_m": (8, 16, 32),
-        "block_n": (64, 128),
-        "block_k": (32, 64, 128, 256, 512, 1024),
-        "split": range(1, 129),
-        "warps": (4, 8),
-        "stages": range(1, 17),
-    },
-}
 _TILES = (
     (256, 128), *((128, width) for width in (192, 176, 160, 144, 128, 96, 64, 32)),
     *((64, width) for width in (128, 112, 96, 80, 64, 48, 32, 16)),
 )  # fmt: skip
 _CONTENDS = 1.25  # times the least estimate
-_HALF_SHARED_BYTES = 112 << 10
+HALF_SHARED_BYTES = 112 << 10
 
 
 def _estimate(call: Call, tile: tuple[int, int], split: int = 1) -> float:
@@ -61,7 +37,7 @@ def _tiles(call: Call) -> list[tuple[int, int]]:
     return [tile for tile in tiles if tile[0] <= max(64, power_of_two(call.problem.m))]
 
 
-def hopper(call: Call) -> Iterator[Params]:
+def candidates(call: Call) -> Iterator[Params]:
     (m, _, k), size, units = call.problem[:3], call.x.dtype.itemsize, call.device.cu_num
     if m <= 16 or size > 2:
         return
@@ -84,44 +60,13 @@ def hopper(call: Call) -> Iterator[Params]:
                 yield {**params, "group_m": group_m, "multicast": 1}
         elif block_m == 64 and tiles > units:  # Two blocks then share a compute unit.
             other_bytes = (22 if _scales_each_column(call) else 14) << 10  # for scales, results and barriers
-            yield {**params, "stages": (_HALF_SHARED_BYTES - other_bytes) // ((64 + block_n) * 128)}
+            yield {**params, "stages": (HALF_SHARED_BYTES - other_bytes) // ((64 + block_n) * 128)}
         else:
             yield from ({**params, "block_k": block_k} for block_k in {128 // size, 128})
 
 
-def hopper_defaults(call: Call) -> Iterator[Params]:
+def defaults(call: Call) -> Iterator[Params]:
+    if call.problem.m <= 32 or call.problem.dtype != "e4m3fn":
+        return
     for block_m, block_n in sorted(_tiles(call), key=lambda tile: _estimate(call, tile)):
         yield {"block_m": block_m, "block_n": block_n}
-
-
-def awq_pairs(call: Call) -> Iterator[Params]:
-    if call.problem.m > 128:
-        return
-    for block_n, (warps, depth) in itertools.product((64, 128), ((4, 64), (4, 128), (8, 64), (8, 128))):
-        tile = _awq_tile(call, block_n, warps, depth)
-        tiles, steps = call.problem.tiles(tile["block_m"], block_n), cdiv(call.problem.k, tile["block_k"])
-        for split in splits_for(call, tiles, steps, (1, 2), 16):
-            yield _awq_schedule(call, tile, split)
-
-
-def awq_pairs_default(call: Call) -> Params:
-    """Narrow tiles while the weights are small, so that few parts of K fill the device."""
-    _, n, k = call.problem[:3]
-    block_n = 64 if n * k <= 2**25 and call.problem.m <= 16 else 128
-    tile = _awq_tile(call, block_n, 4, max(16, math.gcd(call.problem.group_size, block_n)))
-    tiles = call.problem.tiles(tile["block_m"], block_n)
-    return _awq_schedule(call, tile, *splits_for(call, tiles, cdiv(k, tile["block_k"]), (2,), 8))
-
-
-def _awq_tile(call: Call, block_n: int, warps: int, depth: int) -> Params:
-    block_m = min(max(8, power_of_two(call.problem.m)), 32)
-    return {"block_m": block_m, "block_n": block_n, "block_k": depth * warps * 64 // block_n, "warps": warps}
-
-
-def _awq_schedule(call: Call, tile: Params, split: int) -> Params:
-    """As many stages as there are steps, if the blocks that share a compute unit then fit."""
-    sharing = min(4, cdiv(call.problem.tiles(tile["block_m"], tile["block_n"]) * split, call.device.cu_num))
-    stage_bytes = tile["block_k"] * (tile["block_n"] // 2 + 2 * tile["block_m"]) + 320 * tile["warps"]
-    room = 2 * _HALF_SHARED_BYTES // sharing - 1024
-    stages = min(cdiv(call.problem.k, tile["block_k"] * split), room // stage_bytes, 8)
-    return {**tile, "split": split, "stages": max(stages, 1)}
