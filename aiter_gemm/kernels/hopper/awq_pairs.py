@@ -19,7 +19,7 @@ from ...core.errors import Declined
 from ..launching.launch import Descriptor, Launch
 from ..portable.awq import awq_launch
 from ..shared.epilogue import store_result
-from ..shared.reduction import joined_parts
+from ..shared.reduction import reduce_partials
 from . import renamed
 
 
@@ -109,9 +109,9 @@ def _fetch_others(
 
 
 @gluon.jit
-def _multiply_step(sums: gl.tuple, buffers: gl.tuple, stage: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def _multiply_step(acc: gl.tuple, buffers: gl.tuple, stage: gl.tensor, C: gl.constexpr) -> gl.tuple:
     w_tiles, _, x_tiles, words = buffers
-    MMA: gl.constexpr = sums[0].type.layout
+    MMA: gl.constexpr = acc[0].type.layout
     TALL: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
     w_tile = renamed.reinterpret(w_tiles.index(stage), gl.int16, [C.slices, C.depth, C.quads], _shared_layout(C.quads))
     quads = w_tile.permute((0, 2, 1)).load(TALL)
@@ -122,14 +122,14 @@ def _multiply_step(sums: gl.tuple, buffers: gl.tuple, stage: gl.tensor, C: gl.co
     for position in gl.static_range(4):
         scale = (words[position].index(stage).load(gl.SliceLayout(2, TALL)) >> half).to(gl.int16)[:, :, None]
         values = _dequantized(quads, zeros, scale, position, x_tile.dtype.is_fp16()).to(x_tile.dtype, bitcast=True)
-        updated += (mma_v2(values, x_tile, sums[position]),)  # type: ignore[assignment]
+        updated += (mma_v2(values, x_tile, acc[position]),)  # type: ignore[assignment]
     return updated
 
 
 @gluon.jit
-def _add_slices(sums: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _add_slices(acc: gl.tuple, C: gl.constexpr) -> gl.tensor:
     """`[block_m, block_n]`. Each thread gathers all the slices of a few sums."""
-    joined = gl.join(gl.join(sums[0], sums[1]), gl.join(sums[2], sums[3]))
+    joined = gl.join(gl.join(acc[0], acc[1]), gl.join(acc[2], acc[3]))
     joined = joined.reshape([C.slices, C.block_n // 8, 2, C.block_m, 2, 2]).permute((0, 3, 1, 5, 4, 2))
     RUN: gl.constexpr = min(4, C.block_m * C.block_n // (32 * C.warps))
     ACROSS: gl.constexpr = min(32, C.block_n // RUN)
@@ -145,7 +145,7 @@ def _awq_pairs(
     x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_b: gl.tensor,
     workspace: gl.tensor, counters: gl.tensor, zeros: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, split: gl.tensor, awq_strides: gl.tuple,
-    C: gl.constexpr, GATHER: gl.constexpr,
+    C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     STAGES: gl.constexpr = C.stages
     m_tiles, steps = gl.cdiv(M, C.block_m), gl.cdiv(K, C.block_k)
@@ -189,12 +189,12 @@ def _awq_pairs(
 
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [C.slices, C.quads // 16, 1], [1, 16, 8])
     nothing = gl.full([C.slices, C.quads, C.block_m], 0, gl.float32, MMA)
-    sums = (nothing, nothing, nothing, nothing)
+    acc = (nothing, nothing, nothing, nothing)
     for step in range((end - begin) // C.block_k):
         stage, refill = step % STAGES, begin + (step + STAGES) * C.block_k
         mbarrier.wait(arrived.index(stage), step // STAGES % 2)
         async_copy.wait_group(STAGES - 1)
-        sums = _multiply_step(sums, buffers, stage, C)
+        acc = _multiply_step(acc, buffers, stage, C)
         if refill < end:
             renamed.barrier()
             _fetch_weights(w, buffers, stage, refill, first_quad, C)
@@ -204,14 +204,14 @@ def _awq_pairs(
     for ahead in gl.static_range(STAGES):
         mbarrier.invalidate(arrived.index(ahead))  # Their memory is reused below.
 
-    total = _add_slices(sums, C)
+    total = _add_slices(acc, C)
     rows = gl.arange(0, C.block_m, gl.SliceLayout(1, total.type.layout))[:, None]
     columns = gl.arange(0, C.block_n, gl.SliceLayout(0, total.type.layout))[None, :]
     m = m_start + rows
     is_last = True
     if workspace is not None:
-        places = workspace + (rows * C.block_n + columns)
-        is_last, total = joined_parts(total, places, counters, tile, part, split, m < M, GATHER, None)
+        partials = workspace + (rows * C.block_n + columns)
+        is_last, total = reduce_partials(total, partials, counters, tile, part, split, m < M, R)
     if is_last:
         store_result(total, 0, m, 4 * first_quad + columns, M, N, y, strides, epilogue)
 

@@ -1,4 +1,4 @@
-"""The role that multiplies, in the loop that `hopper_loop` describes.
+"""The role that multiplies, in the loop that `producer` describes.
 
 A group's time for a step is a chain: its product, the scaling, and the way to its next product. So whatever that
 next product needs is got ready while the matrix units are still at work.
@@ -19,10 +19,10 @@ def _tiles(stage: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _start_product(
-    tiles: gl.tensor, HALF: gl.constexpr, SLAB: gl.constexpr, sums: gl.tuple, adds: gl.tensor, C: gl.constexpr
+    tiles: gl.tensor, HALF: gl.constexpr, SLAB: gl.constexpr, acc: gl.tuple, adds: gl.tensor, C: gl.constexpr
 ) -> gl.tuple:
     tiles += HALF * C.stage_bytes // (16 * C.halves)
-    return wgmma.start(tiles + 512 * SLAB, tiles + 8 * C.block_m, sums, adds, C)
+    return wgmma.start(tiles + 512 * SLAB, tiles + 8 * C.block_m, acc, adds, C)
 
 
 @gluon.jit
@@ -85,11 +85,11 @@ def _pass_turn(GROUP: gl.constexpr, C: gl.constexpr) -> None:
 
 @gluon.jit
 def _add_step(
-    sums: gl.tuple, tiles: gl.tensor, stage: gl.tensor, factors: gl.tuple, slot: gl.tensor, block: gl.tensor,
+    acc: gl.tuple, tiles: gl.tensor, stage: gl.tensor, factors: gl.tuple, slot: gl.tensor, block: gl.tensor,
     GROUP: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """Adds one stage to the sums of this group's slabs, and frees it."""
-    OWN: gl.constexpr = len(sums)
+    OWN: gl.constexpr = len(acc)
     updated, parts = (), ()
     for own in gl.static_range(OWN):
         # A scale for each column takes longer to read than the product does.
@@ -107,13 +107,13 @@ def _add_step(
         parts = wgmma.finished(parts, 0)
         if own == OWN - 1:
             ptx.arrive(free(stage), C.pair)
-        updated += (_added(sums[own], parts, scales),)  # type: ignore[assignment]
+        updated += (_added(acc[own], parts, scales),)  # type: ignore[assignment]
     return updated
 
 
 @gluon.jit
 def _sum_one_by_one(
-    sums: gl.tuple, steps: gl.tensor, factors: gl.tuple, cursors: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr
+    acc: gl.tuple, steps: gl.tensor, factors: gl.tuple, cursors: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
     """fp8 with one product in flight, for tiles that leave no registers for a second."""
     stage, phase, slot, slot_phase = cursors
@@ -123,14 +123,14 @@ def _sum_one_by_one(
         if C.is_scaled:
             ptx.wait(factors_filled(slot), slot_phase)
         for block in range(max(min(C.chunk, steps - start), 1)):
-            sums = _add_step(sums, tiles, stage, factors, slot, block, GROUP, C)
+            acc = _add_step(acc, tiles, stage, factors, slot, block, GROUP, C)
             stage, phase = advanced(stage, phase, C.stages)
             tiles = _tiles(stage, C)
             # Here and not at the top, the assembler asks in the midst of the scaling.
             _wait_unless(start + block + 1 == steps, stage, phase)
         if C.is_scaled:
             slot, slot_phase = _free_factors(slot, slot_phase)
-    return sums, (stage, phase, slot, slot_phase)
+    return acc, (stage, phase, slot, slot_phase)
 
 
 @gluon.jit
@@ -175,7 +175,7 @@ def _sum_overlapped(
 
 @gluon.jit
 def _sum_16_bit(
-    sums: gl.tuple, steps: gl.tensor, cursors: gl.tuple, FIRST_SLAB: gl.constexpr, C: gl.constexpr
+    acc: gl.tuple, steps: gl.tensor, cursors: gl.tuple, FIRST_SLAB: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
     """The sums stay in the matrix units, which get each step before they have finished the last."""
     stage, phase = cursors[0], cursors[1]
@@ -183,15 +183,15 @@ def _sum_16_bit(
         ptx.wait(filled(stage), phase)
         for half in gl.static_range(gl.constexpr(C.halves)):
             pending = ()
-            for own in gl.static_range(len(sums)):
-                pending += (_start_product(_tiles(stage, C), half, FIRST_SLAB + own, sums[own], 1, C),)  # type: ignore[assignment]
-            sums = pending
-        sums = _all_finished(sums, len(sums) * C.halves)
+            for own in gl.static_range(len(acc)):
+                pending += (_start_product(_tiles(stage, C), half, FIRST_SLAB + own, acc[own], 1, C),)  # type: ignore[assignment]
+            acc = pending
+        acc = _all_finished(acc, len(acc) * C.halves)
         ptx.arrive(free(_before(stage, C.stages)), C.pair, step > 0)
         stage, phase = advanced(stage, phase, C.stages)
-    sums = _all_finished(sums, 0)
+    acc = _all_finished(acc, 0)
     ptx.arrive(free(_before(stage, C.stages)), C.pair)
-    return sums, (stage, phase, cursors[2], cursors[3])
+    return acc, (stage, phase, cursors[2], cursors[3])
 
 
 @gluon.jit
@@ -201,10 +201,10 @@ def _before(slot: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _all_finished(sums: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+def _all_finished(acc: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
     done = ()
-    for own in gl.static_range(len(sums)):
-        done += (wgmma.finished(sums[own], IN_FLIGHT if own == 0 else None),)  # type: ignore[assignment]
+    for own in gl.static_range(len(acc)):
+        done += (wgmma.finished(acc[own], IN_FLIGHT if own == 0 else None),)  # type: ignore[assignment]
     return done
 
 
@@ -219,20 +219,20 @@ def sum_slabs(
 ) -> gl.tuple:
     """The strips of each of one group's slabs, and the cursors after them."""
     OWN: gl.constexpr = C.slabs // C.groups
-    zeros, sums = (), ()
+    zeros, acc = (), ()
     for _ in gl.static_range(C.block_n // C.strip):
         zeros += (gl.full([64, C.strip], 0, gl.float32, wgmma.strip_layout(C.strip)),)  # type: ignore[assignment]
     for _ in gl.static_range(OWN):
-        sums += (zeros,)  # type: ignore[assignment]
+        acc += (zeros,)  # type: ignore[assignment]
     if steps > 0 if MAY_BE_EMPTY else True:
         steps = max(steps, 1)  # A way round the loops would cost copies of all the sums.
         if C.depth == 64:
-            sums, cursors = _sum_16_bit(sums, steps, cursors, GROUP * OWN, C)
+            acc, cursors = _sum_16_bit(acc, steps, cursors, GROUP * OWN, C)
         elif C.overlaps:
-            sums, cursors = _sum_overlapped(zeros, steps, factors, cursors, GROUP, C)
+            acc, cursors = _sum_overlapped(zeros, steps, factors, cursors, GROUP, C)
         else:
-            sums, cursors = _sum_one_by_one(sums, steps, factors, cursors, GROUP, C)
-    return sums, cursors
+            acc, cursors = _sum_one_by_one(acc, steps, factors, cursors, GROUP, C)
+    return acc, cursors
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""`y = x @ w.T` on NVIDIA Hopper, in Gluon, for tiles of 64 rows or more. `hopper_loop` says how."""
+"""`y = x @ w.T` on NVIDIA Hopper, in Gluon, for tiles of 64 rows or more. `producer` says how."""
 
 import triton
 from triton.experimental import gluon
@@ -10,10 +10,9 @@ from ...core.scratch import MAX_COUNTERS
 from ..launching.launch import Launch
 from ..shared.arguments import product_launch
 from ..shared.epilogue import apply_epilogue, load_scale, preload, store_result
-from ..shared.mainloop import grouped_tile
-from ..shared.reduction import joined_parts, part_constants
-from . import producer as loop
-from . import ptx
+from ..shared.reduction import reduce_partials, reduction_for
+from ..shared.tiles import grouped_tile
+from . import producer, ptx
 from .config import boxes, configured, fitted
 from .consumer import first_cursors, sum_slabs
 from .stores import store_slab, wait_until_read
@@ -57,20 +56,20 @@ def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) ->
         m_start, n_start = _corner(gl.program_id(0), sizes, C, SPLIT)
         first, zero = _steps(gl.program_id(0), sizes, C, SPLIT)[0], gl.to_tensor(0)
         end = first + _head_start(sizes, C, SPLIT)
-        loop.fetch_operands(x, w, m_start, n_start, 0, _rows(sizes, C), first, end, zero, zero, C, True, True)
+        producer.fetch_operands(x, w, m_start, n_start, 0, _rows(sizes, C), first, end, zero, zero, C, True, True)
 
 
 @gluon.jit
 def _fetch_operands(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> None:
     x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
-    loop.meet_partner(C)
+    producer.meet_partner(C)
     stage, phase, rows = _head_start(sizes, C, SPLIT), 0, _rows(sizes, C)
     for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
         m_start, n_start = _corner(job, sizes, C, SPLIT)
         first, end = _steps(job, sizes, C, SPLIT)
         first += gl.where(job == gl.program_id(0), stage, 0)
-        stage, phase = loop.fetch_operands(x, w, m_start, n_start, 0, rows, first, end, stage, phase, C, True)
-    loop.outlast_partner(stage, phase, C)
+        stage, phase = producer.fetch_operands(x, w, m_start, n_start, 0, rows, first, end, stage, phase, C, True)
+    producer.outlast_partner(stage, phase, C)
 
 
 @gluon.jit
@@ -78,13 +77,13 @@ def _fetch_scales(
     scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: gl.tuple,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr,
 ) -> None:  # fmt: skip
-    loop.meet_partner(C)
+    producer.meet_partner(C)
     if A is not None:
         slot, phase = 0, 0
         for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
             m_start, n_start = _corner(job, sizes, C, SPLIT)
             first, end = _steps(job, sizes, C, SPLIT)
-            slot, phase = loop.fetch_scales(
+            slot, phase = producer.fetch_scales(
                 scale_a, scale_b, strides, m_start, n_start, sizes, first, end, factors, slot, phase, A, B, C
             )
 
@@ -93,7 +92,7 @@ def _fetch_scales(
 def _finish_slab(
     strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, y: gl.tensor, epilogue: gl.tuple,
     pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     scale_a, scale_b, workspace, counters = pointers
     M, N = sizes[0], sizes[1]
@@ -102,11 +101,11 @@ def _finish_slab(
     m, n = m_start + rows, n_start + columns
     of_a, preloaded = load_scale(scale_a, m, M, strides.a_m, A), preload(epilogue)
     if SPLIT > 1:
-        places, unit = workspace + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
+        partials, unit = workspace + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
         scale = of_a * load_scale(scale_b, n, N, strides.b_n, B)
-        is_last, sums = joined_parts(strips[0], places, counters, unit, job % SPLIT, SPLIT, m < M, GATHER, None)
+        is_last, acc = reduce_partials(strips[0], partials, counters, unit, job % SPLIT, SPLIT, m < M, R)
         if is_last:
-            store_result(sums, 0, m, n, M, N, y, strides, epilogue, scale, preloaded)
+            store_result(acc, 0, m, n, M, N, y, strides, epilogue, scale, preloaded)
     else:
         results = ()
         for at in gl.static_range(len(strips)):
@@ -119,19 +118,19 @@ def _finish_slab(
 @gluon.jit
 def _multiply(
     factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple,
-    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
+    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     OWN: gl.constexpr = C.slabs // C.groups
-    loop.meet_partner(C)
+    producer.meet_partner(C)
     cursors = first_cursors(GROUP, C)
     for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
         first, end = _steps(job, sizes, C, SPLIT)
-        m_start, n_start = loop.corner(cursors[0], cursors[1])
-        sums, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
+        m_start, n_start = producer.corner(cursors[0], cursors[1])
+        acc, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
         for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
             _finish_slab(
-                sums[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, pointers, strides, sizes, slab,
-                A, B, C, SPLIT, GATHER,
+                acc[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, pointers, strides, sizes, slab,
+                A, B, C, SPLIT, R,
             )  # fmt: skip
     wait_until_read()
 
@@ -141,12 +140,12 @@ def _hopper(
     x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor, scale_b: gl.tensor,
     workspace: gl.tensor, counters: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, jobs: gl.tensor, group_m: gl.tensor,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, GATHER: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     """`y` is a pointer if K is split, and else a descriptor."""
     for position in gl.static_range(2 if SPLIT > 1 else 3):
         ptx.prefetch(ptx.given_descriptor("_hopper", 5 * position))
-    factors, sizes = loop.set_up(C), (M, N, K, group_m, jobs)
+    factors, sizes = producer.set_up(C), (M, N, K, group_m, jobs)
     if C.pair == 1:
         _fetch_first_steps(sizes, C, SPLIT)
     result, pointers = y if SPLIT > 1 else None, (scale_a, scale_b, workspace, counters)
@@ -154,7 +153,7 @@ def _hopper(
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, R)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
                 (_fetch_operands, (sizes, C, SPLIT)),
             ],
@@ -164,11 +163,11 @@ def _hopper(
         # Warps come in fours, and a pair of blocks would wait for ever for one that had no role.
         gl.warp_specialize(
             [
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, GATHER)),
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 1, A, B, C, SPLIT, GATHER)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, R)),
+                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 1, A, B, C, SPLIT, R)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
                 (_fetch_operands, (sizes, C, SPLIT)),
-                (loop.meet_partner, (C,)),
+                (producer.meet_partner, (C,)),
             ],
             [4, 2, 1, 1], [252 - HELPERS // 2, HELPERS, HELPERS, HELPERS],
         )  # fmt: skip
@@ -196,6 +195,6 @@ def describe(
     )
     if split == 1:
         launch.arguments.update(y=boxes("y", call.y, 1, (m, n), 16, config.strip))
-    launch.constants.update(part_constants(call.device, 64 * block_n, 4, split), C=config, SPLIT=split)
+    launch.constants.update(R=reduction_for(call.device, 64 * block_n, 4, split), C=config, SPLIT=split)
     blocks = min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair)
     return launch._replace(grid=(blocks, 1), options=config.options, cluster=config.pair, own_bytes=config.own_bytes)

@@ -1,4 +1,4 @@
-"""Grouped products in fp8 or 16 bits on NVIDIA Hopper, in Gluon: `hopper_loop` under the scheduler in `schedule`.
+"""Grouped products in fp8 or 16 bits on NVIDIA Hopper, in Gluon: `producer`'s loop under `shared.schedule`.
 
 One more warp runs the scheduler, posts each piece on a board in shared memory, and clears the padding. A posted piece
 is its group, first row, number of rows and first column, and for groups of K their part of it. One with no rows says
@@ -16,20 +16,10 @@ from ...core.call import Call
 from ...core.errors import Declined
 from ...core.problem import K_GROUPED
 from ..launching.launch import Descriptor, Launch
+from ..shared import schedule
 from ..shared.arguments import COUNTERS, WORKSPACE, product_launch, rows_apart
 from ..shared.epilogue import apply_epilogue, store_result
-from ..shared.schedule import (
-    RUN_TIME,
-    clear_padding,
-    form_of,
-    locate,
-    most_jobs,
-    next_piece,
-    read_groups,
-    schedule_arguments,
-)
-from . import producer as loop
-from . import ptx, renamed
+from . import producer, ptx, renamed
 from .config import Config, boxes, configured, fitted
 from .consumer import first_cursors, skip_slabs, sum_slabs
 from .producer import advanced
@@ -90,23 +80,24 @@ def _schedule(
     strides: gl.tuple, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     lanes = gl.arange(0, F.lanes, gl.BlockedLayout([1], [32], [1], [0]))
-    WIDTH: gl.constexpr = loop.padded_strips(C) * C.strip
+    WIDTH: gl.constexpr = producer.padded_strips(C) * C.strip
     TILE: gl.constexpr = gl.BlockedLayout([1, 8], [256 // WIDTH, WIDTH // 8], [1, 1], [1, 0])
     rows = gl.arange(0, 512 // WIDTH, gl.SliceLayout(1, TILE))[:, None]
     columns = gl.arange(0, WIDTH, gl.SliceLayout(0, TILE))[None, :]
-    jobs, table = read_groups(layout, lanes, sizes, F)
+    jobs, table = schedule.read_groups(layout, lanes, sizes, F)
     slot, phase, job = 0, 0, gl.program_id(0)
     while job < jobs:
-        located = locate(job, table, lanes, sizes, F)
+        located = schedule.locate(job, table, lanes, sizes, F)
         row, n_tile, depth = located[1], located[4] // C.block_n, located[5]
         while row < located[3]:
-            group, end, padded_end = next_piece(row, located, layout, lanes, sizes, F)
+            group, end, padded_end = schedule.next_piece(row, located, layout, lanes, sizes, F)
             piece = group, row, end - row, n_tile  # Multiplying shows the column aligned.
             has_work = (depth[1] > 0) | ~in_place if F.along_k else row < end
             if has_work:
                 slot, phase = _post(piece + depth if F.along_k else piece, board, slot, phase)
             n_start = n_tile * C.block_n
-            clear_padding(y, end, padded_end, rows, n_start + columns, min(sizes[1], n_start + C.block_n), strides, F)
+            n, n_end = n_start + columns, min(sizes[1], n_start + C.block_n)
+            schedule.clear_padding(y, end, padded_end, rows, n, n_end, strides, F)
             mbarrier.wait(board[3], slot & 1 ^ 1, pred=has_work)
             row = padded_end
         job = gl.num_programs(0) + gl.atomic_add(counters, 1, sem="relaxed", scope="gpu")
@@ -123,7 +114,7 @@ def _describe_group(
     HEIGHT: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """One group of K, beyond whose end TMA then reads zeros."""
-    k_start, length, draft = piece[4].to(gl.int64), max(piece[5], 1), loop.descriptor_draft()
+    k_start, length, draft = piece[4].to(gl.int64), max(piece[5], 1), producer.descriptor_draft()
     if F.flat_multiple:
         ptx.describe(descriptor, draft, values + k_start * rows, rows, length, length, HEIGHT)
     else:
@@ -150,7 +141,7 @@ def _fetch_operands(
         if F.along_k:
             # The descriptors are rewritten where they lie, so nothing may still be arriving through them.
             for each in range(C.stages):
-                ptx.wait(loop.filled(each), gl.where(each < stage, phase, phase ^ 1))
+                ptx.wait(producer.filled(each), gl.where(each < stage, phase, phase ^ 1))
             _describe_group(of_x, pointers[0], sizes[0], strides.x_k, piece, 64, F, C)
             _describe_group(of_w, pointers[1], sizes[1], strides.w_k, piece, C.block_n, F, C)
         while (piece[2] > 0) & (piece[0] == group):
@@ -159,7 +150,7 @@ def _fetch_operands(
             bounds = 0, max(steps - 4, 0), steps  # Four steps are time enough to find the next piece.
             for part in gl.static_range(2):
                 mbarrier.arrive(board[3], pred=part == 1)
-                stage, phase = loop.fetch_operands(
+                stage, phase = producer.fetch_operands(
                     of_x, of_w, m_start, n_start, group * apart[1], (piece[2] + 63) & -64, bounds[part],
                     bounds[part + 1], stage, phase, C,
                 )  # fmt: skip
@@ -181,7 +172,7 @@ def _fetch_scales(
             else:
                 K, group = sizes[2], piece[0].to(gl.int64)
                 of_a, of_b = scale_a + group * strides.a_batch, scale_b + group * strides.b_batch
-            buffer, phase = loop.fetch_scales(
+            buffer, phase = producer.fetch_scales(
                 of_a, of_b, strides, piece[1], piece[3], (piece[1] + piece[2], sizes[1], K), 0, gl.cdiv(K, C.block_k),
                 factors, buffer, phase, A, B, C,
             )  # fmt: skip
@@ -238,15 +229,15 @@ def _multiply(
     while piece[2] > 0:
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
         if GROUP == 0 or piece[2] > 64:
-            sums, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
-            _store_slab(sums[0], piece, y, epilogue, in_place, sizes[1], strides, apart, GROUP, C)
+            acc, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
+            _store_slab(acc[0], piece, y, epilogue, in_place, sizes[1], strides, apart, GROUP, C)
         else:
             cursors = skip_slabs(steps, cursors, C)
         piece, slot, turn = _take(board, slot, turn, F, C)
     wait_until_read()
 
 
-@gluon.jit(do_not_specialize=RUN_TIME)
+@gluon.jit(do_not_specialize=schedule.RUN_TIME)
 def _hopper_grouped(
     y_descriptor: gl.tensor, x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
     scale_b: gl.tensor, layout: gl.tensor, counters: gl.tensor, workspace: gl.tensor,
@@ -255,7 +246,7 @@ def _hopper_grouped(
     A: gl.constexpr, B: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     board = _new_board(C.groups + 1 + C.is_scaled)
-    factors = loop.set_up(C)
+    factors = producer.set_up(C)
     sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
     in_place = gl.to_tensor(False) if epilogue.addend is None else epilogue.addend.to(gl.int64) == y.to(gl.int64)
     pointers = (x, w, workspace) if F.along_k else ()
@@ -288,12 +279,12 @@ def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
     config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
-    form = form_of(call, block_m, block_n)
-    grid = min(most_jobs(call, form), config.residents * call.device.cu_num)
+    form = schedule.form_of(call, block_m, block_n)
+    grid = min(schedule.most_jobs(call, form), config.residents * call.device.cu_num)
     descriptors, apart = _descriptors(call, config)
     launch = product_launch(_hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, {})
     launch.arguments.update(
-        schedule_arguments(call) | descriptors,
+        schedule.arguments(call) | descriptors,
         y_descriptor=boxes("y", call.y, call.problem.batch, call.sizes[:2], 16, config.strip),
         apart=(*apart, rows_apart(call.y)),
         workspace=WORKSPACE,

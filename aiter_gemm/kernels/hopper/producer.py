@@ -6,8 +6,8 @@ one or two groups of four multiply, so that one group scales while the other has
 for many tiles, and the fetching runs ahead into the next.
 
 A tile is cut into slabs of 64 rows, which is what one matrix instruction takes. Each role has a function, here or in
-`hopper_sums`, that does one tile, and carries a cursor, a slot and its phase, for each ring of buffers that it uses.
-`C` is a `hopper_config.Config`.
+`consumer`, that does one tile, and carries a cursor, a slot and its phase, for each ring of buffers that it uses.
+`C` is a `config.Config`.
 """
 
 from typing import Any

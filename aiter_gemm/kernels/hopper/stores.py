@@ -1,6 +1,6 @@
 """How sums leave a Hopper kernel: each warp lays its 16 rows out in shared memory, and TMA takes them from there.
 
-No warp waits for another. `C` is a `hopper_config.Config`.
+No warp waits for another. `C` is a `config.Config`.
 """
 
 from triton.experimental import gluon

@@ -1,7 +1,7 @@
 """Hopper's matrix instruction as inline PTX, because Gluon's takes only widths that are powers of two.
 
 The sums of a slab of 64 rows are a tuple of strips, each a tensor that is a power of two wide. Both operands lie in
-shared memory as TMA leaves them, in swizzled rows of 128 bytes. `C` is a `hopper_config.Config`.
+shared memory as TMA leaves them, in swizzled rows of 128 bytes. `C` is a `config.Config`.
 """
 
 from typing import Any
@@ -16,10 +16,10 @@ def strip_layout(width: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _multiplying(config: Any, has_sums: bool) -> str:
+def _multiplying(config: Any, has_acc: bool) -> str:
     count, per_strip = config.block_n // 2, config.strip // 2
     sums = ", ".join(f"${each}" for each in range(count))
-    a = count * (1 + has_sums)  # Each argument comes once for every element of a strip.
+    a = count * (1 + has_acc)  # Each argument comes once for every element of a strip.
     shape = f"m64n{config.block_n}k{config.depth // 4}.f32.{config.element}.{config.element}"
     majors = f", {config.x_is_mn:d}, {config.w_is_mn:d}" if config.depth == 64 else ""
     lines = [f"{{ .reg .b32 low; .reg .b64 a, b; .reg .pred p; setp.ne.u32 p, ${a + 2 * per_strip}, 0;"]
@@ -50,22 +50,22 @@ def _waiting(in_flight: int | None) -> str:
 
 
 @gluon.jit
-def start(a: gl.tensor, b: gl.tensor, sums: gl.tuple, adds: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    """Starts to multiply 128 bytes of K, into the registers of any `sums`. Addresses are in units of 16 bytes."""
+def start(a: gl.tensor, b: gl.tensor, acc: gl.tuple, adds: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Starts to multiply 128 bytes of K, into the registers of any `acc`. Addresses are in units of 16 bytes."""
     COUNT: gl.constexpr = C.block_n // 2
     shaped = gl.full([64, C.strip], 0, gl.int32, strip_layout(C.strip)) + a
     return gl.inline_asm_elementwise(
-        _multiplying(C, len(sums) > 0), _registers(COUNT, COUNT * (len(sums) > 0), 3 * C.strip // 2),
-        sums + (shaped, b, adds),  # noqa: RUF005
+        _multiplying(C, len(acc) > 0), _registers(COUNT, COUNT * (len(acc) > 0), 3 * C.strip // 2),
+        acc + (shaped, b, adds),  # noqa: RUF005
         _types(C.block_n // C.strip), False, C.strip // 2,
     )  # fmt: skip
 
 
 @gluon.jit
-def finished(sums: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
-    """Waits until at most this many products are unfinished. With None, it only keeps `sums` from being made later."""
-    PER_STRIP: gl.constexpr = sums[0].shape[1] // 2
-    COUNT: gl.constexpr = len(sums) * PER_STRIP
+def finished(acc: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+    """Waits until at most this many products are unfinished. With None, it only keeps `acc` from being made later."""
+    PER_STRIP: gl.constexpr = acc[0].shape[1] // 2
+    COUNT: gl.constexpr = len(acc) * PER_STRIP
     return gl.inline_asm_elementwise(
-        _waiting(IN_FLIGHT), _registers(COUNT, COUNT, 0), sums, _types(len(sums)), False, PER_STRIP
+        _waiting(IN_FLIGHT), _registers(COUNT, COUNT, 0), acc, _types(len(acc)), False, PER_STRIP
     )

@@ -13,8 +13,8 @@ from ...core.call import Call
 from ...core.operands import Operand
 from ..launching.launch import Launch, pass_launch
 from ..shared.epilogue import store_result
-from ..shared.mainloop import load_k, multiply_add
-from ..shared.reduction import joined_parts, part_offsets, split_k_launch
+from ..shared.reduction import partial_offsets, reduce_partials, split_k_launch
+from ..shared.tiles import load_k, multiply_add
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def _awq(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_b: tl.tensor,
     workspace: tl.tensor, counters: tl.tensor, zeros: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor, awq_strides: tl.tuple,
-    C: tl.constexpr, GROUP: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+    C: tl.constexpr, GROUP: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_M: tl.constexpr = C.block_m
     BLOCK_N: tl.constexpr = C.block_n
@@ -71,20 +71,20 @@ def _awq(
     n_start = tile // m_tiles * BLOCK_N
     steps = tl.cdiv(K, C.block_k)
     x += m.to(tl.int64) * strides.x_m
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps * part // split, steps * (part + 1) // split):
         k = step * C.block_k + tl.arange(0, C.block_k)[:, None]
         x_tile = load_k(x + k.to(tl.int64) * strides.x_k, m < M, k < K, C.even_k)
         values = _dequantized_tile(
             w, scale_b, zeros, awq_strides, step * C.block_k, n_start, K, N, C.block_k, BLOCK_N, GROUP
         )
-        sums = multiply_add(values.T, x_tile, sums, C.block_k, C)
+        acc = multiply_add(values.T, x_tile, acc, C.block_k, C)
     is_last = True
     if workspace is not None:
-        places = workspace + part_offsets(BLOCK_N, BLOCK_M)
-        is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
+        partials = workspace + partial_offsets(BLOCK_N, BLOCK_M)
+        is_last, acc = reduce_partials(acc, partials, counters, tile, part, split, m < M, R)
     if is_last:
-        store_result(sums, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, strides, epilogue)
+        store_result(acc, 0, m, n_start + tl.arange(0, BLOCK_N)[:, None], M, N, y, strides, epilogue)
 
 
 def awq_launch(

@@ -13,8 +13,7 @@ from ..launching.launch import Launch
 from ..shared.arguments import must_decode, product_launch
 from ..shared.block_scales import load_block_scales
 from ..shared.epilogue import load_scale, preload, store_result
-from ..shared.mainloop import enter_batch, load_k, zero_sums
-from ..shared.shuffled import shuffled_offsets
+from ..shared.tiles import enter_batch, load_k, shuffled_offsets, zero_acc
 
 _MAX_PRODUCTS_PER_THREAD = 512
 _REGISTERS = 65536  # of a block
@@ -50,13 +49,13 @@ def _by_position(runs: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _add_runs(sums: tl.tensor, x_tile: tl.tensor, w_tile: tl.tensor) -> tl.tensor:
+def _add_runs(acc: tl.tensor, x_tile: tl.tensor, w_tile: tl.tensor) -> tl.tensor:
     """A chain of fused multiply-adds. From Triton 3.8 `tl.sum` makes a tree, which takes half as many again."""
-    of_x = _by_position(x_tile.to(sums.dtype), (sums.shape[0], 1, sums.shape[2]))
-    of_w = _by_position(w_tile.to(sums.dtype), (1, sums.shape[1], sums.shape[2]))
+    of_x = _by_position(x_tile.to(acc.dtype), (acc.shape[0], 1, acc.shape[2]))
+    of_w = _by_position(w_tile.to(acc.dtype), (1, acc.shape[1], acc.shape[2]))
     for at in tl.static_range(len(of_x)):
-        sums += of_x[at] * of_w[at]
-    return sums
+        acc += of_x[at] * of_w[at]
+    return acc
 
 
 @triton.jit
@@ -104,20 +103,20 @@ def _gemv(
     of_a = load_scale(scale_a, rows[:, None], M, strides.a_m, A)
     of_b = load_scale(scale_b, columns[None, :], N, strides.b_n, B)
     preloaded = preload(epilogue)
-    nothing = zero_sums(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
-    sums = nothing
+    nothing = zero_acc(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
+    acc = nothing
     for start in range(0, K, C.block_k):
         w_tile = load_k(w, n < N, w_k < K - start, C.even_k)
         x_tile = load_k(x, m < M, x_k < K - start, C.even_k)
         if A is not None:
             of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A)
             of_w = _run_scales(scale_b, n_start, N, strides.b_n, start, K, strides.b_k, BLOCK_N, RUNS, RUN, B)
-            sums += _add_runs(nothing, x_tile, w_tile) * (of_x[:, None, :] * of_w[None, :, :])
+            acc += _add_runs(nothing, x_tile, w_tile) * (of_x[:, None, :] * of_w[None, :, :])
         else:
-            sums = _add_runs(sums, x_tile, w_tile)
+            acc = _add_runs(acc, x_tile, w_tile)
         x += C.block_k * tl.cast(strides.x_k, tl.int64)
         w += C.block_k * tl.cast(strides.w_k if C.shuffle is None else 16, tl.int64)
-    total = tl.sum(sums, 2)
+    total = tl.sum(acc, 2)
     store_result(total, batch, rows[:, None], columns[None, :], M, N, y, strides, epilogue, of_a * of_b, preloaded)
 
 

@@ -6,20 +6,11 @@ import triton.language as tl
 from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
+from ..shared import schedule
 from ..shared.arguments import must_decode, product_launch, rows_apart
-from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import store_result
-from ..shared.mainloop import grouped_by_chiplet, sum_tile
-from ..shared.schedule import (
-    RUN_TIME,
-    clear_padding,
-    form_of,
-    locate,
-    most_jobs,
-    next_piece,
-    read_groups,
-    schedule_arguments,
-)
+from ..shared.mainloop import mainloop
+from ..shared.tiles import grouped_by_chiplet
 
 
 @triton.jit
@@ -27,48 +18,24 @@ def _operand(
     values: tl.tensor, start: tl.tensor, end: tl.tensor, rows: tl.tensor, strides: tl.tuple, rows_apart: tl.tensor,
     scales: tl.tensor, scale_strides: tl.tuple, group: tl.tensor, depth: tl.tuple, F: tl.constexpr, TMA: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """One group's operand, as `sum_scaled_tile` takes it. Strides are along rows, along K, and between groups."""
+    """One group's operand, as `mainloop` takes it. Strides are along rows, along K, and between groups."""
     stride_row = strides[0]
     if F.flat_multiple:
         values += depth[0].to(tl.int64) * rows
         stride_row = depth[1]
     elif not TMA:
         values += group.to(tl.int64) * strides[2] + tl.cast(depth[0], tl.int64) * strides[1]
+    first_row = group * rows_apart
     if scales is None:
-        operand = values, start, end, stride_row, strides[1], 0, 0, 0, group * rows_apart
+        operand = values, start, end, stride_row, strides[1], 0, 0, 0, first_row
     else:
         scales += group.to(tl.int64) * scale_strides[2] + tl.cast(depth[2], tl.int64) * scale_strides[1]
-        operand = (
-            values,
-            start,
-            end,
-            stride_row,
-            strides[1],
-            scales,
-            scale_strides[0],
-            scale_strides[1],
-            group * rows_apart,
-        )
+        stride_scale_row, stride_scale_k = scale_strides[0], scale_strides[1]
+        operand = values, start, end, stride_row, strides[1], scales, stride_scale_row, stride_scale_k, first_row
     return operand
 
 
-@triton.jit
-def _sum(
-    a: tl.tuple, b: tl.tuple, K: tl.tensor, steps: tl.tensor, BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    if A is not None:
-        sums = sum_scaled_tile(a, b, K, 0, steps, BLOCK_A, BLOCK_B, A, B, C)
-    else:
-        sums = sum_tile(
-            a[0], a[1] + a[8] if C.tma else a[1], a[2], a[3], a[4],
-            b[0], b[1] + b[8] if C.tma else b[1], b[2], b[3], b[4],
-            K, 0, steps, BLOCK_A, BLOCK_B, C,
-        )  # fmt: skip
-    return sums
-
-
-@triton.jit(do_not_specialize=RUN_TIME)
+@triton.jit(do_not_specialize=schedule.RUN_TIME)
 def _grouped(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     layout: tl.tensor, M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, groups: tl.tensor,
@@ -77,16 +44,16 @@ def _grouped(
 ) -> None:  # fmt: skip
     sizes = M, N, K, groups, alignment, scale_columns, layout_stride, group_m
     lanes = tl.arange(0, F.lanes)
-    jobs, table = read_groups(layout, lanes, sizes, F)
+    jobs, table = schedule.read_groups(layout, lanes, sizes, F)
     first_job = tl.program_id(0)
     if C.xcds > 1:  # Only the blocks that have work are renumbered, or one chiplet would get all of it.
         busy = min(tl.num_programs(0), jobs)
         first_job = tl.where(first_job < busy, grouped_by_chiplet(first_job, busy, C.xcds), jobs)
     for job in range(first_job, jobs, tl.num_programs(0)):
-        located = locate(job, table, lanes, sizes, F)
+        located = schedule.locate(job, table, lanes, sizes, F)
         row, n_start, depth = located[1], located[4], located[5]
         while row < located[3]:
-            group, end, padded_end = next_piece(row, located, layout, lanes, sizes, F)
+            group, end, padded_end = schedule.next_piece(row, located, layout, lanes, sizes, F)
             a = _operand(
                 x, row, M if F.along_k else end, M, (strides.x_m, strides.x_k, strides.x_batch), apart[0],
                 scale_a, (strides.a_m, strides.a_k, strides.a_batch), group, depth, F, C.tma,
@@ -96,15 +63,12 @@ def _grouped(
                 scale_b, (strides.b_n, strides.b_k, strides.b_batch), group, depth, F, C.tma,
             )  # fmt: skip
             steps = tl.where(row < end, tl.cdiv(depth[1], C.block_k), 0)
-            if SWAP:
-                sums = _sum(b, a, depth[1], steps, C.block_n, C.block_m, B, A, C)
-            else:
-                sums = _sum(a, b, depth[1], steps, C.block_m, C.block_n, A, B, C)
+            acc = mainloop(a, b, depth[1], 0, steps, SWAP, A, B, C)
             m = row + tl.expand_dims(tl.arange(0, C.block_m), 1 - SWAP)
             n = n_start + tl.expand_dims(tl.arange(0, C.block_n), SWAP)
-            store_result(sums, group.to(tl.int64), m, n, end, N, y, strides, epilogue)
+            store_result(acc, group.to(tl.int64), m, n, end, N, y, strides, epilogue)
             columns = n_start + tl.arange(0, C.block_n)[None, :]
-            clear_padding(y, end, padded_end, tl.arange(0, 16)[:, None], columns, N, strides, F)
+            schedule.clear_padding(y, end, padded_end, tl.arange(0, 16)[:, None], columns, N, strides, F)
             row = padded_end
 
 
@@ -112,15 +76,15 @@ def describe(
     call: Call, *, block_m: int = 64, block_n: int = 64, block_k: int = 64, swap: int = 0, widen: int = 0,
     blocks: int = 16, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
-    problem, form = call.problem, form_of(call, block_m, block_n)
+    problem, form = call.problem, schedule.form_of(call, block_m, block_n)
     if problem.blocks and problem.blocks.a_rows > 1 and not (form.is_masked or form.along_k):
         raise Declined("grouped needs a scale for each row of A, where a group may start on any row")
     # Blocks without a job cost time, so a buffer that is mostly unused gets few. Too few cost only balance.
     expected = problem._replace(m=problem.m + problem.m // 3).tiles(form.lanes if form.by_ids else block_m, block_n)
     units = call.device.cu_num
-    grid = min(most_jobs(call, form), max(expected, 2 * units), blocks * units)
+    grid = min(schedule.most_jobs(call, form), max(expected, 2 * units), blocks * units)
     launch = product_launch(_grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
-    launch.arguments.update(schedule_arguments(call), apart=(rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0))
+    launch.arguments.update(schedule.arguments(call), apart=(rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0))
     constants = launch.constants
     constants.update(F=form, SWAP=swap)
     if form.along_k:

@@ -10,20 +10,19 @@ import triton.language as tl
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import load_scale, preload, store_result
-from ..shared.mainloop import enter_batch, grouped_by_chiplet, load_k, multiply_add, sum_tile, zero_sums
-from ..shared.reduction import joined_parts, part_offsets, split_k_launch
-from ..shared.shuffled import sum_shuffled_tile
+from ..shared.mainloop import mainloop
+from ..shared.reduction import partial_offsets, reduce_partials, split_k_launch
+from ..shared.tiles import enter_batch, grouped_by_chiplet, load_k, multiply_add, zero_acc
 
 
 @triton.jit
-def _sum_tile_by_warps(
+def _loop_by_warps(
     w: tl.tensor, n_start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, stride_w_k: tl.tensor,
     x: tl.tensor, m_start: tl.tensor, M: tl.tensor, stride_x_m: tl.tensor, stride_x_k: tl.tensor,
     K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, SLICES: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """As `sum_tile`, with each step as a batch of slices, which the compiler deals out to the warps.
+    """As `mainloop`, with each step as a batch of slices, which the compiler deals out to the warps.
 
     They are loaded as the rows of one matrix. From Triton 3.8, a load with three axes puts the slices innermost in
     shared memory, where reading them meets bank conflicts.
@@ -36,15 +35,15 @@ def _sum_tile_by_warps(
     m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
     w += n.to(tl.int64) * stride_w_n + (first_step * C.block_k + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * C.block_k + x_k).to(tl.int64) * stride_x_k
-    sums = zero_sums(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
+    acc = zero_acc(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * C.block_k
         w_tile = load_k(w, n < N, w_k < left, C.even_k).reshape(SLICES, BLOCK_N, DEPTH)
         x_tile = load_k(x, m < M, x_k < left, C.even_k).reshape(SLICES, BLOCK_M, DEPTH)
-        sums = multiply_add(w_tile, x_tile.permute(0, 2, 1), sums, DEPTH, C)
+        acc = multiply_add(w_tile, x_tile.permute(0, 2, 1), acc, DEPTH, C)
         w += C.block_k * tl.cast(stride_w_k, tl.int64)
         x += C.block_k * tl.cast(stride_x_k, tl.int64)
-    return tl.sum(sums, 0)
+    return tl.sum(acc, 0)
 
 
 @triton.jit(do_not_specialize=["M", "split"])
@@ -53,7 +52,7 @@ def _split_k(
     workspace: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-    SLICES: tl.constexpr, GATHER: tl.constexpr, DRAIN_STORES: tl.constexpr,
+    SLICES: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
     m_tiles = tl.cdiv(M, C.block_m)
@@ -78,33 +77,26 @@ def _split_k(
     of_a = load_scale(scale_a, m, M, strides.a_m, A)
     of_b = load_scale(scale_b, n, N, strides.b_n, B)
     preloaded = preload(epilogue)
-    if A is not None:
-        sums = sum_scaled_tile(
-            (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
-            (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
-            K, first_step, end_step, C.block_n, C.block_m, B, A, C,
-        )  # fmt: skip
-    elif C.shuffle is not None:
-        sums = sum_shuffled_tile(w, n_start, N, x, m_start, M, strides.x_m, strides.x_k, K, first_step, end_step, C)
-    elif SLICES > 1:
-        sums = _sum_tile_by_warps(
+    if SLICES > 1:
+        acc = _loop_by_warps(
             w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
             K, first_step, end_step, SLICES, C,
         )  # fmt: skip
     else:
-        sums = sum_tile(
-            w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
-            K, first_step, end_step, C.block_n, C.block_m, C,
+        acc = mainloop(
+            (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
+            (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
+            K, first_step, end_step, True, A, B, C,
         )  # fmt: skip
 
     if MOVES_BACK and epilogue.addend is not None:
         m = tl.where(m < own_start, M, m)  # The addend may be the result itself, so no row may be written twice.
     is_last = True
     if workspace is not None:
-        places = workspace + part_offsets(C.block_n, C.block_m)
-        is_last, sums = joined_parts(sums, places, counters, tile, part, split, m < M, GATHER, DRAIN_STORES)
+        partials = workspace + partial_offsets(C.block_n, C.block_m)
+        is_last, acc = reduce_partials(acc, partials, counters, tile, part, split, m < M, R)
     if is_last:
-        store_result(sums, batch, m, n, M, N, y, strides, epilogue, of_a * of_b, preloaded)
+        store_result(acc, batch, m, n, M, N, y, strides, epilogue, of_a * of_b, preloaded)
 
 
 def describe(

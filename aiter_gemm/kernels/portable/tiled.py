@@ -6,10 +6,9 @@ import triton.language as tl
 from ...core.call import Call
 from ..launching.launch import Launch
 from ..shared.arguments import product_launch
-from ..shared.block_scales import sum_scaled_tile
 from ..shared.epilogue import load_scale, store_result
-from ..shared.mainloop import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile, sum_tile
-from ..shared.shuffled import sum_shuffled_tile
+from ..shared.mainloop import mainloop
+from ..shared.tiles import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile
 
 
 @triton.jit(do_not_specialize=["M", "tiles", "group_m"])
@@ -29,23 +28,15 @@ def _tiled(
         batch, within, x_batch, w_batch = enter_batch(tile, m_tiles * n_tiles, x, w, strides)
         m_tile, n_tile = grouped_tile(within, m_tiles, n_tiles, group_m)
         m_start, n_start = m_tile * C.block_m, n_tile * C.block_n
-        if A is not None:
-            sums = sum_scaled_tile(
-                (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
-                (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
-                K, 0, steps, C.block_m, C.block_n, A, B, C,
-            )  # fmt: skip
-        elif C.shuffle is not None:
-            sums = sum_shuffled_tile(w, n_start, N, x, m_start, M, strides.x_m, strides.x_k, K, 0, steps, C).T
-        else:
-            sums = sum_tile(
-                x_batch, m_start, M, strides.x_m, strides.x_k, w_batch, n_start, N, strides.w_n, strides.w_k,
-                K, 0, steps, C.block_m, C.block_n, C,
-            )  # fmt: skip
+        acc = mainloop(
+            (x_batch, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
+            (w_batch, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
+            K, 0, steps, False, A, B, C,
+        )  # fmt: skip
         m = m_start + tl.arange(0, C.block_m)[:, None]
         n = n_start + tl.arange(0, C.block_n)[None, :]
         scale = load_scale(scale_a, m, M, strides.a_m, A) * load_scale(scale_b, n, N, strides.b_n, B)
-        store_result(sums, batch, m, n, M, N, y, strides, epilogue, scale)
+        store_result(acc, batch, m, n, M, N, y, strides, epilogue, scale)
 
 
 def describe(

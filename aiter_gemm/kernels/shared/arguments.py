@@ -13,7 +13,7 @@ from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
 from ..launching.launch import INTERPRETED, Descriptor, Launch, Pointer, pointer
-from .epilogue import epilogue_argument
+from .epilogue import epilogue_argument, epilogue_tensors
 
 _AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
 WORKSPACE, COUNTERS = Pointer("workspace", torch.float32), Pointer("counters", torch.int32)
@@ -28,7 +28,7 @@ class Config(NamedTuple):
     even_k: bool  # whether `block_k` divides K
     precision: str  # of `tl.dot`
     tma: bool
-    shuffle: str | None  # how shuffled weights are read; see `shuffled`
+    shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
 
 
@@ -133,8 +133,8 @@ def _is_near(call: Call) -> bool:
     m, n, k = call.sizes
     of_w = (k, n) if call.zeros else (n, k)  # AWQ's tensors are stored the other way round.
     shapes = (
-        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), (call.epilogue.addend, (m, n)),
-        (call.epilogue.bias, (n,)), (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
+        (call.x, (m, k)), (call.scale_a, (m, k)), (call.y, (m, n)), *epilogue_tensors(call),
+        (call.w, of_w), (call.scale_b, of_w), (call.zeros, of_w),
         (call.grouping and call.grouping.layout, (max(m, call.problem.batch),)),
     )  # fmt: skip
     for operand, shape in shapes:

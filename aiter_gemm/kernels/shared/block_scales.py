@@ -7,8 +7,7 @@ read where they lie, by their strides. A kernel's constant for each operand is a
 import triton
 import triton.language as tl
 
-from .mainloop import load_k, masked_unless, multiply_add
-from .shuffled import shuffled_offsets
+from .tiles import load_k, masked_unless, multiply_add, shuffled_offsets
 
 
 @triton.jit
@@ -87,17 +86,13 @@ def _tile_scales(
 
 
 @triton.jit
-def sum_scaled_tile(
+def scaled_loop(
     a: tl.tuple, b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
     BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`sum_tile` with block scales.
-
-    An operand is its values, the tile's first row, its number of rows, the values' two strides, its scales, theirs,
-    and the row of a descriptor at which it begins.
-    """
+    """The operands are as `mainloop` takes them."""
     DEPTH: tl.constexpr = A.stretch
-    sums = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
+    acc = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
     # Naming the stages makes Triton fetch the scales ahead too, and not only what feeds the matrix units.
     for step in tl.range(first_step, end_step, num_stages=A.stages):
         for offset in tl.static_range(0, tl.constexpr(C.block_k), DEPTH):
@@ -105,5 +100,5 @@ def sum_scaled_tile(
             a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A)
             b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B)
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
-            sums += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
-    return sums
+            acc += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
+    return acc

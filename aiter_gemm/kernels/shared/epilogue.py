@@ -1,7 +1,7 @@
 """From a tile's accumulator to the result: the twin of `core.epilogue.apply`.
 
 A kernel takes one argument, `epilogue`, and only passes it on. So a new step is a member of `EpilogueArgument`, its
-value in `epilogue_argument`, and its lines in `apply_epilogue`.
+value in `epilogue_argument`, and its lines in `apply_epilogue`. A tensor is also listed in `epilogue_tensors`.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ...core.call import Call
 from ...core.elements import FP8
+from ...core.operands import Operand
 from ..launching.launch import Pointer, Scalar, pointer
 
 
@@ -45,6 +46,12 @@ def epilogue_argument(call: Call) -> EpilogueArgument:
         beta=Scalar("operands.beta") if epilogue.has_factors else None,
         limit=tl.constexpr(torch.finfo(call.y.dtype).max) if call.problem.outdtype in FP8 else None,
     )
+
+
+def epilogue_tensors(call: Call) -> list[tuple[Operand | None, tuple[int, ...]]]:
+    """Each with its shape, which bounds the offsets into it."""
+    m, n, _ = call.sizes
+    return [(call.epilogue.bias, (n,)), (call.epilogue.addend, (m, n))]
 
 
 @triton.jit

@@ -1,99 +1,30 @@
-"""Device code that the product kernels share: finding a tile, and the loop over K."""
+"""The portable kernels' loops over K.
+
+An operand is a tuple: its values, the tile's first row, its number of rows, the values' two strides, its scales,
+theirs, and the row of a descriptor at which it begins.
+"""
 
 import triton
 import triton.language as tl
 
-# Kernels read no module-level constant. Triton 3.6 hashes those differently depending on which kernel a process
-# compiled first, so the tuner's workers would not find each other's binaries in the cache.
-
-GROUP_M = 8  # what a launch passes for `grouped_tile`, unless its solution has a `group_m`
+from .block_scales import scaled_loop
+from .tiles import load_k, multiply_add, shuffled_offsets, zero_acc
 
 
 @triton.jit
-def grouped_by_chiplet(block: tl.tensor, blocks: tl.tensor, XCDS: tl.constexpr) -> tl.tensor:
-    """AMD deals blocks to its chiplets in turn. This renumbers them, so that neighbours share a chiplet's cache."""
-    chiplet = block % XCDS
-    return chiplet * (blocks // XCDS) + min(chiplet, blocks % XCDS) + block // XCDS
-
-
-@triton.jit
-def grouped_tile(tile: tl.tensor, m_tiles: tl.tensor, n_tiles: tl.tensor, group_m: tl.tensor) -> tl.tuple:
-    """A tile's row and column. `group_m` rows of tiles are walked together, to share the cache."""
-    group_start = tile // (group_m * n_tiles) * group_m
-    height = min(group_m, m_tiles - group_start)
-    within = tile % (group_m * n_tiles)
-    return group_start + within % height, within // height
-
-
-@triton.jit
-def enter_batch(
-    tile: tl.tensor, tiles: tl.tensor, x: tl.tensor, w: tl.tensor, strides: tl.tuple
-) -> tl.tuple:  # fmt: skip
-    """The batch of a tile, its number among that batch's `tiles`, and that batch's operands."""
-    batch = 0
-    if strides.x_batch is not None:
-        batch = (tile // tiles).to(tl.int64)  # type: ignore[assignment]
-        tile %= tiles
-        x += batch * strides.x_batch
-        w += batch * strides.w_batch
-    return batch, tile, x, w
-
-
-@triton.jit
-def zero_sums(operand: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
-    """In a tuple for a function, Triton 3.6 takes a member of `C` only once it has been made a `tl.constexpr`."""
-    return tl.zeros(SHAPE, tl.int32 if operand.is_int8() else tl.float32)
-
-
-@triton.jit
-def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """`condition & mask`. If the first is a scalar, `&` gives Triton's interpreter a mask that it then refuses."""
-    return tl.where(condition, mask, False)
-
-
-@triton.jit
-def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
-    return tl.load(
-        pointers,
-        mask=rows_inside if EVEN_K else rows_inside & k_inside,
-        other=0 if pointers.dtype.element_ty.is_int() else 0.0,
-    )
-
-
-@triton.jit
-def multiply_add(a: tl.tensor, b: tl.tensor, sums: tl.tensor, DEPTH: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    if a.dtype.is_int8():
-        sums = tl.dot(a, b, sums, out_dtype=tl.int32)
-    elif C.precision == "interpreter":
-        # The interpreter multiplies bf16 as if its bits were integers.
-        sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="ieee")
-    elif a.dtype.is_fp8():
-        # Hopper's fp8 units keep about 14 bits, so their sums move to fp32 every 128 elements.
-        if sums is None:
-            sums = tl.dot(a, b)
-        elif DEPTH <= 128:
-            sums += tl.dot(a, b)
-        else:
-            sums = tl.dot(a, b, sums, max_num_imprecise_acc=128)
-    else:
-        sums = tl.dot(a, b, sums, input_precision=C.precision)
-    return sums
-
-
-@triton.jit
-def sum_tile(
-    a: tl.tensor, a_start: tl.tensor, a_rows: tl.tensor, stride_a_row: tl.tensor, stride_a_k: tl.tensor,
-    b: tl.tensor, b_start: tl.tensor, b_rows: tl.tensor, stride_b_row: tl.tensor, stride_b_k: tl.tensor,
-    K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+def _plain_loop(
+    of_a: tl.tuple, of_b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
     BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """One `[BLOCK_A, BLOCK_B]` tile of `a @ b.T` in fp32 or int32, over a range of steps of `C.block_k`."""
-    sums = zero_sums(a.dtype if C.tma else a.dtype.element_ty, (BLOCK_A, BLOCK_B))
+    a, a_start, a_rows, stride_a_row, stride_a_k = of_a[0], of_a[1], of_a[2], of_a[3], of_a[4]
+    b, b_start, b_rows, stride_b_row, stride_b_k = of_b[0], of_b[1], of_b[2], of_b[3], of_b[4]
+    acc = zero_acc(a.dtype if C.tma else a.dtype.element_ty, (BLOCK_A, BLOCK_B))
     if C.tma:
+        a_start, b_start = a_start + of_a[8], b_start + of_b[8]
         for step in range(first_step, end_step):
             a_tile = a.load([a_start, step * C.block_k])
             b_tile = b.load([b_start, step * C.block_k])
-            sums = multiply_add(a_tile, b_tile.T, sums, C.block_k, C)
+            acc = multiply_add(a_tile, b_tile.T, acc, C.block_k, C)
     else:
         i = a_start + tl.arange(0, BLOCK_A)[:, None]
         j = b_start + tl.arange(0, BLOCK_B)[None, :]
@@ -104,7 +35,76 @@ def sum_tile(
             k_inside = tl.arange(0, C.block_k) < K - step * C.block_k
             a_tile = load_k(a, i < a_rows, k_inside[None, :], C.even_k)
             b_tile = load_k(b, j < b_rows, k_inside[:, None], C.even_k)
-            sums = multiply_add(a_tile, b_tile, sums, C.block_k, C)
+            acc = multiply_add(a_tile, b_tile, acc, C.block_k, C)
             a += C.block_k * tl.cast(stride_a_k, tl.int64)
             b += C.block_k * tl.cast(stride_b_k, tl.int64)
-    return sums
+    return acc
+
+
+@triton.jit
+def _shuffled_loop(
+    of_w: tl.tuple, of_x: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+    BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """With a `C.shuffle` of "stretch", 16 rows are read as they lie and then ordered. "gather" reads each row's runs.
+
+    NVIDIA needs the first, to use whole memory sectors. Triton compiles that for AMD with element-wide reads of
+    shared memory, so AMD gets the second.
+    """
+    w, n_start, N = of_w[0], of_w[1], of_w[2]
+    x, m_start, M, stride_x_m, stride_x_k = of_x[0], of_x[1], of_x[2], of_x[3], of_x[4]
+    RUN: tl.constexpr = 128 // w.dtype.element_ty.primitive_bitwidth
+    if C.shuffle == "gather":
+        n = n_start + tl.arange(0, BLOCK_N)[:, None]
+        w_k = tl.arange(0, C.block_k)[None, :]
+        w += shuffled_offsets(n, w_k, K, RUN)
+    else:
+        n = n_start + 16 * tl.arange(0, BLOCK_N // 16)[:, None]
+        stretch = tl.arange(0, 16 * C.block_k)[None, :]
+        w_k = stretch // 16  # Not each element's own k, but on the same side of any multiple of a run.
+        w += n.to(tl.int64) * K + stretch
+    m = m_start + tl.arange(0, BLOCK_M)[None, :]
+    x_k = tl.arange(0, C.block_k)[:, None]
+    k_start = tl.cast(first_step * C.block_k, tl.int64)
+    w += 16 * k_start
+    x += m.to(tl.int64) * stride_x_m + (k_start + x_k) * stride_x_k
+    acc = zero_acc(w.dtype.element_ty, (BLOCK_N, BLOCK_M))
+    for step in range(first_step, end_step):
+        left = K - step * C.block_k
+        tile = load_k(w, n < N, w_k < left, C.even_k)
+        if C.shuffle == "stretch":
+            runs = tile.reshape(BLOCK_N // 16, C.block_k // RUN, 16, RUN)
+            tile = runs.permute(0, 2, 1, 3).reshape(BLOCK_N, C.block_k)
+        acc = multiply_add(tile, load_k(x, m < M, x_k < left, C.even_k), acc, C.block_k, C)
+        w += 16 * C.block_k
+        x += C.block_k * tl.cast(stride_x_k, tl.int64)
+    return acc
+
+
+@triton.jit
+def _a_by_b(
+    a: tl.tuple, b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
+    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if A is not None:
+        acc = scaled_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, A, B, C)
+    elif C.shuffle is not None:
+        acc = _shuffled_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, C)
+    else:
+        acc = _plain_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, C)
+    return acc
+
+
+@triton.jit
+def mainloop(
+    x: tl.tuple, w: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor, SWAP: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """One tile of `x @ w.T`, or with `SWAP` of `w @ x.T`, in fp32 or int32, over a range of steps of `C.block_k`."""
+    if SWAP:
+        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, B, A, C)
+    elif A is None and C.shuffle is not None:  # That loop takes the weights first.
+        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, B, A, C).T
+    else:
+        acc = _a_by_b(x, w, K, first_step, end_step, C.block_m, C.block_n, A, B, C)
+    return acc

@@ -18,7 +18,7 @@ from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
 from ...core.problem import BY_IDS, K_GROUPED, MASKED
 from ..launching.launch import pointer
-from .mainloop import GROUP_M, grouped_tile
+from .tiles import GROUP_M, grouped_tile
 
 RUN_TIME = ["groups", "alignment", "scale_columns", "group_m"]  # arguments that must not cause a new binary
 _LEAST_WINDOW = 128
@@ -189,7 +189,7 @@ def most_jobs(call: Call, form: Form) -> int:
     return jobs  # type: ignore[no-any-return]
 
 
-def schedule_arguments(call: Call) -> dict[str, Any]:
+def arguments(call: Call) -> dict[str, Any]:
     grouping = call.grouping
     assert grouping is not None
     return {
