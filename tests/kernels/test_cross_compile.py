@@ -21,7 +21,12 @@ SHARED_KIB = {"sm90": 227, "gfx90a": 64, "gfx942": 64, "gfx950": 160, "gfx1201":
 AMD_CARDS = [Device("gfx90a", 110, ""), Device("gfx942", 304, ""), Device("gfx950", 256, ""), Device("gfx1201", 64, "")]
 
 
-@pytest.mark.parametrize("arch", SHARED_KIB)
+def sampled(value, arch):
+    """One architecture of each vendor is in every run."""
+    return pytest.param(value, id=arch, marks=[] if arch in ("sm90", "gfx942") else pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize("arch", [sampled(arch, arch) for arch in SHARED_KIB])
 def test_every_kernel_compiles(arch):
     # Triton's own default must not reach a kernel.
     done = run_python(Path(__file__).with_name("cross_compile.py"), arch, TRITON_DEFAULT_FP_FUSION="0")
@@ -34,10 +39,11 @@ def test_every_kernel_compiles(arch):
         assert report["packed"] == [*report["declared"], 8, 8], report
     assert len({report["pass"] for report in reports if "pass" in report}) == 7
     reports = [report for report in reports if "pass" not in report]
-    in_gluon = {"hopper", "hopper_grouped", "awq_pairs"} if arch == "sm90" and HAS_GLUON else set()
+    in_gluon = {name for name, kernel in registry.KERNELS.items() if kernel.trial}
+    left_out = set() if arch == "sm90" and HAS_GLUON else in_gluon
     if arch.startswith("gfx9"):
         assert [report["buffer_loads"] for report in (reports[0], reports[-1])] == [True, False]
-    assert {report["kernel"] for report in reports} == {"gemv", "split_k", "tiled", "grouped", "awq"} | in_gluon
+    assert {report["kernel"] for report in reports} == registry.KERNELS.keys() - left_out
     for report in reports:
         params, instructions = report["params"], report["matrix"]
         assert report["wide_loads"], report
@@ -59,7 +65,7 @@ def spaces(device):
             yield list(registry.search_space(call_for(shape, CPU)._replace(device=device)))
 
 
-@pytest.mark.parametrize("device", [Device("sm90", 132, "H100"), *AMD_CARDS], ids=lambda device: device.arch)
+@pytest.mark.parametrize("device", [sampled(each, each.arch) for each in (Device("sm90", 132, "H100"), *AMD_CARDS)])
 def test_search_spaces_are_in_range_and_use_just_their_cards_options(device):
     used = set()
     for solutions in spaces(device):
@@ -91,7 +97,7 @@ def test_another_cards_option_is_declined(device, params):
 def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
     program = """
 import sys
-from aiter_gemm.kernels import awq, gemv, grouped, split_k, tiled
+from aiter_gemm.kernels.portable import awq, gemv, grouped, split_k, tiled
 kernels = [awq._awq, gemv._gemv, grouped._grouped, split_k._split_k, tiled._tiled]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """

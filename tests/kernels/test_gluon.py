@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from aiter_gemm.backends.triton.registry import KERNELS
 from support import HAS_GLUON, run_python
 
 pytestmark = pytest.mark.triton
-IN_GLUON = {"hopper", "hopper_grouped", "awq_pairs"}
+IN_GLUON = {name for name, kernel in KERNELS.items() if kernel.trial}
 
 
 @pytest.mark.skipif(not HAS_GLUON, reason="needs Triton 3.6 or later")

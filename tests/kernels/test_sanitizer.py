@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from aiter_gemm.backends.triton.registry import KERNELS
 from support import HAS_GLUON, IS_NVIDIA, ROOT, child_environment
 
 SANITIZER = shutil.which("compute-sanitizer")
@@ -31,5 +32,4 @@ def test_no_kernel_reaches_outside_its_tensors():
     with ThreadPoolExecutor(PARTS) as pool:
         served = set().union(*pool.map(kernels_run_in, range(PARTS)))
     has_gluon = torch.cuda.get_device_capability() == (9, 0) and HAS_GLUON
-    in_gluon = ["awq_pairs", "hopper", "hopper_grouped"] * has_gluon
-    assert served == {"awq", "gemv", "grouped", "split_k", "tiled", *in_gluon}
+    assert served == {name for name, kernel in KERNELS.items() if has_gluon or not kernel.trial}

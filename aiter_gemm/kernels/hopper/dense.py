@@ -9,13 +9,13 @@ from ...core.errors import Declined
 from ...core.scratch import MAX_COUNTERS
 from ..launching.launch import Launch
 from ..shared.arguments import product_launch
-from ..shared.epilogue import apply_epilogue, load_scale, preload, store_result
+from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.reduction import reduce_partials, reduction_for
 from ..shared.tiles import grouped_tile
 from . import producer, ptx
 from .config import boxes, configured, fitted
 from .consumer import first_cursors, sum_slabs
-from .stores import store_slab, wait_until_read
+from .stores import slab_results, store_slab, strip_indices, wait_until_read
 
 
 @gluon.jit
@@ -96,8 +96,7 @@ def _finish_slab(
 ) -> None:  # fmt: skip
     scale_a, scale_b, workspace, counters = pointers
     M, N = sizes[0], sizes[1]
-    rows = gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
-    columns = gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
+    rows, columns = strip_indices(strips, 0, 0, C)
     m, n = m_start + rows, n_start + columns
     of_a, preloaded = load_scale(scale_a, m, M, strides.a_m, A), preload(epilogue)
     if SPLIT > 1:
@@ -107,11 +106,7 @@ def _finish_slab(
         if is_last:
             store_result(acc, 0, m, n, M, N, y, strides, epilogue, scale, preloaded)
     else:
-        results = ()
-        for at in gl.static_range(len(strips)):
-            scale = of_a * load_scale(scale_b, n + at * C.strip, N, strides.b_n, B)
-            result = apply_epilogue(strips[at], 0, m, n + at * C.strip, M, N, epilogue, scale, preloaded)
-            results += (result,)  # type: ignore[assignment]
+        results = slab_results(strips, 0, m, n, M, N, epilogue, C, of_a, scale_b, strides.b_n, B, preloaded)
         store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
 
 

@@ -18,12 +18,12 @@ from ...core.problem import K_GROUPED
 from ..launching.launch import Descriptor, Launch
 from ..shared import schedule
 from ..shared.arguments import COUNTERS, WORKSPACE, product_launch, rows_apart
-from ..shared.epilogue import apply_epilogue, store_result
+from ..shared.epilogue import store_result
 from . import producer, ptx, renamed
 from .config import Config, boxes, configured, fitted
 from .consumer import first_cursors, skip_slabs, sum_slabs
 from .producer import advanced
-from .stores import store_slab, wait_until_read
+from .stores import slab_results, store_slab, strip_indices, wait_until_read
 
 _DESCRIPTOR_BYTES = 128
 
@@ -180,24 +180,6 @@ def _fetch_scales(
 
 
 @gluon.jit
-def _first_strip(strips: gl.tuple, m_start: gl.tensor, n_start: gl.tensor, C: gl.constexpr) -> gl.tuple:
-    m = m_start + gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
-    return m, n_start + gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
-
-
-@gluon.jit
-def _results(
-    strips: gl.tuple, group: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, end: gl.tensor, N: gl.tensor,
-    epilogue: gl.tuple, C: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    m, n = _first_strip(strips, m_start, n_start, C)
-    results = ()
-    for at in gl.static_range(len(strips)):
-        results += (apply_epilogue(strips[at], group.to(gl.int64), m, n + at * C.strip, end, N, epilogue),)  # type: ignore[assignment]
-    return results
-
-
-@gluon.jit
 def _store_slab(
     strips: gl.tuple, piece: gl.tuple, y: gl.tensor, epilogue: gl.tuple, in_place: gl.tensor, N: gl.tensor,
     strides: gl.tuple, apart: gl.tuple, SLAB: gl.constexpr, C: gl.constexpr,
@@ -209,12 +191,13 @@ def _store_slab(
     if ADDS:
         is_whole = is_whole & in_place if y.dtype.element_ty.is_fp32() else False
     if is_whole:
-        results = strips if ADDS else _results(strips, group, m_start, n_start, end, N, epilogue, C)
+        m, n = strip_indices(strips, m_start, n_start, C)
+        results = strips if ADDS else slab_results(strips, group.to(gl.int64), m, n, end, N, epilogue, C)
         descriptor = ptx.given_descriptor("_hopper_grouped", 0)
         store_slab(results, descriptor, group * apart[2] + m_start, n_start, SLAB, ADDS, C)
     else:
         wait_until_read()
-        m, n = _first_strip(strips, m_start, n_start, C)
+        m, n = strip_indices(strips, m_start, n_start, C)
         for at in gl.static_range(len(strips)):
             store_result(strips[at], group.to(gl.int64), m, n + at * C.strip, end, N, y, strides, epilogue)
 

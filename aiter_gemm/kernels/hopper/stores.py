@@ -1,4 +1,4 @@
-"""How sums leave a Hopper kernel: each warp lays its 16 rows out in shared memory, and TMA takes them from there.
+"""How results leave a Hopper kernel: each warp lays its 16 rows out in shared memory, and TMA takes them from there.
 
 No warp waits for another. `C` is a `config.Config`.
 """
@@ -6,6 +6,7 @@ No warp waits for another. `C` is a `config.Config`.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..shared.epilogue import apply_epilogue, load_scale
 from . import ptx
 
 
@@ -70,6 +71,27 @@ def wait_until_read(UNREAD: gl.constexpr = 0) -> None:
 
 
 @gluon.jit
+def strip_indices(strips: gl.tuple, m_start: gl.tensor, n_start: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """The first strip's rows and columns, in its layout."""
+    m = m_start + gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None]
+    return m, n_start + gl.arange(0, C.strip, gl.SliceLayout(0, strips[0].type.layout))[None, :]
+
+
+@gluon.jit
+def slab_results(
+    strips: gl.tuple, batch: gl.tensor, m: gl.tensor, n: gl.tensor, M: gl.tensor, N: gl.tensor, epilogue: gl.tuple,
+    C: gl.constexpr, of_a: gl.tensor = 1.0, scale_b: gl.tensor = None, stride_b: gl.tensor = None,
+    B: gl.constexpr = None, preloaded: gl.tensor = None,
+) -> gl.tuple:  # fmt: skip
+    """The epilogue of each strip. `m` and `n` are the first one's indices."""
+    results = ()
+    for at in gl.static_range(len(strips)):
+        scale = of_a * load_scale(scale_b, n + at * C.strip, N, stride_b, B)
+        results += (apply_epilogue(strips[at], batch, m, n + at * C.strip, M, N, epilogue, scale, preloaded),)  # type: ignore[assignment]
+    return results
+
+
+@gluon.jit
 def store_slab(
     strips: gl.tuple, descriptor: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, SLAB: gl.constexpr,
     ADDS: gl.constexpr, C: gl.constexpr,
@@ -82,7 +104,7 @@ def store_slab(
     first_buffer += SLAB * C.groups // C.slabs * 4 * C.buffers * BYTES
     # Each warp's number, in the strips' layout and then once for each thread. With `ptx.thread` here, the assembler
     # would no longer keep the loop over K to uniform registers.
-    of_rows = gl.arange(0, 64, gl.SliceLayout(1, strips[0].type.layout))[:, None] >> 4
+    of_rows = strip_indices(strips, 0, 0, C)[0] >> 4
     warps = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) >> 5
     for first in gl.static_range(0, len(strips), BATCH):
         wait_until_read(C.buffers // BATCH - 1)

@@ -51,8 +51,7 @@ def _split_k(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     workspace: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
-    SLICES: tl.constexpr, R: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SLICES: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
     m_tiles = tl.cdiv(M, C.block_m)
@@ -63,7 +62,7 @@ def _split_k(
         tile, part = block % tiles, block // tiles
     batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, C.block_n), x, w, strides)
     own_start = within % m_tiles * C.block_m
-    # C.tma is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
+    # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
     # That is not for a tile whose rows share a scale.
     MOVES_BACK: tl.constexpr = C.tma and (A is None or A.rows == 1)
     m_start = max(min(own_start, M - C.block_m), 0) if MOVES_BACK else own_start
