@@ -1,6 +1,6 @@
 """What happens to a product's accumulator. `kernels.shared.epilogue` is the twin of `apply`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,20 +28,23 @@ class Epilogue(NamedTuple):
         """The steps that a back end must name to be given the call; see `Call.beyond`."""
         return {ADDEND: self.addend, FACTORS: self.has_factors}
 
-
-def apply(sums: Tensor, operands: Operands, dtype: torch.dtype) -> Tensor:
-    """From the accumulator, which this overwrites, to the result. The tensors come in shapes that broadcast to it."""
-    scales = [each.view(()) if each.numel() == 1 else each for each in operands[4:6] if isinstance(each, Tensor)]
-    if scales:
-        sums *= scales[0] * scales[1] if len(scales) == 2 else scales[0]
-    if operands.alpha != 1:
-        sums *= operands.alpha
-    if operands.bias is not None:
-        sums += operands.bias
-    if operands.addend is not None:
-        sums.add_(operands.addend, alpha=operands.beta)
-    if operands.scale_c is not None:
-        sums *= operands.scale_c.view(())
-    if dtype.itemsize == 1:
-        sums.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
-    return sums.to(dtype)
+    def apply(self, sums: Tensor, operands: Any, dtype: torch.dtype) -> Tensor:
+        """From the accumulator, which this overwrites, to the result. The tensors must broadcast to it."""
+        scales = [
+            each.view(()) if each.numel() == 1 else each
+            for each in (operands.scale_a, operands.scale_b)
+            if each is not None
+        ]
+        if scales:
+            sums *= scales[0] * scales[1] if len(scales) == 2 else scales[0]
+        if self.has_factors:
+            sums *= operands.alpha
+        if self.bias:
+            sums += operands.bias
+        if self.addend:
+            sums.add_(operands.addend, alpha=operands.beta)
+        if self.scale_c:
+            sums *= operands.scale_c.view(())
+        if dtype.itemsize == 1:
+            sums.clamp_(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        return sums.to(dtype)

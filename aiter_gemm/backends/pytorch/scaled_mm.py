@@ -2,7 +2,6 @@
 
 import torch
 
-from ...core import epilogue
 from ...core.backend import Backend
 from ...core.call import ROW_SCALES, Call, Plan
 from ...core.elements import HALVES
@@ -53,7 +52,7 @@ class ScaledMm(Backend):
             if fused:
                 return scaled_mm(x, operands.w.t(), a, b, operands.bias, None, dtype)
             sums = scaled_mm(x, operands.w.t(), a, b, None, None, torch.float32)
-            return epilogue.apply(sums, operands._replace(scale_a=None, scale_b=None), dtype)
+            return call.epilogue.apply(sums, operands._replace(scale_a=None, scale_b=None), dtype)
 
         return matrix_plan(call, product)
 

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core import epilogue
 from ...core.call import NO_COPY_UP_TO_M, Call, Plan
 from ...core.operands import Operand, Operands
 from ...core.settings import reduces_fp32_precision
@@ -43,7 +42,9 @@ def summing_plan(call: Call, swap: bool) -> Plan:
         bias = operands.bias[j] if call.epilogue.bias else None
         addend = part(operands.addend, call.epilogue.addend, g, j, i) if call.epilogue.addend else None
         sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
-        return epilogue.apply(sums, operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend), call.y.dtype)
+        return call.epilogue.apply(
+            sums, operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend), call.y.dtype
+        )
 
     def part(tensor: Tensor, laid_out: Operand, g: slice, j: slice, i: slice) -> Tensor:
         whole = as_described(tensor, call, laid_out, m, n)
