@@ -2,6 +2,7 @@ import pytest
 
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
@@ -52,6 +53,19 @@ def test_any_number_of_parts(split):
     """More parts than are gathered at once, parts of unequal length, and more parts than steps."""
     with state.forcing(Solution.of("triton", "split_k", block_n=16, block_k=32, split=split)):
         checked_mm(*inputs_for(TRITON_PLACE, 3, 20, 1300, "fp16"))
+
+
+def test_a_launch_leaves_its_counters_at_zero(monkeypatch):
+    """On a GPU the next launch shares them. The interpreter's get new ones, so no result would show it."""
+    seen, make_plan = [], triton_gemm.launching_plan
+
+    def watched(pool, call, launch, *others, **keywords):
+        return make_plan(pool, call, lambda *given: seen.append(given[-1]) or launch(*given), *others, **keywords)
+
+    monkeypatch.setattr(triton_gemm, "launching_plan", watched)
+    with state.forcing(Solution.of("triton", "split_k", block_n=16, block_k=32, split=2)):
+        checked_mm(*inputs_for(TRITON_PLACE, 3, 20, 64, "fp16"))
+    assert seen and not any(counters.any() for counters in seen)
 
 
 @pytest.mark.parametrize("xcds", [3, *swept(2, 8)])
