@@ -16,8 +16,9 @@ from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.backends.triton import registry
 from aiter_gemm.core import trials
 from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import call_of
+from aiter_gemm.ops.path import checked_operands
 from pretend import kernels_of
-from support import mm_call
 
 
 def check(gpu):
@@ -26,7 +27,7 @@ def check(gpu):
     w, bias = shuffle_weight(torch.ones(2048, 1024).bfloat16()), torch.ones(2048).bfloat16()
     for m in (5, 4000):
         x, out = torch.ones(m, 1024).bfloat16(), torch.ones(m, 2048).bfloat16()
-        call = mm_call(x, w, bias, None, None, None, None, out)
+        call = call_of(checked_operands(tgemm.mm, x, w, bias, out=out))
         solution = [*registry.defaults(call)][-1]
         launch = triton_gemm.describe(call, solution)
         pointers = 6 if launch.workspace_bytes else 4
