@@ -73,7 +73,8 @@ def _public_guard(*tensors: torch.Tensor) -> Callable[..., bool]:
         if _public_transformed(*tensors) or any(each.layout != torch.strided for each in tensors):
             return None
         return intercepted(*tensors), [
-            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_neg()) for each in tensors
+            (each.shape, each.stride(), each.dtype, each.device, each.requires_grad, each.is_neg(), not each.data_ptr())
+            for each in tensors
         ]
 
     kinds, known = tuple(map(type, tensors)), signature(*tensors)

@@ -122,11 +122,6 @@ def keep(key: Hashable, entry: Entry, began: int) -> None:
             entries[key] = (*entries.get(key, ())[1 - _ENTRIES_PER_KEY :], entry)
 
 
-def must_see_every_call() -> bool:
-    _record_if_asked()
-    return bool(recording.active or forced())
-
-
 def drop_plans() -> None:
     global epoch
     with _lock:

@@ -33,8 +33,9 @@ def is_in_memory(tensors: Collection[Tensor]) -> bool:
         for each in tensors:
             if not (type(each) in PLAIN or _only_adds_attributes(each)) or each.is_nested or each.is_neg():
                 return False
-            each.data_ptr()  # There is none inside `vmap`, or for a sparse tensor.
-    except RuntimeError:
+            if not each.data_ptr() and each.numel() and not each.is_meta:  # functionalized, or known to be zero
+                return False
+    except RuntimeError:  # There is no address inside `vmap`, or for a sparse tensor.
         return False
     return True
 
@@ -89,8 +90,10 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
     for name, value in zip(names, fields, strict=True):
         if name in tensors:
             terms.append(f"not {name}.is_nested" if name in distinct else f"{name} is {first[name]}")
-        elif name in ("alpha", "beta") and value not in (0, 1):  # Only 0 and 1 may have spared the plan a step.
-            terms.append(f"isinstance({name}, (int, float)) and {name} not in (0, 1)")
+        elif name in ("alpha", "beta"):  # Only 0 and 1 may have spared the plan a step.
+            terms.append(
+                f"isinstance({name}, float) and {name} {f'== {value}' if value in (0, 1) else 'not in (0, 1)'}"
+            )
         elif value is None:
             terms.append(f"{name} is None")
         else:

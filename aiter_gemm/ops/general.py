@@ -25,6 +25,7 @@ def gemm(
         out: A tensor to write into and return instead.
         out_dtype: The type of a new result; by default that of `a`.
     """
+    alpha, beta = float(alpha) if isinstance(alpha, int) else alpha, float(beta) if isinstance(beta, int) else beta
     given = (a, b, None, out_dtype, None, None, None, c if out is None else out, c, None, None, alpha, beta)
     return run(_check, given, (out is None,))
 
@@ -34,10 +35,10 @@ def _check(given: Operands, writes_c: bool) -> Operands:
     name, out = ("c", None) if writes_c else ("out", target)
     require_tensors({"a": a, "b": b}, {"c": c, "out": out})
     for factor, value in (("alpha", alpha), ("beta", beta)):
-        if not isinstance(value, (int, float, torch.SymFloat)):
+        if not isinstance(value, (float, torch.SymFloat)):
             raise TypeError(f"{factor} is of type {type(value).__name__}; expected a number")
     if c is None and beta != 0:
-        raise ValueError(f"beta is {beta}, but there is no c; expected 0")
+        raise ValueError(f"beta is {beta:g}, but there is no c; expected 0")
     if is_marked(a) or is_marked(b):
         raise ValueError("a or b is marked is_shuffled; expected plain matrices, or a call of tgemm.mm")
     if target is None:

@@ -35,11 +35,13 @@ def save(ctx: Any, operands: Operands) -> None:
         {*tensors} if wanted & {*_SCALES} else {*_SCALES, "zeros", *["w"] * ("x" in wanted), *["x"] * ("w" in wanted)}
     )
     ctx.saved = [name for name in tensors if name in needed - {"out"}]
-    ctx.save_for_backward(*map(tensors.get, ctx.saved))
+    # A patched layer may have called `F.linear` in a checkpoint's other pass. With a first tensor like no other,
+    # torch notices that, and does not hand us what that saved.
+    ctx.save_for_backward(operands.x.new_empty((0, 0, 0), dtype=torch.uint8), *map(tensors.get, ctx.saved))
 
 
 def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
-    saved: Any = ctx.settings._replace(**dict(zip(ctx.saved, ctx.saved_tensors, strict=True)))
+    saved: Any = ctx.settings._replace(**dict(zip(ctx.saved, ctx.saved_tensors[1:], strict=True)))
     is_shuffled, is_batched = saved.format == "shuffled", len(ctx.forms["w"][0]) == 3
     if saved.w is not None:
         saved = dequantized(saved, DEQUANTIZERS)

@@ -20,13 +20,14 @@ from ..core.torch_internals import compiles_callees
 from ..dispatch import state
 from ..dispatch.select import Explanation
 from ..dispatch.state import entries
+from ..formats.shuffled import is_marked
 from . import operator, shuffle
 from .describe import adapt, call_of
 from .entry import PLAIN, is_in_memory, is_plain, make_entry, overlaps
 
 # check(operands, *flags) takes the caller's tensors under their names in `Operands`, and raises if they are not
-# valid. It returns them, or views of them, in the form that `Operands` documents. Or it returns one of torch's own
-# functions as a plan, which needs no operator. It may read only what `make_entry` and the flags hold.
+# valid. It returns them, or views of them, in the form that `Operands` documents. Or it returns a function that
+# takes the call over, as `F.linear` may for a patched layer. It may read only what `make_entry` and the flags hold.
 Check = Callable[..., Any]
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -56,6 +57,8 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
         return operands(given)
     if not is_plain(tensors_of(operands).values()):
         if check is not operator.dispatched:
+            if is_in_memory([given.w]) and shuffle.has_shuffled and not (operands.format or is_marked(given.w)):
+                shuffle.refuse_lost_mark(given.w)  # The operator may get a copy, which autocast has made.
             return operator.run(operands)
         key = None
     out = operands.out

@@ -5,11 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointError, checkpoint
 
 import aiter_gemm
 from aiter_gemm import patch
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
+from aiter_gemm.formats.shuffled import shuffled
 from aiter_gemm.ops.shuffle import shuffle_weight
 from aiter_gemm.testing.accuracy import same_bits
 from small_model import assert_same
@@ -25,9 +27,8 @@ def layer():
 
 def is_dispatched(layer, m=40):
     x = torch.randn(m, layer.weight.shape[1], device=layer.weight.device).bfloat16().requires_grad_()
-    before = sum(aiter_gemm.stats()["sources"].values())
-    assert_right(layer(x), (x, layer.weight))
-    return sum(aiter_gemm.stats()["sources"].values()) > before
+    assert_right(y := layer(x), (x, layer.weight))
+    return "aiter_gemm" in y.grad_fn.name()
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -35,8 +36,8 @@ def is_dispatched(layer, m=40):
 def test_the_result_is_the_unpatched_layers(place, bias, leading):
     plain = nn.Linear(64, 32, bias, device=place).bfloat16()
     x = torch.randn(*leading, 64, device=place).bfloat16()
-    assert same_bits(patch(copy.deepcopy(plain))(x).detach(), plain(x).detach())
-    assert aiter_gemm.stats()["sources"] == {}
+    ours, theirs = patch(copy.deepcopy(plain))(x), plain(x)
+    assert same_bits(ours.detach(), theirs.detach()) and ours.grad_fn.name() == theirs.grad_fn.name()
 
 
 @torch.no_grad()
@@ -81,15 +82,13 @@ def test_a_row_takes_it_back_only_from_its_least_m(layer, tmp_path):
     assert [is_dispatched(layer, m) for m in (48, 49)] == [False, True]
 
 
-def test_recording_and_forcing_see_every_call(layer, routed, monkeypatch, tmp_path):
+def test_a_recording_sees_every_call(layer, routed, monkeypatch, tmp_path):
     assert not is_dispatched(layer)
     assert routed(layer, torch.ones(40, 64).bfloat16())[1] == 1
     assert not is_dispatched(layer)
-    for name, value in (("AITER_GEMM_RECORD", str(tmp_path)), ("AITER_GEMM_BACKEND", "torch")):
-        with monkeypatch.context() as environment:
-            environment.setenv(name, value)
-            state.reset()
-            assert is_dispatched(layer)
+    monkeypatch.setenv("AITER_GEMM_RECORD", str(tmp_path))
+    state.reset()
+    assert is_dispatched(layer)
 
 
 @torch.no_grad()
@@ -116,3 +115,34 @@ def test_tracers_leave_no_size_of_theirs_in_the_cache(layer):
     ):
         assert_same(traced(x[:24]), nn.functional.linear(x[:24], layer.weight))
     assert all(type(size) is int for key in state.entries for size in key[2:4])
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_weights_that_aiter_has_shuffled_are_never_read_as_plain():
+    layer, x = patch(nn.Linear(32, 16, bias=False)), torch.randn(40, 32)
+    plain = layer.weight.detach().clone()
+    layer.weight.data, layer.weight.is_shuffled = shuffled(plain), True
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            y = layer(x)
+        assert_right(y, (x.bfloat16(), plain.bfloat16()))
+        with torch.no_grad():
+            assert_right(torch.vmap(layer)(x), (x, plain))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_checkpoint_never_mixes_what_the_two_routes_save(bias, tmp_path):
+    layer, x = patch(nn.Linear(16, 16, bias)), torch.randn(16, 16, requires_grad=True)
+    with aiter_gemm.record(tmp_path):
+        y = checkpoint(layer, x, use_reentrant=False)
+        (grad,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    assert_same(grad, layer.weight.sum(0).expand(16, 16))
+    with pytest.raises(CheckpointError):
+        y.sum().backward()
+
+
+def test_a_layer_in_training_chooses_once(layer, tmp_path, monkeypatch):
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(Problem(40, 32, 64), SWAP)))
+    assert is_dispatched(layer)
+    monkeypatch.setattr(state, "plan_for", None)
+    assert is_dispatched(layer)

@@ -257,3 +257,24 @@ def test_a_patched_layer_rounds_as_mm_does_with_gradients_and_without(place, lay
     for has_gradients in (False, True, True):
         with torch.set_grad_enabled(has_gradients):
             assert same_bits(layer(x).detach(), expected)
+
+
+def test_tensors_with_no_address_reach_no_kernel(route):
+    a, b = (torch.randn(size, device=route.place) for size in ((4, 64), (64, 16)))
+    y = torch.func.functionalize(lambda a: gemm(a, b, a.new_ones(4, 16), beta=1))(a)
+    assert_close(y, reference(Operands(a, b.T, None, a.dtype, addend=a.new_ones(4, 16))))
+    assert not torch.autograd.grad(gemm(a.requires_grad_(), b).sgn().sum(), a)[0].any()
+
+
+def test_a_hit_takes_and_refuses_the_factors_that_a_miss_does():
+    a, b = torch.ones(4, 8).half(), torch.ones(8, 4).half()
+    for _ in range(2):
+        assert (gemm(a, b, torch.ones(4, 4), alpha=2**70, beta=True) == 2.0**73).all() and (gemm(a, b) == 8).all()
+        with pytest.raises(TypeError, match="alpha is of type Tensor"):
+            gemm(a, b, alpha=torch.tensor(1.0))
+
+
+def test_autocast_does_not_hide_a_lost_mark():
+    w = aiter_gemm.shuffle_weight(torch.randn(16, 32))
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="lost the attribute"):
+        tgemm.mm(torch.randn(4, 32), w.detach())

@@ -150,6 +150,7 @@ def test_our_kernels_reach_the_runtimes_launch(gpu, tmp_path):
 
 
 @lacking
+@pytest.mark.falls_back
 def test_a_library_with_no_kernels_for_the_card_steps_aside(gpu, monkeypatch, name):
     """Left to itself, rocBLAS would abort the process."""
     monkeypatch.setenv("AITER_GEMM_BACKEND", name)

@@ -13,6 +13,7 @@ from ...core.epilogue import Epilogue
 from ...core.operands import Operand, Operands, tensors_of
 from ...core.torch_internals import compiles_callees, is_transformed
 from ...dispatch import state
+from ...formats.shuffled import is_marked
 from ...ops import linear, shuffle
 from ...ops.describe import adapt, call_of
 from ...ops.entry import PLAIN, is_plain
@@ -33,30 +34,30 @@ linear_forward.__name__ = conv1d_forward.__name__ = "forward"
 
 def _check(given: Operands) -> Operands | Plan:
     x, weights, bias = given[:3]
+    if isinstance(weights, Tensor) and is_marked(weights):
+        return linear.check(given)
     is_dense = type(x) in PLAIN and x.layout is strided and not x.is_nested and (bias is None or type(bias) in PLAIN)
     if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
         return linear_plan
     operands = linear.check(given)
-    if (
-        is_dynamo_compiling()
-        or compiles_callees()
-        or is_plain(tensors_of(given).values())
-        or not _is_all_torch(operands)
-    ):
+    if is_dynamo_compiling() or compiles_callees() or is_plain(tensors_of(given).values()):
         return operands
-    return linear_plan
+    return linear_plan if _is_all_torch(operands) else _as_mm
+
+
+def _as_mm(given: Operands) -> Tensor:
+    return run(linear.check, given)
 
 
 def _is_all_torch(operands: Operands) -> bool:
     """Whether our operator would only call torch's own products, which then take a fraction of its host time."""
     is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in tensors_of(operands).values())
-    if not is_real or shuffle.has_shuffled or state.must_see_every_call():
+    if not is_real or shuffle.has_shuffled:
         return False
     call = call_of(operands)
     calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]
-    return adapt(linear_plan, call, operands) is linear_plan and all(
-        state.select(each).plan is linear_plan for each in calls
-    )
+    is_as_described = adapt(linear_plan, call, operands) is linear_plan
+    return is_as_described and all(state.plan_for(each)[0] is linear_plan for each in calls)
 
 
 def _gradients(call: Call, operands: Operands) -> list[Call]:
