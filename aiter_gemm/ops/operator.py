@@ -16,9 +16,11 @@ from torch import Tensor
 from ..core import checks
 from ..core.imports import after_import
 from ..core.operands import ALIGNMENT, Groups, Operands, span, tensors_of
+from ..core.torch_internals import is_transformed
 from ..formats import shuffled
 from . import gradients, path
 from .describe import result_shape
+from .entry import is_in_memory
 from .passes import as_operator, refuse_tangents
 
 # The arguments of `mm` are the first seven of `Operands`, then `is_shuffled`, then these. Of `out` it takes only the
@@ -38,11 +40,15 @@ ARGUMENTS = *Operands._fields[:7], "is_shuffled", *_LATER
 
 
 def run(operands: Operands) -> Tensor:
-    refuse_tangents(tensors_of(operands).values())
-    out = operands.out
+    tensors, out = list(tensors_of(operands).values()), operands.out
+    refuse_tangents(tensors)
     if operands.groups is not None and out is not None:
         return _run_grouped(operands, operands.groups, out)
-    y = mm_op(*arguments_of(operands))
+    product: Any = mm_op
+    if is_in_memory(tensors) and not (is_transformed(*tensors) or torch.overrides.has_torch_function(tensors)):
+        has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+        product = AiterGemm.apply if has_gradient else _compute
+    y = product(*arguments_of(operands))
     return y if out is None else out.copy_(y)
 
 
@@ -74,8 +80,7 @@ def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     return torch.autocast(kind, enabled=False) if is_on else nullcontext()
 
 
-@torch.library.custom_op("aiter_gemm::mm", mutates_args=(), schema=_SCHEMA)
-def mm_op(*arguments: Any) -> Tensor:
+def _compute(*arguments: Any) -> Tensor:
     operands = operands_of(arguments)
     if (like := operands.out) is not None:
         offset = like.data_ptr() % ALIGNMENT // like.itemsize
@@ -89,7 +94,6 @@ def mm_op(*arguments: Any) -> Tensor:
     return y.detach()  # Autograd would not let the caller change a view in place.
 
 
-@mm_op.register_fake
 def _result_like(*arguments: Any) -> Tensor:
     operands = dispatched(operands_of(arguments))
     return operands.x.new_empty(result_shape(operands), dtype=operands.otype)
@@ -104,7 +108,20 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(map(gradients.backward(ctx, grad, wanted).get, ARGUMENTS))
 
 
+mm_op = torch.library.custom_op("aiter_gemm::mm", _compute, mutates_args=(), schema=_SCHEMA)
+mm_op.register_fake(_result_like)
 mm_op.register_autograd(_backward, setup_context=_save)
+
+
+class AiterGemm(torch.autograd.Function):
+    """The same for a call that only autograd needs to see. It takes half of the operator's host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _save(ctx, arguments, y := _compute(*arguments))
+        return y
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
 
 
 def _run_grouped(operands: Operands, groups: Groups, out: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def layer():
 def is_dispatched(layer, m=40):
     x = torch.randn(m, layer.weight.shape[1], device=layer.weight.device).bfloat16().requires_grad_()
     assert_right(y := layer(x), (x, layer.weight))
-    return "aiter_gemm" in y.grad_fn.name()
+    return y.grad_fn.name() == "AiterGemmBackward"
 
 
 @pytest.mark.parametrize("bias", [False, True])
