@@ -19,6 +19,7 @@ int stand_in_launch_count, stand_in_module_loads, stand_in_capturing, stand_in_p
 long stand_in_bytes_held;
 
 static int units(void) { return atoi(getenv("STAND_IN_UNITS")); }
+static int lds_bytes(void) { return (strcmp(getenv("STAND_IN_ARCH"), "gfx950") ? 64 : 160) << 10; }
 
 hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *card, int device) {
     memset(card, 0, sizeof *card);
@@ -26,7 +27,7 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *card, int device) {
     snprintf(card->gcnArchName, sizeof card->gcnArchName, "%s", getenv("STAND_IN_ARCH"));
     card->multiProcessorCount = units();
     card->warpSize = strncmp(card->gcnArchName, "gfx9", 4) ? 32 : 64;
-    card->sharedMemPerBlock = card->maxSharedMemoryPerMultiProcessor = 64 << 10;
+    card->sharedMemPerBlock = card->maxSharedMemoryPerMultiProcessor = lds_bytes();
     card->totalGlobalMem = 64ul << 30;
     return hipSuccess;
 }
@@ -34,7 +35,7 @@ hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t *card, int device) {
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t which, int device) {
     int wants_units = which == hipDeviceAttributeMultiprocessorCount;
     *value = wants_units || which == hipDeviceAttributePhysicalMultiProcessorCount ? units() : 0;
-    if (which == hipDeviceAttributeMaxSharedMemoryPerBlock) *value = 64 << 10;
+    if (which == hipDeviceAttributeMaxSharedMemoryPerBlock) *value = lds_bytes();
     return hipSuccess;
 }
 
