@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..core.call import Call, Plan
+from ..core.call import Call, Inlined, Plan
 from ..core.operands import Operand, Operands
-from ..core.scratch import Pool, scratch_on
+from ..core.scratch import Pool, Scratch, scratch_on
 from ..core.torch_internals import gpu_calls
 
 # launch(stream, operands, y, workspace, counters), on the current device. It reads only the tensors' addresses.
@@ -23,26 +23,36 @@ def launching_plan(pool: Pool, call: Call, launch: Launcher, workspace_bytes: in
     strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     has_others = torch.cuda.device_count() > 1
     scratch = scratch_on(call.place, pool)
-    held = scratch.by_stream
+
+    def scratch_for(stream: int) -> Scratch:
+        # torch never captures the default stream, and asking is a driver call.
+        if stream and torch.cuda.is_current_stream_capturing():
+            return scratch.for_capture(stream, workspace_bytes, counters)
+        return scratch.by_stream.get(stream) or scratch.open(stream, with_reserve=counters > 0)
 
     def plan(operands: Any) -> torch.Tensor:
         if has_others and current_device() != index:
             with torch.cuda.device(index):
                 return plan(operands)
-        y = operands.out
-        if y is None:
-            y = empty(shape, strides, dtype)
+        y = empty(shape, strides, dtype) if operands.out is None else operands.out
         stream = current_stream(index)
-        if not workspace_bytes:
-            launch(stream, operands, y, None, None)
-        # torch never captures the default stream, and asking is a driver call.
-        elif stream and torch.cuda.is_current_stream_capturing():
-            launch(stream, operands, y, *scratch.for_capture(stream, workspace_bytes, counters))
-        else:
-            launch(stream, operands, y, *(held.get(stream) or scratch.open(stream, with_reserve=counters > 0)))
+        launch(stream, operands, y, *(scratch_for(stream) if workspace_bytes else (None, None)))
         return y
 
-    plan.reads_only_addresses = True  # type: ignore[attr-defined]
+    vars(plan)["reads_only_addresses"] = True
+    if inner := getattr(launch, "inlined", None):
+        # The same steps. Two frames and a tuple fewer are a tenth of a warm product's host time.
+        lines = (
+            *["if current_device() != index: return plan(Operands(*fields))"] * has_others,
+            "y = out" if call.has_out else "y = empty(shape, strides, dtype)",
+            "stream = current_stream(index)",
+            *["workspace, counters = scratch_for(stream)"] * bool(workspace_bytes),
+            *inner.lines,
+            "return y",
+        )
+        values = {"current_device": current_device, "current_stream": current_stream, "index": index, "empty": empty}
+        values |= {"shape": shape, "strides": strides, "dtype": dtype, "scratch_for": scratch_for}
+        vars(plan)["inlined"] = Inlined(lines, values | inner.values)
     return plan
 
 
@@ -57,7 +67,7 @@ def self_contained_plan(call: Call, launch: Launcher, workspace_bytes: int, coun
         launch(stream, operands, y, *(scratch if workspace_bytes else (None, None)))
         return y
 
-    plan.reads_only_addresses = True  # type: ignore[attr-defined]
+    vars(plan)["reads_only_addresses"] = True
     return plan
 
 

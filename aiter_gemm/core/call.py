@@ -1,7 +1,7 @@
 """An exact call: everything about the tensors but their addresses and values."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +19,16 @@ FLAT_MULTIPLE = 128  # of the length of each group of K, where each is a matrix 
 
 # The tensors may have any shapes, but their memory is always as the call describes it. The result is `out` if given.
 Plan = Callable[[Operands], torch.Tensor]
+
+
+class Inlined(NamedTuple):
+    """A function's body, which its attribute `inlined` offers to callers that are written out themselves.
+
+    The lines read a tensor only as `operands.NAME.data_ptr()`. `values` has their other names.
+    """
+
+    lines: tuple[str, ...]
+    values: dict[str, Any]
 
 
 class Grouping(NamedTuple):

@@ -1,6 +1,7 @@
 """Which calls are plain, and the cache's entry for one: a test of all that its check and its plan depend on."""
 
 import functools
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..core.torch_internals import compiles_callees, dispatch_modes, duals, is_t
 from ..dispatch.state import Entry
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_ADDRESS = re.compile(r"operands\.(\w+)\.data_ptr\(\)")
 
 
 def is_plain(tensors: Collection[Tensor]) -> bool:
@@ -112,7 +114,12 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
             values |= {f"{name}_low": low, f"{name}_high": high}
             gap = f"(gap := {first[name]}_at - {first['out']}_at)"
             terms.append(f"(not {name}_low < {gap} < {name}_high or gap == {same})")
-    entry = _maker(", ".join(values), ", ".join(names), " and ".join(terms), "out" in tensors)(**values)
+    lines: tuple[str, ...] = ("return plan(new(Operands, fields + rest))",)
+    if inlined := getattr(plan, "inlined", None):
+        values |= inlined.values
+        lines = tuple(_ADDRESS.sub(lambda found: f"{first[found[1]]}_at", line) for line in inlined.lines)
+    body = "\n        ".join(["increment_version(out)"] * ("out" in tensors) + [*lines]).replace("operands.", "")
+    entry = _maker(", ".join(values), ", ".join(names), " and ".join(terms), body)(**values)
     if all(type(each) in PLAIN for each in tensors.values()):
         return entry
 
@@ -124,7 +131,7 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
 
 
 @functools.lru_cache(1024)
-def _maker(values: str, names: str, test: str, writes: bool) -> Callable[..., Entry]:
+def _maker(values: str, names: str, test: str, body: str) -> Callable[..., Entry]:
     source = f"""
 def make({values}):
     def entry(fields):
@@ -134,8 +141,7 @@ def make({values}):
                 return None
         except Exception:  # An argument is of another kind, and the check will say so.
             return None
-        {"increment_version(out)" if writes else ""}
-        return plan(new(Operands, fields + rest))
+        {body}
     return entry
 """
     known: dict[str, Any] = {

@@ -183,7 +183,7 @@ def test_the_cache_keeps_a_hot_plan(monkeypatch):
     assert aiter_gemm.stats()["sources"] == {"default": 40} and aiter_gemm.stats()["plans"] <= 8
 
 
-def test_a_hit_enters_three_files(place):
+def test_a_hit_enters_at_most_three_files(place):
     x, w = inputs_for(place, 16, 2000, 7168)[:2]
     files, package = set(), Path(aiter_gemm.__file__).parent
     tgemm.mm(x, w)
@@ -192,7 +192,7 @@ def test_a_hit_enters_three_files(place):
         tgemm.mm(x, w)
     finally:
         sys.setprofile(None)
-    assert len([each for each in files if each.is_relative_to(package)]) == 3, files
+    assert len([each for each in files if each.is_relative_to(package)]) <= 3, files
 
 
 @every_kind

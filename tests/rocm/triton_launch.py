@@ -37,6 +37,7 @@ def check(gpu):
         with state.forcing(solution), gpu.on_stream(0x50):
             tgemm.warmup(w, bias, m=[m])
             loads = ctypes.c_int.in_dll(gpu.hip, "stand_in_module_loads").value
+            tgemm.mm(x.clone(), w, bias, out=out.clone())  # The next call is a hit, with other addresses.
             (seen,) = kernels_of(gpu, lambda x=x, out=out: tgemm.mm(x, w, bias, out=out))
         words = struct.unpack(f"{seen.size // 8}Q", bytes(seen.arguments[: seen.size]))
         assert words[:3] == (*launch.grid, launch.options["num_warps"] * call.device.lanes) and seen.stream == 0x50

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...core.call import Inlined
 from ...core.device import Device
 from ...core.errors import NotBuilt
 from ...core.trials import why_fails
@@ -135,20 +136,21 @@ def bind_directly(launch: Launch, device: Device, index: int) -> Runner:
         box = (matrix.height, matrix.block[1]) if matrix.height else tuple(layout["block_size"])
         encode = driver.tensor_map(matrix.dtype, matrix.shape, matrix.row_stride, box, layout["swizzle"])
         names[f"map_of_{name}"] = functools.lru_cache(_TENSOR_MAPS_KEPT)(encode)
-    exec(_runner_code(launch.takes, tuple(str(each.value) for each in changing)), names)
-    return names.pop("run")  # type: ignore[no-any-return]
+    # Written out, because a loop over the tensors would add a tenth to a warm product.
+    lines = (
+        "write, start = own.starts[stream]",
+        f"write({', '.join(str(each.value) for each in changing)})",
+        "if status := start(): fail(status)",
+    )
+    exec(_runner_code(launch.takes, lines), defined := dict(names))
+    run = defined.pop("run")
+    run.inlined = Inlined(lines, names)
+    return run  # type: ignore[no-any-return]
 
 
 @functools.cache
-def _runner_code(takes: tuple[str, ...], expressions: tuple[str, ...]) -> Any:
-    """Written out, because a loop over the tensors would add a tenth to a warm product."""
-    lines = (
-        f"def run(stream, {', '.join(takes)}):",
-        "    write, start = own.starts[stream]",
-        f"    write({', '.join(expressions)})",
-        "    if status := start(): fail(status)",
-    )
-    return compile("\n".join(lines), "<aiter_gemm launch>", "exec")
+def _runner_code(takes: tuple[str, ...], lines: tuple[str, ...]) -> Any:
+    return compile("\n    ".join((f"def run(stream, {', '.join(takes)}):", *lines)), "<aiter_gemm launch>", "exec")
 
 
 def _parameters(launch: Launch, binary: Binary) -> Iterator[_Parameter]:
