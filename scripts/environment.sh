@@ -37,7 +37,14 @@ fi
 if [ ! -e .venv/created ]; then
     if has "$host_python" torch; then
         echo "Creating .venv on top of the torch in $("$host_python" -c 'import sys; print(sys.prefix)')" >&2
-        if has "$host_python" pip; then "$host_python" -m venv --without-pip .venv; else "$host_python" -m venv .venv; fi
+        if has "$host_python" pip; then
+            "$host_python" -m venv --without-pip .venv
+            # Otherwise `pip` would still be another Python's once .venv is active.
+            printf '#!/bin/sh\nexec "$(dirname "$0")/python" -m pip "$@"\n' > .venv/bin/pip
+            chmod +x .venv/bin/pip
+        else
+            "$host_python" -m venv .venv
+        fi
         "$host_python" -c '
 import site, sys
 for folder in sys.path:

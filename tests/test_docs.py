@@ -47,6 +47,6 @@ def test_the_kernel_and_the_format_that_the_docs_add_work(tmp_path):
         else:
             (package / name).write_text(code)
     edit("formats/__init__.py", "\nFORMATS:", "from .w8 import W8\nFORMATS:")
-    edit("formats/__init__.py", "(Awq(), ", "(W8(), Awq(), ")
+    edit("formats/__init__.py", "for each in (", "for each in (W8(), ")
     done = run_python("-c", TRIAL, cwd=tmp_path, TRITON_INTERPRET=str(int(not HAS_GPU)))
     assert done.stdout.split() == ["forced", "True", "True"], done.stderr

@@ -116,6 +116,7 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
             terms.append(f"(not {name}_low < {gap} < {name}_high or gap == {same})")
     lines: tuple[str, ...] = ("return plan(new(Operands, fields + rest))",)
     if inlined := getattr(plan, "inlined", None):
+        assert inlined.values.keys().isdisjoint((*names, *values)), "they share one scope"
         values |= inlined.values
         lines = tuple(_ADDRESS.sub(lambda found: f"{first[found[1]]}_at", line) for line in inlined.lines)
     body = "\n        ".join(["increment_version(out)"] * ("out" in tensors) + [*lines]).replace("operands.", "")

@@ -98,7 +98,7 @@ def test_the_gluon_kernels_pass_their_trials(untried):
     from aiter_gemm.backends.triton.trials import why_off
     from aiter_gemm.core.device import identify
 
-    assert [why_off(kernel, identify(GPU), GPU) for kernel in KERNELS.values() if kernel.trial] == [None] * 3
+    assert {why_off(kernel, identify(GPU), GPU) for kernel in KERNELS.values() if kernel.trial} == {None}
 
 
 @needs_gluon
