@@ -55,6 +55,7 @@ class Call(NamedTuple):
     has_out: bool = False
     zeros: Operand | None = None
     grouping: Grouping | None = None  # With one, an operand's `batch_stride` leads from group to group, or is 0.
+    torch_sums_in_fp16: bool = False  # by a global setting, which then rules out its fp16 products
 
     @property
     def sizes(self) -> tuple[int, int, int]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from .elements import FLOATS, FP8, NAMES, TORCH_TYPES
 
 FP8_TYPES = tuple(TORCH_TYPES[name] for name in FP8)
+SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu  # fp32 holds them all exactly
 
 
 def require_tensors(required: dict[str, Any], optional: dict[str, Any] | None = None) -> None:
@@ -85,14 +86,14 @@ def require_linear(x_name: str, x: Tensor, w_name: str, w: Tensor) -> None:
 def require_bias(bias: Tensor | None, n: int) -> None:
     if bias is not None:
         require_dtype("bias", bias, FLOATS)
-        require_shape("bias", bias, (n,))
+        require_shape("bias", bias, (1, n) if bias.dim() == 2 and bias.shape[0] == 1 else (n,))
 
 
 def require_row_scales(name: str, scale: Tensor | None, operand: Tensor, is_weights: bool) -> None:
     """One element, or one for each row of the operand."""
     if scale is None:
         return
-    require_dtype(name, scale, (torch.float32,))
+    require_dtype(name, scale, SCALE_TYPES)
     leading, rows = list(operand.shape[:-1]), 1
     for size in leading:
         rows *= size
@@ -131,7 +132,7 @@ def require_mm(operands: Any) -> Any:
     require_row_scales("scale_a", scale_a, inp, is_weights=False)
     require_row_scales("scale_b", scale_b, weights, is_weights=True)
     if scale_c is not None:
-        require_dtype("scale_c", scale_c, (torch.float32,))
+        require_dtype("scale_c", scale_c, SCALE_TYPES)
         if scale_c.numel() != 1:
             raise ValueError(f"scale_c has shape {list(scale_c.shape)}; expected one element")
     if out is None:

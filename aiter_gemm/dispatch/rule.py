@@ -18,7 +18,7 @@ def backends_for(call: Call) -> tuple[str, ...]:
         return "hipblaslt" if device.is_amd else "scaled_mm", "triton"
     if device.multiplies_fp8(problem.dtype):
         return "scaled_mm", "triton"
-    is_general = bool(call.features) or (may_round_twice(call) and not problem.bias)
+    is_general = bool(call.features) or call.torch_sums_in_fp16 or (may_round_twice(call) and not problem.bias)
     torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
     if few_rows.applies(call):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..core.checks import require_dtype, require_shape
+from ..core.checks import SCALE_TYPES, require_dtype, require_shape
 from ..core.elements import FLOAT_NAMES, FP8, cdiv
 from ..core.problem import Problem
 
+_SIGN_AND_MANTISSA = ~(255 << 23)
 _FP4_THRESHOLDS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 
@@ -37,9 +38,19 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
 
 def packed_ue8m0(scales: Tensor) -> Tensor:
-    """The exponents of four fp32 scales to a word along the last dimension, the first lowest. Missing ones are 0."""
-    exponents = pad(scales.view(torch.int32) >> 23 & 255, (0, -scales.shape[-1] % 4))
+    """The exponents of four fp32 scales to a word along the last dimension, the first lowest. Missing ones are 0.
+
+    A scale that is no power of two gets 255, which leaves nothing that it scales finite.
+    """
+    bits = scales.view(torch.int32)
+    exponents = pad(torch.where(bits & _SIGN_AND_MANTISSA == 0, bits >> 23, 255), (0, -scales.shape[-1] % 4))
     return exponents[..., 0::4] | exponents[..., 1::4] << 8 | exponents[..., 2::4] << 16 | exponents[..., 3::4] << 24
+
+
+def require_powers_of_two(name: str, scales: Tensor) -> None:
+    """Where the host can see them without waiting. Rounding one would not fit the values that were cast with it."""
+    if scales.is_cpu and len(others := scales[(scales.view(torch.int32) & _SIGN_AND_MANTISSA != 0) & ~scales.isnan()]):
+        raise ValueError(f"{name} holds {others[0].item():g}; expected powers of two, as a cast with use_ue8m0 gives")
 
 
 def unpacked_ue8m0(words: Tensor) -> Tensor:
@@ -71,8 +82,8 @@ def dequantize(
 def require_scales(
     name: str, scales: Tensor, rows: int, k: int, block: tuple[int, int], groups: tuple[int, ...] = ()
 ) -> None:
-    """Of an operand of `[rows, k]`, in fp32 or as packed UE8M0."""
-    require_dtype(name, scales, (torch.float32, torch.int32))
+    """Of an operand of `[rows, k]`, as numbers or as packed UE8M0."""
+    require_dtype(name, scales, (*SCALE_TYPES, torch.int32))
     height, depth = block
     is_packed = scales.dtype == torch.int32
     if is_packed and height != 1:

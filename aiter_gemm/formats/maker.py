@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..core.elements import STORED_TYPES, cdiv
 from ..core.problem import Problem
-from .blocks import mn_major_strides, packed_ue8m0
+from .blocks import ceil_to_ue8m0, mn_major_strides, packed_ue8m0
 
 
 class Maker:
@@ -35,7 +35,8 @@ class Maker:
     def block_scales(self, shape: tuple[int, ...], height: int, depth: int, major: str) -> Tensor:
         """For an operand of that shape."""
         scales = self.scales(*shape[:-2], cdiv(shape[-2], height), cdiv(shape[-1], depth))
-        scales = packed_ue8m0(scales) if height == 1 and self.problem.scale.endswith("ue8m0") else scales
+        if height == 1 and self.problem.scale.endswith("ue8m0"):
+            scales = packed_ue8m0(ceil_to_ue8m0(scales) / 2)
         if major == "k":
             return scales
         return scales.new_empty_strided(scales.shape, mn_major_strides(scales.shape)).copy_(scales)

@@ -13,7 +13,7 @@ from ..core.elements import FP8, NAMES, cdiv
 from ..core.epilogue import Epilogue
 from ..core.operands import ALIGNMENT, Groups, Operand, Operands, tensors_of
 from ..core.problem import K_GROUPED, Problem
-from ..core.settings import reduces_fp32_precision
+from ..core.settings import reduces_fp32_precision, sums_in_fp16
 from ..formats import FORMATS
 
 
@@ -32,6 +32,7 @@ def call_of(operands: Operands) -> Call:
     out = operands.out
     if out is not None and out.numel() and (0, True) in zip(out.stride(), (n > 1 for n in out.shape), strict=True):
         raise ValueError(f"the output has strides {out.stride()}, so its elements share memory; expected distinct ones")
+    operands = _widened(operands)
     if operands.groups is not None:
         return _grouped_call(operands, operands.groups)
     operands = _by_rows(operands)
@@ -64,7 +65,19 @@ def call_of(operands: Operands) -> Call:
     return Call(
         problem, identify(x.device), x.device, shape, a, b, y or Operand(otype, (n, 1), True, m * n * (batch > 1)),
         scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
+        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(),
     )  # fmt: skip
+
+
+def _widened(operands: Operands) -> Operands:
+    """Plans take scales in fp32, unless they are packed or belong to a packed format, and a bias as a vector."""
+    changes: dict[str, Any] = {}
+    for name in ("scale_a", "scale_b", "scale_c") if operands.format in ("", "shuffled") else ():
+        if (scale := getattr(operands, name)) is not None and scale.itemsize < 4:
+            changes[name] = scale.float()
+    if operands.bias is not None and operands.bias.dim() == 2:
+        changes["bias"] = operands.bias[0]
+    return operands._replace(**changes) if changes else operands
 
 
 def _by_rows(operands: Operands) -> Operands:
@@ -123,6 +136,9 @@ def _types(operands: Operands) -> tuple[str, str]:
 
 def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
     """`plan`, made for that call, as a plan for tensors laid out like these."""
+    if (widened := _widened(operands)) is not operands:
+        inner, format_name = adapt(plan, call, widened), operands.format
+        return lambda given: inner(_widened(given._replace(format=format_name)))
     if operands.groups is not None:
         return plan
     if (swapped := _by_rows(operands)) is not operands:

@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from ..core import torch_internals
 from ..core.call import Plan
 from ..core.operands import ALIGNMENT, Operands, span, tensors_of
-from ..core.settings import reduces_fp32_precision
+from ..core.settings import reduces_fp32_precision, sums_in_fp16
 from ..core.torch_internals import compiles_callees, dispatch_modes, duals, is_tracing
 from ..dispatch.state import Entry
 
@@ -109,6 +109,9 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
         terms.append(f"getattr({name}, 'is_shuffled', None) is {name}_mark")
     if given.x.dtype is torch.float32 and given.x.is_cuda:
         terms.append(f"reduces_fp32_precision('cuda') is {reduces_fp32_precision('cuda')}")
+    may_be_fp16 = given.x.dtype is torch.float16 or torch.is_autocast_enabled("cuda")
+    if given.x.is_cuda and may_be_fp16 and not hasattr(plan, "reads_only_addresses"):
+        terms.append(f"sums_in_fp16() is {sums_in_fp16()}")
     for name, (low, high, same) in _clashes(operands).items():
         if first[name] != first["out"]:
             values |= {f"{name}_low": low, f"{name}_high": high}
@@ -150,6 +153,7 @@ def make({values}):
         "duals": duals,
         "new": tuple.__new__,
         "Operands": Operands,
+        "sums_in_fp16": sums_in_fp16,
         "increment_version": torch.autograd.graph.increment_version,
         "reduces_fp32_precision": reduces_fp32_precision,
     }

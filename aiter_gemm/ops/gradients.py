@@ -48,7 +48,7 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
     g, x = (each if each is None or is_batched else _as_rows(each) for each in (grad, saved.x))
     # In shapes that broadcast to the result.
     scales = {
-        name: each.reshape((1, each.numel()) if name == "scale_b" else (each.numel(), 1))
+        name: each.float().reshape((1, each.numel()) if name == "scale_b" else (each.numel(), 1))
         for name in _SCALES
         if (each := getattr(saved, name)) is not None
     }
@@ -73,13 +73,13 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
             in_order = through_sums(x, dtype, True)
             return shuffled(in_order) if is_shuffled else in_order
         if name == "bias":
-            return times(g.sum(0, keepdim=True, dtype=torch.float32), "scale_c")[0].to(dtype)
+            return times(g.sum(0, keepdim=True, dtype=torch.float32), "scale_c").reshape(shape).to(dtype)
         if name == "addend":
             return (grad.float() * saved.beta).to(dtype)
         slope = times(g.float() * _matmul(x, saved.w.mT, torch.float32), *(each for each in scales if each != name))
         if name == "scale_c" and saved.bias is not None:
             slope = slope + g.float() * saved.bias.float()
-        return slope.sum_to_size(scales[name].shape).reshape(shape)
+        return slope.sum_to_size(scales[name].shape).reshape(shape).to(dtype)
 
     return {name: gradient(name, *ctx.forms[name]) for name in wanted}
 

@@ -10,7 +10,7 @@ from ..core.operands import Operands
 from ..core.threads import in_new_thread
 from ..dispatch import state
 from . import linear
-from .describe import call_of
+from .describe import adapt, call_of
 
 
 def warmup(
@@ -36,7 +36,7 @@ def warmup(
 
     def operands_with(size: int) -> Operands:
         x = given.w.new_zeros((size, weights.shape[-1] if weights.dim() else 0))
-        scales = scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size)
+        scales = scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size, dtype=torch.float32)
         return linear.check(given._replace(x=x, scale_a=scales))
 
     # A scale for a single row counts as one for each row, and beside more rows as one for all.
@@ -51,7 +51,7 @@ def warmup(
             choice = state.select_and_report(call)
             if (choice.solution, call.scales) not in launched:
                 launched.add((choice.solution, call.scales))
-                choice.plan(operands_with(size))
+                adapt(choice.plan, call, operands := operands_with(size))(operands)
         if weights.is_cuda:
             # torch gives each thread a BLAS handle, and cannot create one during capture. A thread that
             # ends hands its own back, ready for a new thread whose first product is captured.

@@ -3,6 +3,7 @@
 It decodes fp4 and block scales by itself, so that it shares no fault with the torch back end.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -43,8 +44,10 @@ def _scaled(values: Tensor, scales: Tensor | None, block: tuple[int, ...] | None
 
 @torch.no_grad()
 def reference(operands: Operands, tf32: bool = False) -> Expected:
-    if operands.groups is not None:
-        return (_by_depth if operands.groups.op == K_GROUPED else _by_rows)(operands, operands.groups)
+    if (groups := operands.groups) is not None:
+        if groups.alignment and _has_no_gaps(operands.layout, groups.alignment):
+            groups = groups._replace(alignment=1)
+        return (_by_depth if groups.op == K_GROUPED else _by_rows)(operands, groups)
     shape = result_shape(operands)
     operands = dequantized(shuffled.checked("w", operands))
     x, w = decoded(operands.x, operands.x_pairs), decoded(operands.w, operands.w_pairs)
@@ -64,10 +67,17 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
     sums, slack = sums.view(shape), slack.view(shape)
     for added, factor in ((operands.bias, 1.0), (operands.addend, operands.beta)):
         if added is not None:
+            added = added.reshape(-1) if added is operands.bias else added
             sums += added.double() * factor
             slack += added.double().abs() * (abs(factor) * 2.0**-22)
     c = 1.0 if operands.scale_c is None else float(operands.scale_c)
     return rounded_once(sums.mul_(c), slack.mul_(abs(c)), operands.otype or operands.x.dtype)
+
+
+def _has_no_gaps(layout: Any, alignment: int) -> bool:
+    ends = layout.tolist()
+    before = itertools.accumulate(ends, max, initial=0)
+    return any(last < end < cdiv(last, alignment) * alignment for last, end in zip(before, ends, strict=False))
 
 
 def _spans(layout: Any, groups: Groups) -> list[range]:

@@ -186,7 +186,7 @@ FP4 = {"recipe_a": (1, 128), "recipe_b": (1, 32)}
         ({"b": (B[0].view(torch.float8_e4m3fnuz), B[1])}, TypeError, r"b\[0\] has dtype .*fnuz; .* because a\[0\]"),
         ({"a": (A[0], ONES(2, 4))}, ValueError, r"a\[1\] has shape \[2, 4\]; expected \[4, 2\], for blocks of 1x128"),
         ({"b": (B[0], ONES(6, 2))}, ValueError, r"b\[1\] has shape \[6, 2\]; expected \[1, 2\], for blocks of 128x128"),
-        ({"b": (B[0], B[1].half())}, TypeError, r"b\[1\] has dtype torch.float16"),
+        ({"b": (B[0], B[1].double())}, TypeError, r"b\[1\] has dtype torch.float64"),
         ({"b": (B[0], B[1].int())}, ValueError, r"expected \[6, 1\], for packed blocks of 1x128"),
         ({"b": (B[0], B[1].int()), "recipe": (1, 128, 128)}, ValueError, r"b\[1\] is packed UE8M0, but"),
         ({"b": (B[0][:, :128], B[1])}, ValueError, r"b\[0\] has shape \[6, 128\]; expected \[N = 6, K = 256\]"),

@@ -109,7 +109,7 @@ BY_BLOCKS = {**ROWS, "x_scale": torch.ones(4, 2), "w_scale": torch.ones(1, 2)}
         (gemm_a8w8, {"WQ": ROWS["WQ"].view(torch.float8_e4m3fnuz)}, TypeError, "WQ .*fnuz; expected .*fn, as XQ"),
         (gemm_a8w8, {"x_scale": torch.ones(32)}, ValueError, r"x_scale .* \[32\]; expected .* \[4\] or \[4, 1\]"),
         (gemm_a8w8, {"w_scale": torch.ones(2, 16)}, ValueError, r"w_scale has shape \[2, 16\]; expected .* \[32\]"),
-        (gemm_a8w8, {"w_scale": torch.ones(32).half()}, TypeError, "w_scale has dtype torch.float16"),
+        (gemm_a8w8, {"w_scale": torch.ones(32).double()}, TypeError, "w_scale has dtype torch.float64"),
         (gemm_a8w8, {"x_scale": None}, TypeError, "x_scale is of type NoneType"),
         (gemm_a8w8, {"dtype": torch.int32}, TypeError, "dtype is torch.int32"),
         (gemm_a8w8, {"bias": torch.ones(4)}, ValueError, r"bias has shape \[4\]; expected \[32\]"),

@@ -39,7 +39,7 @@ SHUFFLED.is_shuffled = True
         ({"scale_b": torch.ones(7)}, ValueError, r"scale_b has shape \[7\]; expected one element, or one for each"),
         ({"scale_c": torch.ones(4)}, ValueError, r"scale_c has shape \[4\]; expected one element"),
         ({"inp": X.char(), "weights": W.char()}, TypeError, "otype is None; .* because inp is int8"),
-        ({"scale_c": torch.ones(1).half()}, TypeError, "scale_c has dtype torch.float16"),
+        ({"scale_c": torch.ones(1).double()}, TypeError, "scale_c has dtype torch.float64"),
         ({"out": torch.ones(4, 2)}, ValueError, r"out has shape \[4, 2\]; expected \[2, 4\]"),
         ({"out": torch.ones(2, 4), "otype": torch.half}, TypeError, "out has dtype torch.float32"),
         ({"out": torch.ones(1, 4).expand(2, 4)}, ValueError, "share memory"),

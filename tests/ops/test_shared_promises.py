@@ -103,7 +103,10 @@ def test_the_operator_is_as_torch_expects(kind):
 
 
 def test_the_passes_are_as_torch_expects(place):
-    x, codes = torch.randn(6, 512, device=place), torch.randint(9, (6, 16), device=place, dtype=torch.int8)
+    x, codes = (
+        torch.randn(6, 512, device=place).round().exp2(),
+        torch.randint(9, (6, 16), device=place, dtype=torch.int8),
+    )
     words, ks = torch.ones(4, 2, dtype=torch.int32, device=place), torch.tensor([128, 640], device=place).int()
     for name, arguments in {
         "transpose": (x,), "cast": (x, 1, 32, True, True, True), "cast_back_from_fp4": (codes, x[:, :1], 32),

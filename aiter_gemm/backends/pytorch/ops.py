@@ -94,6 +94,8 @@ def may_round_twice(call: Call) -> bool:
     Those may add the parts of a split K, or the bias, in 16 bits. Only a global setting would forbid it.
     Whatever the alignment, an addend with a beta of 1 is added to a product that is already rounded.
     """
+    if call.torch_sums_in_fp16:
+        return True
     if not call.device.is_nvidia or call.x.dtype.itemsize != 2:
         return False
     m, n, k = call.problem[:3]

@@ -90,7 +90,7 @@ def mm_widens(call: Call) -> bool:
         is_suited = bf16_terms(call) > 0 and call.sizes[0] > NO_COPY_UP_TO_M
     else:
         is_suited = call.x.dtype not in (torch.float32, torch.int8)
-    if not (is_suited and call.problem.k):
+    if not (is_suited and call.problem.k) or call.torch_sums_in_fp16:
         return False
     if not call.device.is_amd:
         return call.device.generation >= 80

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...backends.passes import casts, transposes
+from ...backends.passes import casts, scale_layouts, transposes
 from ...core import checks
 from ...core.elements import FLOATS
 from ...formats import blocks as encodings
@@ -12,6 +12,7 @@ from ...ops.passes import as_operator
 from .dense import FP4_TYPES, Quantized
 
 _cast = as_operator("cast", casts.cast)
+_packed = as_operator("pack_ue8m0", scale_layouts.packed)
 _from_fp4 = as_operator("cast_back_from_fp4", casts.from_fp4)
 _transpose_pairs = as_operator("transpose_packed_fp4", transposes.transpose_packed_fp4)
 
@@ -71,12 +72,12 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
 
 def pack_ue8m0_to_int(x: Tensor) -> Tensor:
-    """Four powers of two to an int32 along the last dimension. Only their exponents are kept."""
+    """Four powers of two to an int32 along the last dimension."""
     checks.require_tensors({"x": x})
     checks.require_dtype("x", x, (torch.float32,))
     if x.dim() == 0 or x.shape[-1] % 4:
         raise ValueError(f"x has shape {list(x.shape)}; expected a last dimension that 4 divides")
-    return encodings.packed_ue8m0(x)
+    return _packed(x)
 
 
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def _quantized(suffix: str) -> Operation[..., None]:
         check_quantized(given, {"ks_tensor": given.layout}, {"c": given.addend})
         checks.require_dtype("a[0]", given.x, checks.FP8_TYPES)
         checks.require_dtype("b[0]", given.w, (given.x.dtype,), ", as a[0] has")
-        checks.require_dtype("a[1]", scale_a, (torch.float32, torch.int32))
+        checks.require_dtype("a[1]", scale_a, (*checks.SCALE_TYPES, torch.int32))
         checks.require_dtype("b[1]", scale_b, (scale_a.dtype,), ", as a[1] has")
         a_rows, b_rows, depth = sizes_of("recipe", recipe, (3,))
         if (a_rows, b_rows) != (1, 1):

@@ -46,12 +46,12 @@ def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
 
 
 def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
-    """Powers of two, four to an int32 along the last dimension, in that layout. Only their exponents are kept.
+    """Powers of two, four to an int32 along the last dimension, in that layout.
 
-    `psum_layout` is ignored: the rows between groups are packed too, and no product uses them.
+    With a `psum_layout`, the rows between groups may hold anything. They are packed too, and no product uses them.
     """
     _check(sf)
-    return _mn_major_packed(sf)
+    return _mn_major_packed(sf, psum_layout is not None)
 
 
 def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(

@@ -10,8 +10,9 @@ from ..shared.schedule import Form, read_spans
 
 @triton.jit
 def _packed(scales: tl.tensor) -> tl.tensor:
-    """From `[..., 4]`."""
-    return tl.sum((scales.to(tl.int32, bitcast=True) >> 23 & 255) << 8 * tl.arange(0, 4), -1)
+    """From `[..., 4]`, by the rule of `formats.blocks.packed_ue8m0`."""
+    bits = scales.to(tl.int32, bitcast=True)
+    return tl.sum(tl.where((bits >= 0) & (bits << 9 == 0), bits >> 23, 255) << 8 * tl.arange(0, 4), -1)
 
 
 @triton.jit(do_not_specialize=["rows", "count"])

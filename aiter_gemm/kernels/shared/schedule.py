@@ -61,19 +61,25 @@ def _at(values: tl.tensor, lanes: tl.tensor, lane: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def read_spans(layout: tl.tensor, lanes: tl.tensor, limit: tl.tensor, sizes: tl.tuple, F: tl.constexpr) -> tl.tuple:
-    """Each group's start and length along the dimension that is grouped, whose size is `limit`."""
-    lengths = _clamped(layout, lanes, limit, sizes)
+    """Each group's start and length along the dimension that is grouped, whose size is `limit`, and the alignment."""
+    lengths, alignment = _clamped(layout, lanes, 2**30 if F.by_ends else limit, sizes), sizes[4]
     if F.by_ends:
         # A group starts after all earlier ones, so that even ends that decrease give no row to two groups.
-        reached = tl.associative_scan(_clamped(layout, lanes - 1, limit, sizes), 0, _greater)
-        starts = tl.minimum(tl.cdiv(reached, sizes[4]) * sizes[4], limit)
-        lengths = tl.maximum(lengths - starts, 0)
+        reached = tl.associative_scan(_clamped(layout, lanes - 1, 2**30, sizes), 0, _greater)
+        starts = tl.cdiv(reached, alignment) * alignment
+        # An end within the last group's padding shows that there is none, as for `torch._grouped_mm`.
+        has_no_gaps = tl.max(((reached < lengths) & (lengths < starts)).to(tl.int32), 0) > 0
+        starts, alignment = (
+            tl.minimum(tl.where(has_no_gaps, reached, starts), limit),
+            tl.where(has_no_gaps, 1, alignment),
+        )
+        lengths = tl.maximum(tl.minimum(lengths, limit) - starts, 0)
     elif F.is_masked:
         starts = lengths * 0
     else:
         starts = _sum_before(lengths, limit)
         lengths = tl.minimum(lengths, limit - starts)
-    return starts, lengths
+    return starts, lengths, alignment
 
 
 @triton.jit
@@ -83,16 +89,16 @@ def read_groups(layout: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, F: tl.cons
     if F.by_ids:
         jobs, table = tl.cdiv(M, F.lanes) * n_tiles, (lanes,)
     elif F.along_k:
-        starts, lengths = read_spans(layout, lanes, K, sizes, F)
+        starts, lengths, _ = read_spans(layout, lanes, K, sizes, F)
         first_scales = starts
         if F.scale_span:
             first_scales = _sum_before(tl.cdiv(lengths, F.scale_span), sizes[5])
             lengths = tl.minimum(lengths, (sizes[5] - first_scales).to(tl.int64) * F.scale_span).to(tl.int32)
         jobs, table = sizes[3] * tl.cdiv(M, F.block_m) * n_tiles, (starts, lengths, first_scales)  # type: ignore[assignment]
     else:
-        starts, lengths = read_spans(layout, lanes, M, sizes, F)
+        starts, lengths, alignment = read_spans(layout, lanes, M, sizes, F)
         counts = tl.cdiv(lengths, F.block_m) * n_tiles
-        jobs, table = tl.sum(counts, 0), (starts, lengths, tl.cumsum(counts, 0))  # type: ignore[assignment]
+        jobs, table = tl.sum(counts, 0), (starts, lengths, tl.cumsum(counts, 0), alignment)  # type: ignore[assignment]
     return jobs, table
 
 
@@ -129,7 +135,7 @@ def locate(job: tl.tensor, table: tl.tuple, lanes: tl.tensor, sizes: tl.tuple, F
         end = min(first + F.block_m, start + length)
         padded_end = end
         if F.by_ends:
-            padded_end = tl.where(end == start + length, min(tl.cdiv(end, sizes[4]) * sizes[4], M), end)
+            padded_end = tl.where(end == start + length, min(tl.cdiv(end, table[3]) * table[3], M), end)
     return group, first, end, padded_end, n_tile * F.block_n, depth
 
 
