@@ -1,7 +1,8 @@
 """Terminal output. Results go to stdout and everything else to stderr; no text is read as markup."""
 
+import contextlib
 import os
-import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,13 +11,10 @@ from rich.console import Console
 from rich.table import Table
 
 from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.warning import printable
+from aiter_gemm.tables.files import descriptor_named
 
 errors = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def printable(text: object) -> str:
-    """Control characters from a user's file must not drive the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", str(text))
 
 
 def say(message: object) -> None:
@@ -48,11 +46,19 @@ def _cell(value: object) -> str:
     return "" if value is None else f"{value:.2f}" if isinstance(value, float) else printable(value)
 
 
+def leaving_stdout_to(*paths: Path | None) -> contextlib.AbstractContextManager[object]:
+    """Where one of a command's files is its standard output, what it shows goes to stderr."""
+    is_taken = any(path is not None and descriptor_named(path) == 1 for path in paths)
+    return contextlib.redirect_stdout(sys.stderr) if is_taken else contextlib.nullcontext()
+
+
 def require_writable(path: Path, option: str, opening: str = "") -> None:
     """Finds out before the work is done, and not after. Missing folders are created.
 
     A report may replace or extend an earlier one, which starts with `opening`, but no other file.
     """
+    if descriptor_named(path) is not None and path.exists():
+        return
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

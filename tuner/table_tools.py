@@ -1,9 +1,10 @@
-"""Loading, checking and merging the tables that a command names."""
+"""Loading, checking, merging and converting the tables that a command names."""
 
 import functools
+import itertools
+import shutil
 from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -17,9 +18,10 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import is_same_card, may_serve
 from aiter_gemm.tables.read import read_table, read_whole_table
-from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.tables.rewriting import is_aiters, require_lasting_text
+from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.versions import conflict, nearest_first
-from aiter_gemm.tables.write import RowSet, merge, table_text, update_table
+from aiter_gemm.tables.write import RowSet, merge, read_existing, require_updatable, table_text, update_table
 from aiter_gemm.testing import products
 
 from .output import require_writable, say, show
@@ -93,17 +95,36 @@ def fault_of(row: Row, place: torch.device, is_wanted: bool = True) -> str | Non
 def _spans(lines: Sequence[int]) -> str:
     """Rising line numbers in the form "2-5,9"."""
     # Within a run, a line's number and its position rise together.
-    runs = ([line for _, line in run] for _, run in groupby(enumerate(lines), lambda each: each[1] - each[0]))
+    runs = ([line for _, line in run] for _, run in itertools.groupby(enumerate(lines), lambda each: each[1] - each[0]))
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def merge_files(files: Sequence[Path], target: Path | None) -> None:
     tables = [read_whole_table(path) for path in files]
+    require_lasting_text(tables if target is None else [*tables, read_existing(target)])
     merged = merge(tables)
     if target is None:
         print(table_text(merged), end="")
     else:
+        require_updatable(target)
         require_writable(target, "--output")
         update_table(target, merged, keep_other_versions=False)
     shadowed = sum(len(table.rows) for table in tables) - len(merged.rows)
     say(f"Merged {len(merged.rows)} rows; {shadowed} more had the key of an earlier row.")
+
+
+def convert(path: Path) -> None:
+    """Rewrites a table of aiter's in our format, and keeps the original beside it."""
+    require_lasting_text([read_whole_table(path)])
+    if not is_aiters(path):
+        say(f"{path} is not in aiter's format, and is left as it is.")
+        return
+    require_writable(path, "the table")
+    for number in itertools.count():
+        backup = path.with_name(f"{path.name}.bak{number or ''}")
+        if not backup.exists():
+            shutil.copy2(path, backup)
+        if backup.is_file() and backup.read_bytes() == path.read_bytes():
+            break
+    update_table(path, Table("", []), convert=True)
+    say(f"{path} is now in aiter_gemm's format. The original is kept as {backup}.")

@@ -1,5 +1,6 @@
-"""Work that must not see the caller's torch state."""
+"""Work that must not see the caller's torch state, and state that a fork must not inherit."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -24,3 +25,10 @@ def in_new_thread(work: Callable[[], T]) -> T:
     if errors:
         raise errors[0]
     return results[0]
+
+
+def after_fork(renew: Callable[[], None]) -> Callable[[], None]:
+    """Runs `renew` in each forked child. It has none of the other threads, so a lock that one held is never freed."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=renew)
+    return renew

@@ -6,9 +6,16 @@ from collections.abc import Callable
 import torch
 
 from .errors import Unavailable, cause_of
+from .threads import after_fork
 
 verdicts: dict[tuple[str, torch.device | None], str | None] = {}  # why each feature is turned off there, if it is
 _lock = threading.RLock()
+
+
+@after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
 def why_fails(feature: str, place: torch.device | None, trial: Callable[[], str | None]) -> str | None:

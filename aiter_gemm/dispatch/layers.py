@@ -9,18 +9,31 @@ from pathlib import Path
 
 from ..core.device import Device
 from ..core.errors import InputError
+from ..core.threads import after_fork
 from ..core.warning import logger, warn_once
 from ..tables import sources
 from ..tables.index import Index, may_serve
 from ..tables.read import read_table
 from ..tables.rows import Table
 
+_lock = threading.RLock()
+_pauses: list[None] = []  # one for each thread that has turned the collector off
+
+
+@after_fork
+def _forget_other_threads() -> None:
+    """The child reads for itself any tables that were still loading."""
+    global _lock
+    _lock = threading.RLock()
+    if _pauses:
+        _pauses.clear()
+        gc.enable()
+
 
 class Layers:
     """Reads nothing until it is first asked."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._loaded: list[Table] = []
         self._environment: list[Table] | None = None
         self._found: list[Table] = []
@@ -32,13 +45,13 @@ class Layers:
         with _collector_paused():
             tables = [_read(path) for path in sources.expand(paths)]
         files = {os.path.realpath(table.file) for table in tables}
-        with self._lock:
-            self._loaded = tables + [table for table in self._loaded if os.path.realpath(table.file) not in files]
+        with _lock:
             self.built = None
+            self._loaded = tables + [table for table in self._loaded if os.path.realpath(table.file) not in files]
             self._devices_checked.clear()
 
     def index(self) -> Index:
-        with self._lock, _collector_paused():
+        with _lock, _collector_paused():
             if self._environment is None:
                 environment = [_read(path) for path in sources.environment_paths()]
                 self._found = _read_found()
@@ -49,7 +62,7 @@ class Layers:
 
     def warn_of_foreign_tables(self, device: Device) -> None:
         """Someone who names a table expects it to be used."""
-        with self._lock:
+        with _lock:
             if device in self._devices_checked:
                 return
             self._devices_checked.add(device)
@@ -63,13 +76,16 @@ class Layers:
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Rows form no cycles, and repeated sweeps over them would make loading slower than linear."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
+    _pauses.append(None)
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
+        del _pauses[-1:]
 
 
 def _read(path: Path) -> Table:
@@ -83,11 +99,15 @@ def _read(path: Path) -> Table:
 
 def _read_found() -> list[Table]:
     """Nobody named these files, so one that is unusable must not stop a server."""
-    shipped = sources.shipped_folder()
-    if shipped is None:
+    if sources.shipped_folder() is None:
         warn_once("shipped", "this copy of the package has no `configs` folder, so no shipped table is in use")
-    tables = []
-    for path in sources.files_in(sources.user_folder()) + (sources.files_in(shipped / "tables") if shipped else []):
+    paths, tables = [], []
+    for folder in sources.searched_folders():
+        try:
+            paths += sources.files_in(folder)
+        except InputError as error:
+            warn_once(folder, f"{error}. Skipping its tables.")
+    for path in paths:
         try:
             tables.append(_read(path))
         except InputError as error:

@@ -16,6 +16,7 @@ from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
 from ..core.problem import Solution
+from ..core.threads import after_fork
 from ..core.warning import forget_warnings, logger, warn_once
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
@@ -42,6 +43,12 @@ _layers = Layers()
 _counts: Counter[tuple[str, str]] = Counter()
 _forced: Solution | None = None
 _has_read_environment = False
+
+
+@after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
 
 
 def forced() -> Backend | Solution | None:
@@ -146,20 +153,14 @@ def record(folder: str | os.PathLike[str]) -> Iterator[None]:
 
     Any number of processes may share the folder. A call in a captured graph counts once, however often it replays.
     """
-    recorder = recording.Recorder(folder)
-    # Two recorders on one folder would count each call twice.
     _record_if_asked()
-    if any(other.folder == recorder.folder for other in recording.active):
-        yield
-        return
-    recording.active.append(recorder)
-    drop_plans()
+    recorder = recording.join(folder)
     try:
+        drop_plans()
         yield
     finally:
-        recording.active.remove(recorder)
+        recording.leave(recorder)
         drop_plans()
-        recorder.close()
 
 
 def _record_if_asked() -> None:
@@ -169,11 +170,11 @@ def _record_if_asked() -> None:
             return
         if asked := recording.asking_variable():
             try:
-                recording.active.append(recording.Recorder(sources.recording_folder()))
+                recording.join(sources.recording_folder())
             except InputError as error:
                 raise InputError(f"{error} (for {asked})") from None
         _has_read_environment = True
-    if asked and sources.recording_folder() == sources.user_folder("recordings"):
+    if asked and not sources.named_recording_folder():
         # Nobody chose this folder, so nobody would know where to look.
         print(f"aiter_gemm: recording shapes in {sources.recording_folder()}", file=sys.stderr)
 

@@ -23,7 +23,8 @@ _TRUE = ("true", "t", "yes", "y", "1", "1.0", "1,0", "wahr", "vrai", "verdadero"
 _FALSE = ("false", "f", "no", "n", "0", "0.0", "0,0", "falsch", "faux", "falso")
 _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none", "-")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019_](?=\d{3}(\D|$))")
+# The last two are Windows-1252's no-break space and apostrophe.
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'\u2019_\udca0\udc92](?=\d{3}(\D|$))")
 _BLOCKS = r"(none|[1-9]\d*x[1-9]\d*)"
 _RECIPE = re.compile(rf"tensor|row|{_BLOCKS}/{_BLOCKS}(/ue8m0)?", re.ASCII)
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -1,5 +1,6 @@
 """Where tables, recordings and shipped shape lists live."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,16 +21,41 @@ def is_inside_package(path: Path) -> bool:
     return any(path.resolve().is_relative_to(folder) for folder in (_PACKAGE, shipped_folder()) if folder)
 
 
+def with_home(path: str | os.PathLike[str]) -> Path:
+    """Expands "~", and refuses one that stands for nothing, which would become a folder of that name."""
+    given, expanded = Path(path), Path(os.path.expanduser(path))
+    first = "".join(given.parts[:1])
+    if first == "~" and (expanded == given or os.environ.get("HOME") == ""):
+        raise InputError(f"{path}: there is no home folder; set HOME, or give a full path")
+    if first.startswith("~") and expanded == given and len(given.parts) > 1 and not os.path.isdir(first):
+        raise InputError(f"{path}: there is no user {first[1:]}")
+    return expanded
+
+
 def user_folder(kind: str = "tables") -> Path:
     """Where `tune` writes by default. Recordings have a folder beside it."""
-    base = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-    return Path(base, "aiter_gemm", kind)
+    try:
+        return with_home(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "aiter_gemm" / kind
+    except InputError:
+        raise InputError(f"there is no home folder for your {kind}; set HOME or XDG_DATA_HOME") from None
+
+
+def searched_folders() -> list[Path]:
+    """Those whose tables are in force though nobody names them: the user's, if there is a home, and the shipped one."""
+    folders = []
+    with contextlib.suppress(InputError):
+        folders.append(user_folder())
+    return [*folders, shipped / "tables"] if (shipped := shipped_folder()) else folders
+
+
+def named_recording_folder() -> Path | None:
+    named = environment.text("AITER_GEMM_RECORD")
+    is_folder = environment.is_on("AITER_GEMM_RECORD") and named.lower() not in ("1", "true", "yes", "on")
+    return with_home(named) if is_folder else None
 
 
 def recording_folder() -> Path:
-    named = environment.text("AITER_GEMM_RECORD")
-    is_folder = environment.is_on("AITER_GEMM_RECORD") and named.lower() not in ("1", "true", "yes", "on")
-    return Path(os.path.expanduser(named)) if is_folder else user_folder("recordings")
+    return named_recording_folder() or user_folder("recordings")
 
 
 def environment_paths() -> list[Path]:
@@ -48,15 +74,33 @@ def named_in_environment() -> list[Path]:
 
 
 def files_in(folder: Path, suffixes: tuple[str, ...] = (".csv",)) -> list[Path]:
-    found = folder.glob("*") if os.path.isdir(folder) else ()
-    return sorted(path for path in found if path.suffix.lower() in suffixes and not path.name.startswith("."))
+    """Less hidden files, the "~$" that a spreadsheet leaves beside an open one, and subfolders or pipes."""
+    try:
+        names = os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise InputError(f"{folder}: cannot read this folder ({error.strerror})") from None
+    found = (folder / name for name in names if not name.startswith((".", "~$")))
+    # A broken link stays, so that reading names it.
+    return sorted(
+        path for path in found if path.suffix.lower() in suffixes and (os.path.isfile(path) or not os.path.exists(path))
+    )
 
 
 def expand(paths: Iterable[str | os.PathLike[str]], suffixes: tuple[str, ...] = (".csv",)) -> list[Path]:
     """The named files, with each folder replaced by its files in order of name."""
     files = []
-    for path in (Path(os.path.expanduser(each)) for each in paths):
-        if not os.path.exists(path):
-            raise InputError(f"{path}: no such file or folder")
-        files += files_in(path, suffixes) if path.is_dir() else [path]
+    paths = list(paths)
+    for path in map(with_home, paths):
+        try:
+            path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            raise InputError(f"{path}: no such file or folder") from None
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        if path.is_dir():
+            files += files_in(path, suffixes)
+        elif not (path.name.startswith("~$") and len(paths) > 1):  # The shell's *.csv takes these in too.
+            files.append(path)
     return files

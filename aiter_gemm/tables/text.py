@@ -28,7 +28,7 @@ class Sheet(NamedTuple):
 
 def column_key(name: str) -> str:
     """A header cell without its case, spaces or punctuation between words."""
-    return re.sub(r"[\s_\-\ufeff]", "", name).lower()
+    return re.sub(r"[\s_\-\ufeff\udca0]", "", name).lower()
 
 
 KNOWN_KEYS = {column_key(name): name for name in COLUMNS}
@@ -36,6 +36,17 @@ KNOWN_KEYS = {column_key(name): name for name in COLUMNS}
 
 class NoHeader(InputError):
     pass
+
+
+def _decoded(data: bytes) -> str:
+    """No guess is made at a code page: all that we interpret is ASCII, and other bytes stay as they are."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
+
+
+def has_raw_bytes(text: str) -> bool:
+    """Whether some of the text was not Unicode in its file."""
+    return re.search(r"[\udc80-\udcff]", text) is not None
 
 
 def read_lines(path: Path) -> list[str]:
@@ -48,17 +59,16 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB; split the file")
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32, by the byte order mark or else by where the zeros are
-    if path.suffix.lower() == ".log" and encoding not in ("utf-16", "utf-32"):
-        data, encoding = data.replace(b"\0", b""), "utf-8-sig"  # Rotating a log that is in use leaves a hole in it.
+    # Rotating a log that is in use leaves a hole of zeros in it.
+    is_log = path.suffix.lower() == ".log"
     try:
-        text = data.decode(encoding)
+        text = _decoded(data.lstrip(b"\0") if is_log and data.startswith(b"\0\0") else data)
     except UnicodeDecodeError as error:
-        if not encoding.startswith("utf-8"):
-            raise InputError(f"{path}: not valid {encoding} at byte {error.start}") from None
-        text = data.decode("cp1252", errors="replace")
+        raise InputError(f"{path}: not valid {error.encoding} at byte {error.start}; save it as UTF-8") from None
+    if is_log:
+        text = text.replace("\0", "")
     if "\0" in text:
-        raise InputError(f"{path}: this is not a text file")
+        raise InputError(f"{path}: this is not a text file; if it holds a table, save it as CSV in UTF-8")
     # Lines can end in two returns when a file has been converted twice, and in Ctrl-Z on old systems.
     lines = re.sub(r"\r(?:\r*\n)?", "\n", text.rstrip("\x1a")).split("\n")
     if len(lines) > MAX_ROWS + _HEADER_WITHIN:
@@ -136,9 +146,14 @@ def _rows(
     keys = [column_key(cell) for cell in header]
     sizes = [keys.index(name) for name in "mnk"]
     first_is_free = keys[0] not in KNOWN_KEYS
+    # Windows-1252's no-break space is padding too, in the columns that hold no text of the user's.
+    is_padded = any("\udca0" in line for line in lines)
+    ours = {at for at, key in enumerate(keys) if key in KNOWN_KEYS and key not in ("device", "kernelname", "libver")}
     try:
         for cells in csv.reader(without_comments(), delimiter=delimiter, skipinitialspace=True, strict=True):
             between_rows = True
+            if is_padded:
+                cells = [cell.strip(" \udca0") if at in ours else cell for at, cell in enumerate(cells)]
             # Files that were joined end to end repeat their header.
             repeated = len(cells) > sizes[0] and cells[sizes[0]][:1] > "9" and list(map(column_key, cells)) == keys
             if not repeated and any(map(str.strip, cells)):

@@ -2,10 +2,7 @@
 
 import csv
 import io
-import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,9 @@ from typing import Any
 from ..core.errors import InputError
 from ..core.problem import Problem
 from .cells import DTYPE_CELLS, as_text
+from .files import is_stream, locked, replace_file, write_file
 from .read import read_whole_table
+from .rewriting import require_lasting_text, require_our_format
 from .rows import COLUMNS, FORMAT_VERSION, Row, Shape, Table
 from .versions import conflict
 
@@ -117,20 +116,33 @@ def merge(tables: Sequence[Table]) -> Table:
 
 def read_existing(path: Path) -> Table:
     """The table that a write to `path` would add to."""
-    if path.exists() and (path.is_dir() or path.stat().st_size):
+    if path.exists() and not is_stream(path) and (path.is_dir() or path.stat().st_size):
         return read_whole_table(path)
     return Table(str(path), [])
 
 
-def update_table(path: Path, new: Table, keep_other_versions: bool = True) -> None:
-    """Adds rows to the table at `path`, replacing those with the same key and keeping everything else."""
-    from filelock import FileLock  # Serving imports this module too, and needs only torch.
+def require_updatable(path: Path) -> None:
+    """Raises what `update_table` would about the file's content, before any work is done."""
+    if not is_stream(path):
+        require_lasting_text([read_existing(path)])
+        require_our_format(path)
 
-    target = path.resolve()
+
+def update_table(path: Path, new: Table, keep_other_versions: bool = True, convert: bool = False) -> None:
+    """Adds rows to the table at `path`, replacing those with the same key and keeping everything else.
+
+    A table in aiter's format is refused, unless it is to be converted. A stream gets the new rows alone.
+    """
     try:
+        if is_stream(path):
+            return write_file(path, table_text(new))
+        target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(target.with_name(f".{target.name}.lock")):
+        with locked(target):
             old = read_existing(path)
+            if not convert:
+                require_our_format(path)
+            require_lasting_text([old, new])
             added, replaced, untouched = RowSet(), list[Row](), list[Row]()
             for row in new.rows:
                 added.add(row)
@@ -141,17 +153,3 @@ def update_table(path: Path, new: Table, keep_other_versions: bool = True) -> No
             replace_file(target, table_text(merged._replace(rows=merged.rows + untouched)))
     except OSError as error:
         raise InputError(f"{path}: cannot write the table ({error.strerror or error})") from None
-
-
-def replace_file(target: Path, text: str) -> None:
-    temporary = target.with_name(f".{target.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, temporary)
-        temporary.replace(target)
-    finally:
-        temporary.unlink(missing_ok=True)

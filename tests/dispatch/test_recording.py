@@ -86,6 +86,40 @@ def test_recordings_nest_and_add_up(tmp_path):
     assert (calls_by_m(tmp_path / "outer"), calls_by_m(tmp_path / "inner")) == ({1: 5}, {1: 12})
 
 
+@pytest.mark.parametrize("first_to_end", [0, 1])
+def test_blocks_on_one_folder_may_end_in_any_order(tmp_path, first_to_end):
+    blocks = [record(tmp_path), record(tmp_path)]
+    for block in blocks:
+        block.__enter__()
+        run(1)
+    blocks.pop(first_to_end).__exit__(None, None, None)
+    assert calls_by_m(tmp_path) == {1: 2}
+    run(1, 10)
+    blocks.pop().__exit__(None, None, None)
+    run(1, 100)
+    assert calls_by_m(tmp_path) == {1: 12}
+
+
+def test_saving_writes_only_the_counts_that_have_changed(tmp_path, monkeypatch):
+    with record(tmp_path):
+        run(1), run(2), run(3)
+        (file,) = tmp_path.iterdir()
+        before = file.read_text()
+        monkeypatch.setattr(recording, "replace_file", None)
+        run(2, 1000)
+    assert calls_by_m(tmp_path) == {1: 1, 2: 1001, 3: 1}
+    assert file.read_text().replace("1001", "   1") == before
+
+
+@pytest.mark.parametrize("meddle", [lambda file: file.unlink(), lambda file: file.write_text("M,N,K\n")])
+def test_a_file_that_is_deleted_or_edited_is_written_again(tmp_path, meddle):
+    with record(tmp_path):
+        run(1), run(2)
+        meddle(*tmp_path.iterdir())
+        run(2)
+    assert calls_by_m(tmp_path) == {1: 1, 2: 2}
+
+
 def test_compiled_calls_are_counted(tmp_path):
     compiled = torch.compile(lambda x, w: tgemm.mm(x, w), fullgraph=True, backend="aot_eager")
     with record(tmp_path):
@@ -108,7 +142,7 @@ ranks = [multiprocessing.get_context("fork").Process(target=call, args=(m, 10)) 
 def test_a_killed_server_leaves_every_shape_and_its_saved_counts(tmp_path):
     program = """
 call(1, 77)
-while not any(",77\\n" in path.read_text() for path in pathlib.Path(sys.argv[1]).glob("*.csv")):
+while not any(" 77\\n" in path.read_text() for path in pathlib.Path(sys.argv[1]).glob("*.csv")):
     time.sleep(0.05)
 call(2), call(3)
 os.kill(os.getpid(), signal.SIGKILL)

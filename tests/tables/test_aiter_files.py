@@ -50,7 +50,7 @@ def test_every_generation_serves_the_cards_that_it_may_be_for(tmp_path, header):
         assert served == [["exact"], [] if "cu_num" in header else ["exact"], []]
         assert [shape.problem for shape in read_shapes(path)] == [row.problem]
         assert ("splitK", "0") in row.extras or "splitK" not in header
-        update_table(path, Table("", []))
+        update_table(path, Table("", []), convert=True)
 
 
 @pytest.mark.parametrize(

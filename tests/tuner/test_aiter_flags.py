@@ -73,8 +73,11 @@ def test_the_defaults_are_the_recording_and_the_table_in_aiters_variable(command
     monkeypatch.setenv("AITER_TUNE_GEMM", "1")
     original = (tmp_path / "mine.csv").read_bytes()
     status, _, err = command("tune", "-o2", "", *ON_CPU)
-    assert status == 0 and "To serve from" not in err and "kept as mine.csv.bak" in err
-    assert (tmp_path / "mine.csv.bak").read_bytes() == original
+    assert (status, (tmp_path / "mine.csv").read_bytes()) == (0, original) and "stays as it is" in err
+    assert [problems_in(each) for each in sources.files_in(sources.user_folder())] == [["3x32x64 bf16"]]
+    assert command("table", "convert", "mine.csv")[0] == 0
+    status, _, err = command("tune", *ON_CPU)
+    assert status == 0 and "To serve from" not in err
     rows = read_whole_table(tmp_path / "mine.csv").rows
     assert [(row.solution.backend, row.extras) for row in rows] == [("asm", (("splitK", "13"),)), ("torch", ())]
     status, out, _ = command("table", "check", "mine.csv", *ON_CPU)

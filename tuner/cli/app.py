@@ -11,17 +11,19 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.warning import printable
 from aiter_gemm.dispatch import state
 from aiter_gemm.tables import sources
+from aiter_gemm.tables.files import write_file
 from aiter_gemm.tables.write import shapes_text
 
 from .. import machine, shapes, table_tools
 from ..benchmark import bench
 from ..doctor.examine import examine
-from ..output import require_writable, say
+from ..output import leaving_stdout_to, require_writable, say
 from . import aiter_flags, model_options
 from .explain_command import explain_command
-from .options import DeviceName, Files, Inputs, Suites, Tables
+from .options import DeviceName, Files, Inputs, Suites, Tables, output_path
 from .report_command import report_command
 from .tune_command import tune_command
 
@@ -33,7 +35,7 @@ app = Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     **_STYLE,
 )
-table_app = Typer(help="Check and merge tuning tables.", **_STYLE)
+table_app = Typer(help="Check, merge and convert tuning tables.", **_STYLE)
 app.add_typer(table_app, name="table")
 
 app.command("tune", cls=aiter_flags.TuneCommand)(tune_command)
@@ -47,7 +49,9 @@ def bench_command(
     suites: Suites = None,
     tables: Tables = None,
     device: DeviceName = None,
-    json_file: Annotated[Path | None, Option("--json", help="Also write the report to this file.")] = None,
+    json_file: Annotated[
+        Path | None, Option("--json", callback=output_path, help="Also write the report to this file.")
+    ] = None,
 ) -> None:
     """Time the products against torch. By default: the benchmark suites on a GPU, or demo on a CPU."""
     place = machine.places(device)[0]
@@ -58,9 +62,10 @@ def bench_command(
     table_tools.load_whole(tables or [])
     if json_file is not None:
         require_writable(json_file, "--json", opening="{")
-    report = bench.bench(lists, place)
+    with leaving_stdout_to(json_file):
+        report = bench.bench(lists, place)
     if json_file is not None:
-        json_file.write_text(json.dumps(report, indent=1) + "\n")
+        write_file(json_file, json.dumps(report, indent=1) + "\n")
     if not bench.is_clean(report):
         raise Exit(1)
 
@@ -104,10 +109,19 @@ def check_command(files: Files, device: DeviceName = None) -> None:
 @table_app.command("merge")
 def merge_command(
     files: Files,
-    target: Annotated[Path | None, Option("-o", "--output", help="A table to add to. Default: stdout.")] = None,
+    target: Annotated[
+        Path | None, Option("-o", "--output", callback=output_path, help="A table to add to. Default: stdout.")
+    ] = None,
 ) -> None:
     """Combine tables. Where keys are equal the earlier file wins, as in serving."""
     table_tools.merge_files(_table_files(files), target)
+
+
+@table_app.command("convert")
+def convert_command(files: Files) -> None:
+    """Rewrite aiter's tables in our format, which aiter cannot use. Each original is kept as NAME.bak."""
+    for path in _table_files(files):
+        table_tools.convert(path)
 
 
 def _table_files(paths: list[Path]) -> list[Path]:
@@ -119,8 +133,9 @@ def _table_files(paths: list[Path]) -> list[Path]:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # Tables are UTF-8, whatever the locale.
-    warnings.formatwarning = lambda message, *details, **more: f"warning: {message}\n"
+        # A table has the same bytes here as in a file, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    warnings.formatwarning = lambda message, *details, **more: f"warning: {printable(message)}\n"
     state.ignore_recording_variables()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:

@@ -7,6 +7,7 @@ from typing import Annotated, TypeVar
 from typer import Argument, Option
 
 from aiter_gemm.core.errors import InputError
+from aiter_gemm.tables import sources
 
 from ..shapes import BENCHMARK_SUITES
 
@@ -22,6 +23,11 @@ Suites = Annotated[
 ]
 Tables = Annotated[list[Path] | None, Option("--table", help="A table to put ahead of the rest. Repeatable.")]
 DeviceName = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. Default: a GPU, if any.")]
+
+
+def output_path(path: Path | None) -> Path | None:
+    """An option's callback. A shell leaves the "~" in --output=~/file as it is."""
+    return None if path is None else sources.with_home(path)
 
 
 def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:

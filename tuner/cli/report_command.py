@@ -8,11 +8,12 @@ from typer import Option
 from aiter_gemm.core.device import Device, as_current, identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.dispatch import state
+from aiter_gemm.tables import sources
+from aiter_gemm.tables.files import write_file
 from aiter_gemm.tables.index import is_same_card
-from aiter_gemm.tables.write import replace_file
 
 from .. import machine, shapes
-from ..output import require_writable, say, show
+from ..output import leaving_stdout_to, require_writable, say, show
 from ..report import page
 from ..report.findings import examine
 from ..table_tools import load_whole
@@ -37,15 +38,13 @@ def report_command(
         if not recorded:
             raise InputError(message)
         say(f"warning: {message}")
+    output = sources.with_home(output)
     require_writable(output, "--output", page.OPENING)
     with as_current(place):
         findings = examine(index, chosen, place, recorded)
-    text = page.page_text(findings, inputs or [])
-    if output.exists() and not output.is_file():  # such as a pipe, which must not be replaced
-        output.write_text(text, encoding="utf-8")
-    else:
-        replace_file(output.resolve(), text)
-    show(f"{page.verdict(findings)}\nThe report is {output}.")
+    write_file(output, page.page_text(findings, inputs or []))
+    with leaving_stdout_to(output):
+        show(f"{page.verdict(findings)}\nThe report is {output}.")
 
 
 def _card_named(name: str, cards: list[Device]) -> Device:

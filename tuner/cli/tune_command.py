@@ -2,11 +2,11 @@
 
 import functools
 import importlib.util
-import itertools
 import os
 import re
-import shutil
-from contextlib import AbstractContextManager, nullcontext
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -20,21 +20,22 @@ from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables import cells, sources
 from aiter_gemm.tables.aiter import is_aiter_only
+from aiter_gemm.tables.files import is_stream
 from aiter_gemm.tables.read import read_whole_table
+from aiter_gemm.tables.rewriting import is_aiters
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.tables.text import column_key, read_lines, sheet_of
-from aiter_gemm.tables.write import read_existing
+from aiter_gemm.tables.write import read_existing, require_updatable, update_table
 
 from .. import machine, shapes
 from ..benchmark import bench
-from ..output import require_writable, say
+from ..output import leaving_stdout_to, require_writable, say
 from ..table_tools import load_whole
 from ..tuning import compare, tune
 from ..tuning.pool import Local, Pool
 from ..tuning.progress import PROFILE_COLUMNS
 from ..tuning.seeds import Seeded
 from . import model_options
-from .options import DeviceName, Inputs, Suites, parsed
+from .options import DeviceName, Inputs, Suites, output_path, parsed
 
 
 def tune_command(
@@ -64,7 +65,9 @@ def tune_command(
         Option("--from", metavar="TABLE", help="Try only what this table, of any card, has for the same weights."),
     ] = None,
     timeout: Annotated[float, Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
-    profile: Annotated[Path | None, Option(help="A CSV file to append every candidate's result to.")] = None,
+    profile: Annotated[
+        Path | None, Option(callback=output_path, help="A CSV file to append every candidate's result to.")
+    ] = None,
     verbose: Annotated[bool, Option("-v", "--verbose", help="Print every candidate that is checked.")] = False,
     indtype: Annotated[str | None, Option(help="Tune with these operands instead: bf16, f16, f32 or fp8.")] = None,
     outdtype: Annotated[str | None, Option(help="Tune with this type of result instead.")] = None,
@@ -100,27 +103,32 @@ def tune_command(
     if seeds:
         rows = [row for path in sources.expand(seeds) for row in read_whole_table(path).rows]
         backends = [cast(Backend, Seeded(backend, rows)) for backend in backends]
-    with _pool(ray, device, mp, timeout) as pool:
+    with _pool(ray, device, mp, timeout) as pool, ExitStack() as stack:
         table = _table(output, pool.device)
         if run_config is not None:
-            load_whole([Path(run_config)] if run_config else [table] * table.exists())
+            load_whole([Path(run_config)] if run_config else [table] * table.is_file())
             report = bench.bench({run_config or "The shapes": wanted}, machine.places(device)[0])
             raise Exit(0 if bench.is_clean(report) else 1)
+        if comparing and is_stream(table):
+            raise InputError(f"--output {table}: --compare needs a table to compare with; name a file")
+        if update or not comparing:
+            require_updatable(table)
+        stack.enter_context(leaving_stdout_to(table, profile))
         if profile is not None:
             if profile.resolve() == table.resolve():
                 raise InputError(f"--profile {profile}: this is the table; name another file")
             require_writable(profile, "--profile", opening=",".join(PROFILE_COLUMNS))
+            if is_stream(profile):  # A pipe's reader would otherwise see its end after the first shape.
+                stack.enter_context(profile.open("ab"))
         tune_into = functools.partial(
             tune.tune, wanted if every_m else listed, pool, backends, counted=[] if every_m else counted,
             timeout=timeout, budget=seconds, profile=profile, verbose=verbose,
         )  # fmt: skip
-        if update or not comparing:
-            _keep_aiters_original(table)
         if comparing:
             is_whole = compare.compare(wanted, machine.places(device)[0], table, tune_into, least_gain / 100, update)
         else:
-            is_whole = tune_into(table, again=again)
-    if table.exists() and not _is_in_force(table):
+            is_whole = tune_into(stack.enter_context(_as_file(table)), again=again, name=str(table))
+    if table.is_file() and not is_stream(table) and not _is_in_force(table):
         say(f"To serve from {table}, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
     raise Exit(0 if is_whole else 1)
 
@@ -179,27 +187,36 @@ def _table(output: str | None, device: Device) -> Path:
     own_name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_") + ".csv"
     if not listed:
         return sources.user_folder() / own_name
-    first = Path(os.path.expanduser(next(filter(None, listed))))
+    first = sources.with_home(next(filter(None, listed)))
     if output is None:
         first = first / own_name if first.is_dir() else first
+        if is_aiters(first):
+            own = sources.user_folder() / own_name
+            say(
+                f"{first}, from AITER_CONFIG_GEMM_BF16, is in aiter's format and stays as it is. The table is {own}; "
+                "name it in AITER_GEMM_TABLES to put it ahead of aiter's rows for the same shapes."
+            )
+            return own
         say(f"The table is {first}, from AITER_CONFIG_GEMM_BF16.")
     elif len(listed) > 1:
         say(f"The table is {first}, the first path of --output.")
     return first
 
 
-def _keep_aiters_original(table: Path) -> None:
-    """Saving converts a table to our format, which aiter may not be able to use."""
-    if read_existing(table).rows and "format" not in map(column_key, sheet_of(table, read_lines(table)).header):
-        for number in itertools.count():
-            backup = table.with_name(f"{table.name}.bak{number or ''}")
-            if not backup.exists():
-                shutil.copy2(table, backup)
-            if backup.read_bytes() == table.read_bytes():
-                break
-        say(f"{table} will be saved in aiter_gemm's format. The original is kept as {backup}.")
+@contextmanager
+def _as_file(table: Path) -> Iterator[Path]:
+    """Tuning saves its table after each shape, but a stream must get it once, however the run ends."""
+    if not is_stream(table):
+        yield table
+        return
+    require_writable(table, "--output")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield (file := Path(folder, "table.csv"))
+        finally:
+            update_table(table, read_existing(file))
 
 
 def _is_in_force(table: Path) -> bool:
-    searched = {each.resolve() for each in (*sources.named_in_environment(), sources.user_folder())}
+    searched = {each.resolve() for each in (*sources.named_in_environment(), *sources.searched_folders())}
     return not searched.isdisjoint((table.resolve(), table.resolve().parent))

@@ -143,9 +143,16 @@ def _examine_backend(worker: Worker, backend: Backend, place: torch.device) -> b
     return all(finding.verdict in ("right", "declined") for finding in findings.values())
 
 
+def _is_absent(folder: Path) -> bool:
+    try:
+        return not sources.files_in(folder)
+    except InputError:
+        return False
+
+
 def _examine_tables(worker: Worker, place: torch.device) -> bool:
-    shipped = sources.shipped_folder()
-    folders = [each for each in (sources.user_folder(), shipped and shipped / "tables") if each and each.is_dir()]
+    # One that cannot be looked at is a fault, unlike one that is not there.
+    folders = [each for each in sources.searched_folders() if not _is_absent(each)]
     is_well, is_covered = True, False
     for entry in (*sources.named_in_environment(), *folders):
         try:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jinja2
 
-from ..output import printable
+from aiter_gemm.core.warning import printable
 
 
 def duration(us: float) -> str:

@@ -38,12 +38,14 @@ def tune(
     budget: float | None = None,
     profile: Path | None = None,
     verbose: bool = False,
+    name: str = "",
 ) -> bool:
     """Gives a row to each shape in `listed`, and to enough of `counted` to serve the rest.
 
-    Returns whether none was skipped, other than for the budget, which is in seconds.
+    Returns whether none was skipped, other than for the budget, which is in seconds. Messages call the table `name`.
     """
     started, device = time.monotonic(), pool.device
+    name = name or str(table)
     existing = [row for row in read_existing(table).rows if row.device == device]
     output.require_writable(table, "the table")
     # Of two rows with one key, serving takes the first.
@@ -52,7 +54,7 @@ def tune(
     costs = importance.totals(planned, device)
     rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
     if rows:
-        say(f"{len(rows)} of {len(costs)} shapes are already in {table}; pass --all to tune them again.")
+        say(f"{len(rows)} of {len(costs)} shapes are already in {name}; pass --all to tune them again.")
     wanted, remarks = pool.ask(_tunable, [shape for shape in costs if shape.problem not in rows], backends)
     for remark in remarks:
         say(remark)
@@ -73,12 +75,12 @@ def tune(
                 progress.report_trials(event, verbose, said)
                 progress.report_outcome(f"[{done}/{len(wanted)}]", event)
     except KeyboardInterrupt:
-        say(f"Interrupted. Finished shapes are saved in {table}; tune again without --all to do the rest.")
+        say(f"Interrupted. Finished shapes are saved in {name}; tune again without --all to do the rest.")
         raise
     served = importance.totals(_within_limits(planned, rows), device)
     if rows:
         progress.show_gains(device, [(shape, rows[shape.problem]) for shape in served])
-        show(f"{len(rows)} of {len(costs)} shapes are in {table} ({time.monotonic() - started:.0f} s).")
+        show(f"{len(rows)} of {len(costs)} shapes are in {name} ({time.monotonic() - started:.0f} s).")
     put_off = len(wanted) - done if time.monotonic() >= deadline else 0
     if put_off and not done:
         say("The budget was spent before any shape was finished; give a larger one.")
