@@ -27,7 +27,7 @@ def from_files(paths: Sequence[Path]) -> list[Shape]:
 
 def lists_in(paths: Sequence[Path]) -> list[tuple[list[Shape], bool]]:
     """Each file's shapes, and whether it counts their calls."""
-    lists = [read_shape_list(path) for path in sources.expand(paths, (".csv", ".log"))]
+    lists = [read_shape_list(path) for path in sources.expand(paths, (".csv", ".log", ".yaml", ".yml"))]
     if paths and not any(shapes for shapes, _ in lists):
         raise InputError(f"{', '.join(map(str, paths))}: no shapes found")
     return lists

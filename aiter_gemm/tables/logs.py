@@ -1,184 +1,221 @@
-"""Shapes from other tools' output: TunableOp's files, hipblaslt-bench lines, and aiter's log.
+"""Finds and counts the shapes in other tools' output. Memory grows with the distinct shapes, and not with the lines."""
 
-The first two speak column-major BLAS. Their m is our N, their n our M, and their A our weights.
-"""
-
+import csv
+import functools
+import itertools
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from ..core.elements import ANY_FP8, is_scaled_anyway
 from ..core.errors import InputError, TableWarning
-from ..core.problem import Problem
-from . import aiter, cells
+from . import aiter, blas, log_lines, tunableop
+from .aiter_log import Lookup
 from .rows import Shape
+from .text import MAX_ROWS, column_key
 
-
-class _NoSuchOperation(Exception):
-    """The line is sound, but a table cannot describe its product."""
-
-
-_TUNABLEOP_TYPES = {
-    "float": "fp32", "tf32": "fp32", "half": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "e4m3fn",
-    "float8_e4m3fnuz": "e4m3fnuz", "float8_e5m2": "e5m2", "float8_e5m2fnuz": "e5m2fnuz",
+MAX_SHAPES = 1_000_000
+_MAX_ENTRY = 8192  # characters
+_MAX_REASONS = 20
+_HEADER_WITHIN = 1000  # lines
+_PARSERS: dict[str, Callable[[str], Shape | Lookup]] = {
+    "tunableop": tunableop.from_key, "command": blas.from_command, "yaml": blas.from_yaml, "aiter": Lookup.parse,
 }  # fmt: skip
-_TUNABLEOP = re.compile(
-    r"(?P<op>scaledgemm|gemm|gemmandbias|gemmstridedbatched)tunableop_(?P<types>\S+?)_(?P<ops>[nt]{2})\W+"
-    r"(?P=ops)_(?P<m>\d+)_(?P<n>\d+)_(?P<k>\d+)(_b_(?P<batch>\d+))?(_ld_(?P<lda>\d+)_(?P<ldb>\d+)_\d+)?"
-    r"(_rw_(?P<rowwise>[01])_bias_(?P<bias>none|float|half|bfloat16))?(?!\w)",
-    re.ASCII,
-)
-# f8_r has meant fnuz in older versions and OCP in newer ones, so it is taken as the card's own format.
-_BENCH_TYPES = {
-    "f32_r": "fp32", "f16_r": "fp16", "bf16_r": "bf16", "f8_r": ANY_FP8, "f8_fnuz_r": "e4m3fnuz", "bf8_r": "e5m2",
-    "bf8_fnuz_r": "e5m2fnuz", "i8_r": "int8", "i32_r": "int32", "f4_r": "fp4",
-}  # fmt: skip
-_BENCH_SCALES = {
-    "0": "none",
-    "": "tensor",
-    "s": "tensor",
-    "1": "tensor",
-    "v": "row",
-    "2": "row",
-    "3": "1x32/1x32/ue8m0",
-}
-_AITER_SIZES = re.compile(r"(?:b:(\d+), )?m:(\d+), n:(\d+), k:(\d+)[ ,]", re.ASCII)
-
-
-def _blas_shape(problem: Problem, ops: str, lda: int, ldb: int) -> Shape:
-    """`ops` is the transposition of A and of B."""
-    problem = problem._replace(b_major="mn" if ops[0] == "n" else "k", a_major="k" if ops[1] == "n" else "mn")
-    return Shape.laid_out(problem, ldb, lda)
-
-
-def _type(name: str, names: dict[str, str]) -> str:
-    if name not in names:
-        raise _NoSuchOperation(f"tables have no type or scaling {name[:80]!r}")
-    return names[name]
-
-
-def _tunableop(entry: str) -> Shape:
-    found = _TUNABLEOP.match(entry)
-    if found is None:
-        raise ValueError("expected an operation and its sizes, as in GemmTunableOp_Half_TN,tn_128_4_64")
-    types = [_type(name, _TUNABLEOP_TYPES) for name in re.split(r"_(?!e\dm\d)", found["types"])]
-    is_scaled = found["op"] == "scaledgemm"
-    if len(types) != (3 if is_scaled else 1):
-        raise ValueError(f"expected {'three types' if is_scaled else 'one type'} in the operation's name")
-    wdtype, dtype, outdtype = types if is_scaled else types * 3
-    problem = Problem(
-        int(found["n"]), int(found["m"]), int(found["k"]), dtype, wdtype, outdtype,
-        bias=found["op"] == "gemmandbias" or found["bias"] not in (None, "none"),
-        scale="row" if found["rowwise"] == "1" else "tensor" if is_scaled else "none",
-        tf32=found["types"] == "tf32", batch=int(found["batch"] or 1),
-    )  # fmt: skip
-    return _blas_shape(problem, found["ops"], int(found["lda"] or 0), int(found["ldb"] or 0))
-
-
-def _bench(entry: str) -> Shape:
-    # A value may be absent or negative.
-    flags = dict(re.findall(r"(?<!\S)--?([a-z]\w*)(?:[ =]+(?!--?[a-z])(\S+))?", entry))
-
-    def flag(*names: str, default: str | None = None) -> str:
-        value = next((flags[name] for name in names if name in flags), default)
-        if value is None:
-            raise ValueError(f"the line has no {'-' * min(2, len(names[0]))}{names[0]}")
-        return str(value)
-
-    def size(*names: str, default: str | None = None) -> int:
-        if not (value := flag(*names, default=default)).isdecimal():
-            raise ValueError(f"{names[0]} is {value[:80]!r}; expected a whole number")
-        return int(value)
-
-    wdtype, dtype, outdtype = (_type(flag(f"{each}_type", "precision", "r"), _BENCH_TYPES) for each in "abd")
-    recipes = {_type(flag(name, default="0"), _BENCH_SCALES) for name in ("scalea", "scaleb")} - {"none"}
-    fine = recipes - {"tensor"}
-    problem = Problem(
-        size("n", "sizen"), size("m", "sizem"), size("k", "sizek"), dtype, wdtype, outdtype,
-        bias="bias_vector" in flags,
-        scale=min(fine) if fine else "tensor" if recipes or is_scaled_anyway(dtype) else "none",
-        tf32=dtype == "fp32" and flags.get("compute_type") == "xf32_r", batch=size("batch_count", default="1"),
-        accumulate=bool(cells.measurement(flag("beta", default="0"), " ")), preshuffled="swizzlea" in flags,
-    )  # fmt: skip
-    ops = "".join(cells.one_of(flag(name, default="n"), ("n", "t", "c")) for name in ("transa", "transb"))
-    return _blas_shape(problem, ops, size("lda", default="0"), size("ldb", default="0"))
-
-
-def _aiter(entry: str) -> Shape:
-    sizes = _AITER_SIZES.search(entry)
-    table = re.search(r" in (\S+?)[\s,!]", entry)
-    if sizes is None or table is None:
-        raise ValueError("the line is cut short")
-    # What follows the table's name is not the entry's, and may be another process's.
-    said = dict(re.findall(r"(\w+)[=:]'?(?!none)([\w.]+)", entry[: table.start()]))
-    batch, m, n, k = (int(each or 1) for each in sizes.groups())
-    implied: dict[str, str] = {}
-    if "dtype" not in said and "dtype is bf16" not in entry:
-        # Older lines name a library where newer ones name the table.
-        is_a8w8 = table[1] in ("ckgemm", "asmgemm") or "q_dtype_w" in said
-        implied = aiter.family_cells(table[1], "a8w8" * is_a8w8)
-        if not (implied or re.search(r"(^|/)tuned_gemm\.csv|bf16[^/]*$", table[1])):
-            raise ValueError(f"neither the line nor the name {table[1][:80]} gives a dtype")
-    dtype = cells.dtype(said.get("dtype") or said.get("q_dtype_w") or implied.get("dtype", "bf16"))
-    is_scaled = cells.boolean(said.get("scaleab", "false")) or is_scaled_anyway(dtype)
-    problem = Problem(
-        m, n, k, dtype, dtype, cells.dtype(said.get("otype", "fp16" if dtype == "fp16" else "bf16")),
-        cells.boolean(said.get("bias", "false")),
-        scale=implied.get("recipe", "tensor" if is_scaled else "none"), batch=batch,
-        preshuffled=cells.boolean(said.get("bpreshuffle") or implied.get("bpreshuffle", "false")),
-        s_major=implied.get("smajor", "k"),
-    )  # fmt: skip
-    return Shape(problem)
-
-
 # How each kind of entry starts. Several processes may write to one log, so a line can hold more than one.
-_PARSERS: dict[str, Callable[[str], Shape]] = {"tunableop": _tunableop, "bench": _bench, "aiter": _aiter}
 _STARTS = re.compile(
-    r"(?P<tunableop>\b(?:scaled)?gemm[a-z]*tunableop_)|(?P<bench>hipblaslt-bench -)|(?P<aiter>shape (?:is )?[bm]:)"
+    rf"(?P<tunableop>\b(?:scaled)?gemm[a-z]{{0,30}}tunableop_)|(?P<command>{log_lines.COMMAND}\s+(?:--?[a-z]|\\))"
+    r"|(?P<yaml>-\s+\{(?=[^{}]*?(?:transa|rocblas_function)['\"]?:|[^{}]*?function['\"]?:\s+['\"]?matmul))"
+    r"|(?P<aiter>shape\s+(?:is\s+)?[bm]:\d)"
 )
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_HEADER = re.compile(r"k[\s\"]{0,20}(?:[,;\t|]|$)")
+_BLAS_ROW = re.compile(r"[ntc] ?, ?[ntc] ?, ?\d")
+_PREAMBLE = re.compile(r"\W?validator\W+pt_version")
 
 
-def _plain(line: str) -> str:
-    """Without what a terminal or a web page has added."""
-    return " ".join(_COLOUR.sub("", line).lower().split())
+class _Header(NamedTuple):
+    delimiter: str
+    titles: list[str]
+    is_blas: bool
+
+    @classmethod
+    def of(cls, line: str) -> "_Header | None":
+        for delimiter in ",;\t|" if _HEADER.search(line) else "":
+            if line.count(delimiter) >= 2:
+                titles = list(map(column_key, _cells(line, delimiter)))
+                if {"m", "n", "k"} <= set(titles):
+                    is_blas = blas.is_header(titles)
+                    return cls(delimiter, list(map(blas.key, titles)) if is_blas else titles, is_blas)
+        return None
+
+    def has_row(self, line: str) -> bool:
+        found = dict(zip(self.titles, _cells(line, self.delimiter), strict=False))
+        return all(re.fullmatch(r"\d[\d\s.,'e+]*", found.get(name, "")) for name in "mnk")
 
 
-def is_log(path: Path, lines: list[str]) -> bool:
-    """Even one with no entry, as each idle rank leaves."""
-    if path.suffix.lower() == ".log" or (path.name.startswith("tunableop") and not any(lines)):
-        return True
-    return any(_STARTS.search(line) or re.match(r"validator\W+pt_version", line) for line in map(_plain, lines))
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        first, *others = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except (csv.Error, ValueError):
+        return []
+    # hipblaslt-bench numbers its headers, as in "[0]:transA", and a launcher may add a rank.
+    return [cell.strip() for cell in (first[max(first.rfind("]"), first.rfind(":")) + 1 :], *others)]
 
 
-def shapes_in_log(path: Path, lines: list[str]) -> list[Shape]:
-    """Each entry counts as one call. Other lines are passed over, as a server's log holds much else."""
-    counts: Counter[tuple[str, str]] = Counter()
-    first_lines: dict[tuple[str, str], int] = {}
-    for number, line in enumerate(map(_plain, lines), 1):
-        starts = [] if line.startswith("#") else list(_STARTS.finditer(line))
-        for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(line)], strict=False):
-            entry = str(start.lastgroup), line[start.start() : end]
-            counts[entry] += 1
-            first_lines.setdefault(entry, number)
-    shapes, skipped = [], []
-    for (kind, text), count in counts.items():
-        where = f"{path}:{first_lines[kind, text]}"
-        try:
-            shape = _PARSERS[kind](text)
-            if max(shape.problem[:3]) >= 2**63:
-                raise ValueError("a size is too large")
-        except (ValueError, _NoSuchOperation) as error:
-            # TunableOp's files are data. A log is whatever was printed, and may well end in mid-line.
-            if kind == "tunableop" and path.suffix.lower() == ".csv" and isinstance(error, ValueError):
-                raise InputError(f"{where}: {error}") from None
-            skipped += [f"{where}: skipped: {error}"] * count
-            continue
-        if all(shape.problem[:3]) and shape.problem.batch:
-            shapes.append(shape._replace(calls=count))
-    if skipped:
-        more = f" ({len(skipped)} lines were skipped in all)" if len(skipped) > 1 else ""
-        warnings.warn(f"{skipped[0]}{more}", TableWarning, stacklevel=2)
-    return shapes
+def _entries(line: str) -> Iterator[tuple[str, str]]:
+    """The kind and the text of each."""
+    if not ("shape" in line or "-bench" in line or "tunableop_" in line or "{" in line):
+        return
+    # TunableOp can repeat a row's product as YAML.
+    starts = [each for each in _STARTS.finditer(line) if not line.endswith("blas_params: ", 0, each.start())]
+    for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(line)], strict=False):
+        yield str(start.lastgroup), " ".join(line[start.start() : end].split())[:_MAX_ENTRY]
+
+
+def is_log(path: Path, lines: Iterable[str]) -> bool:
+    """Whether a file is another tool's output, and not a table. An idle rank leaves a log with no entry."""
+    header, is_empty, is_named_log = None, True, path.suffix.lower() in (".log", ".yaml", ".yml")
+    has_entries = False
+    for number, line in log_lines.statements(lines):
+        is_empty, is_early = False, number <= _HEADER_WITHIN
+        if header and number > MAX_ROWS + _HEADER_WITHIN:
+            return False
+        if not (header or is_early) and (is_named_log or has_entries):
+            return True
+        if not header and (found := _Header.of(line)):
+            if found.is_blas:
+                return True
+            # A table's title may quote the command that it came from.
+            if path.suffix.lower() == ".csv" and {"libtype", "format"} & set(found.titles):
+                return False
+            header = found if is_early else None
+        elif any(_entries(line)):
+            has_entries |= not (header and header.has_row(line))
+        elif not header:
+            has_entries |= bool(_BLAS_ROW.match(line) or _PREAMBLE.match(line))
+        if header and has_entries:
+            return True
+    return not header and (has_entries or is_named_log or (is_empty and path.name.startswith("tunableop")))
+
+
+class _Tally:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.calls: Counter[Shape | Lookup] = Counter()
+        self.counts_calls = False
+        self._first_lines: dict[Lookup, int] = {}
+        self._results: dict[Shape, None] = {}
+        self._commanded: defaultdict[tuple[int, ...], set[str]] = defaultdict(set)  # the dtypes run at each size
+        self._header: _Header | None = None
+        self._skipped: dict[str, tuple[int, int]] = {}  # the first line and the count, by reason
+        self._parse = functools.lru_cache(4096)(lambda kind, text: _PARSERS[kind](text))
+
+    def read(self, number: int, line: str) -> None:
+        entries = list(_entries(line))
+        for kind, text in entries:
+            try:
+                self._add(number, kind, self._parse(kind, text))
+            except ValueError as error:
+                self._skip(number, str(error))
+        if not entries:
+            try:
+                self._read_csv(line)
+            except ValueError as error:
+                self._skip(number, str(error))
+        if len(self.calls) + len(self._results) > MAX_SHAPES:
+            raise InputError(f"{self.path}:{number}: more than {MAX_SHAPES:,} distinct shapes; split the file")
+
+    def _add(self, number: int, kind: str, entry: Shape | Lookup) -> None:
+        self.counts_calls = True
+        if isinstance(entry, Lookup):
+            self.calls[entry] += 1
+            self._first_lines.setdefault(entry, number)
+            return
+        self.calls[entry if entry.calls == 1 else entry._replace(calls=1)] += entry.calls
+        if kind in ("command", "yaml"):
+            self._commanded[entry.problem[:3]].add(entry.problem.dtype)
+
+    def _read_csv(self, line: str) -> None:
+        if header := _Header.of(line):
+            self._header = header
+        elif (header := self._header) and not header.is_blas and header.has_row(line):
+            raise ValueError("a row of a table inside a log; save the table as a file of its own")
+        elif given := self._blas_row(line):
+            self._add_result(given)
+
+    def _blas_row(self, line: str) -> blas.Arguments | None:
+        if (header := self._header) and header.delimiter in line and header.is_blas:
+            row = _cells(line, header.delimiter)
+            given = dict(zip(header.titles, row, strict=False))
+            if given.get("transa") in ("n", "t", "c") or (len(row) == len(header.titles) and header.has_row(line)):
+                if len(row) == len(header.titles):
+                    return {name: cell for name, cell in given.items() if cell}
+                if "inputtype" not in given or len(row) not in blas.OVERRIDE_COLUMNS:
+                    raise ValueError(f"{len(row)} cells where the header has {len(header.titles)}")
+        if not _BLAS_ROW.match(line):
+            return None
+        if len(row := _cells(line, ",")) not in blas.OVERRIDE_COLUMNS:
+            raise ValueError("a row of BLAS arguments with no header")
+        return dict(zip(blas.OVERRIDE_COLUMNS[len(row)], row, strict=True))
+
+    def _add_result(self, given: blas.Arguments) -> None:
+        """A bench prints a row for each solution that it tries, so rows are not calls, and may repeat a command."""
+        dtypes = self._commanded.get(blas.sizes(given), ())
+        if dtypes and not blas.has_operand_types(given):
+            return
+        shape = blas.from_arguments(given)
+        if "callcount" in given:
+            self._add(0, "row", shape)
+        elif shape.problem.dtype not in dtypes:
+            self._results[shape] = None
+
+    def _skip(self, number: int, reason: str, count: int = 1) -> None:
+        if reason not in self._skipped and len(self._skipped) >= _MAX_REASONS:
+            reason = "for other reasons"
+        first, before = self._skipped.get(reason, (number, 0))
+        self._skipped[reason] = first, before + count
+
+    def shapes(self) -> list[Shape]:
+        kernels = defaultdict(set)
+        for lookup in self._first_lines:
+            kernels[lookup.table].add(lookup.kernel)
+        families = {table: aiter.Families(table, names) for table, names in kernels.items()}
+        calls: Counter[Shape] = Counter()
+        for entry, count in self.calls.items():
+            if isinstance(entry, Shape):
+                calls[entry] += count
+                continue
+            try:
+                calls[entry.shape(families[entry.table])] += count
+            except ValueError as error:
+                self._skip(self._first_lines[entry], str(error), count)
+        calls.update(shape for shape in self._results if shape not in calls)
+        # A product with no elements needs no kernel.
+        return [each._replace(calls=n) for each, n in calls.items() if all(each.problem[:3]) and each.problem.batch]
+
+    def complaints(self) -> list[str]:
+        return [
+            f"{self.path}:{first}: skipped: {reason}" + f" ({count:,} entries)" * (count > 1)
+            for reason, (first, count) in sorted(self._skipped.items(), key=lambda each: each[1])
+        ]
+
+
+def lines_of(path: Path) -> tuple[Iterator[str], bool]:
+    """A file's lines as a stream, and whether it is a log."""
+    if path.is_file():
+        return log_lines.stream(path), is_log(path, log_lines.stream(path))
+    # A pipe can be read only once, so the lines that decide are kept.
+    lines, copy = itertools.tee(log_lines.stream(path))
+    return lines, is_log(path, itertools.islice(copy, MAX_ROWS))
+
+
+def shapes_in_log(path: Path, lines: Iterable[str]) -> tuple[list[Shape], bool]:
+    """The shapes, and whether their calls are counted. Other lines are passed over, as a log holds much else."""
+    tally = _Tally(path)
+    for number, line in log_lines.statements(lines):
+        tally.read(number, line)
+    shapes = tally.shapes()
+    if complaints := tally.complaints():
+        warnings.warn("\n".join(complaints), TableWarning, stacklevel=2)
+    return shapes, tally.counts_calls or not shapes

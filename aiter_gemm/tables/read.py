@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -9,21 +10,26 @@ from typing import Any, TypeVar
 
 from ..core.device import ANY_AMD, Device
 from ..core.elements import FLOAT_NAMES, is_scaled_anyway
-from ..core.errors import InputError
+from ..core.errors import InputError, TableWarning
 from ..core.problem import Problem, Solution
-from . import aiter, cells, logs
+from . import aiter, blas, cells, columns, logs
 from .rows import FORMAT_VERSION, OPERATIONS, Evidence, Row, Shape, Table, dense_strides
-from .text import KNOWN_KEYS, NoHeader, Sheet, column_key, read_lines, sheet_of
+from .text import KNOWN_KEYS, MAX_ROWS, NoHeader, Sheet, column_key, read_lines, sheet_of
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _KIND_COLUMNS = (
     "format", "op", "B", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe", "amajor", "bmajor", "smajor",
-    "tf32", "accumulate", "bpreshuffle", "lda", "ldb",
+    "tf32", "accumulate", "bpreshuffle", "lda", "ldb", "group_size", "bits",
 )  # fmt: skip
+_KEY_COLUMNS = _KIND_COLUMNS[1:-2]
+_NO_FAMILY = (
+    "this is one of aiter's quantized or batched tables, but nothing says which; give it aiter's name for it, such as "
+    "a8w8_blockscale_tuned_gemm.csv, or add a dtype column"
+)
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver", "min_M")
-_COUNT_ALIASES = {"calls": "calls", "count": "calls"}
+_TABLE_COLUMNS = ("format", "libtype")
 
 
 class _BadRow(Exception):
@@ -33,7 +39,7 @@ class _BadRow(Exception):
 class _Parser:
     """Rows repeat most of their cells, so each group of columns is parsed once for each distinct spelling."""
 
-    def __init__(self, sheet: Sheet) -> None:
+    def __init__(self, sheet: Sheet, for_shapes: bool = False) -> None:
         self.sheet = sheet
         self.width = len(sheet.header)
         self.positions: dict[str, int] = {}
@@ -50,37 +56,80 @@ class _Parser:
                 title = f"{title or 'unnamed'}_{position + 1}"
             self.extras[title] = position
         self.implied: dict[str, str] = {}  # the cells of absent columns
+        self._families: aiter.Families | None = None
         self._adopt_aiters_conventions()
         self._last_needed = max(self.positions.values())
+        if for_shapes:
+            self.adopt({"calls": "calls"})
+            self.adopt({alias: name for alias, name in columns.ALIASES.items() if name == "calls"})
+        if not {*self.positions, *self.implied}.isdisjoint(_TABLE_COLUMNS):
+            self._name_lookalikes()
+        elif for_shapes:
+            self._adopt_users_names()
+        self._find_families()
+        # Where a kernel's name tells the family, rows that differ in nothing else are of different kinds.
+        kind_columns = (*_KIND_COLUMNS, "kernelName") if self._families else _KIND_COLUMNS
         self._sizes, self._evidence = self._getter(("M", "N", "K")), self._getter(Evidence._fields)
-        self._kinds = self._remembering(_KIND_COLUMNS, self._kind)
-        self._devices_and_kinds = self._remembering((*_DEVICE_COLUMNS, *_KIND_COLUMNS), self._device_and_kind)
+        self._kinds = self._remembering(kind_columns, self._kind)
+        self._devices_and_kinds = self._remembering((*_DEVICE_COLUMNS, *kind_columns), self._device_and_kind)
         self._solutions = self._remembering(_SOLUTION_COLUMNS, self._solution)
 
     def adopt(self, aliases: dict[str, str]) -> None:
-        """Takes unknown columns, by their `column_key`, for known ones that are absent."""
+        """Takes unknown columns, by their `columns.key`, for known ones that are absent."""
         for title in list(self.extras):
-            if (name := aliases.get(column_key(title))) and name not in self.positions:
+            if (name := aliases.get(columns.key(title))) and name not in self.positions:
                 self.positions[name] = self.extras.pop(title)
 
     def _adopt_aiters_conventions(self) -> None:
-        sheet, has_dtype, keys = self.sheet, "dtype" in self.positions, set(map(column_key, self.extras))
-        self.adopt(aiter.ALIASES)
-        if "kernelid" in keys or ("solidx" in self.positions and "format" not in self.positions):
-            self.implied |= {"gfx": ANY_AMD, "cu_num": "0"} | ({"libtype": "ck"} if "kernelid" in keys else {})
-        if has_dtype:
+        keys = set(map(column_key, self.extras))
+        self._has_weight_type = "qdtypew" in keys and "dtype" not in self.positions
+        self._names_kernels = "kernelid" in keys
+        self._is_awq = aiter.is_awq(self.sheet.file) and self.positions.keys().isdisjoint(("format", "op", "recipe"))
+        self.adopt(aiter.ALIASES | (aiter.AWQ_ALIASES if self._is_awq else {}))
+        if self._names_kernels or ("solidx" in self.positions and "format" not in self.positions):
+            self.implied |= {"gfx": ANY_AMD, "cu_num": "0"} | ({"libtype": "ck"} if self._names_kernels else {})
+
+    def _find_families(self) -> None:
+        says_type = "dtype" in self.positions and not self._has_weight_type
+        is_tuned_by_aiter = self._names_kernels and "format" not in self.positions
+        if not self._is_awq and (aiter.is_awq(self.sheet.file) or (says_type and not is_tuned_by_aiter)):
             return
-        first = list(itertools.islice(sheet.rows, 1))
-        self.sheet = sheet._replace(rows=itertools.chain(first, sheet.rows))
-        at = self.positions.get("kernelName", self.width) if "kernelid" in keys else self.width
-        kernels = [name for _, row in first for name in row[at : min(at + 1, self.width)]]
-        family = aiter.family_cells(sheet.file, *kernels, "a8w8" * ("qdtypew" in keys))
-        if not family and "kernelid" in keys:
+        kernels = {self._kernel(row) for row in self._peek(None)} if self._names_kernels else set()
+        families = aiter.Families(self.sheet.file, kernels)
+        if any(families.of(kernel, self._has_weight_type) for kernel in kernels or [""]):
+            self._families = families
+        elif self._names_kernels and not says_type:
+            raise InputError(f"{self.sheet.file}: {_NO_FAMILY}")
+
+    def _peek(self, count: int | None) -> list[list[str]]:
+        rows = list(itertools.islice(self.sheet.rows, count))
+        self.sheet = self.sheet._replace(rows=itertools.chain(rows, self.sheet.rows))
+        return [row for _, row in rows]
+
+    def _kernel(self, row: list[str]) -> str:
+        at = self.positions.get("kernelName", len(row))
+        return row[at].strip() if self._names_kernels and at < len(row) else ""
+
+    def _adopt_users_names(self) -> None:
+        """In a shape list, a column that could change the shapes is understood or refused."""
+        first = dict(enumerate(next(iter(self._peek(1)), [])))
+        is_typed = any(columns.holds_a_type(first.get(at, "")) for t, at in self.extras.items() if t.lower() == "type")
+        self.adopt(columns.ALIASES | ({"type": "dtype"} if is_typed else {}))
+        if unclear := [
+            repr(title) for title, at in self.extras.items() if columns.could_matter(title, first.get(at, ""))
+        ]:
             raise InputError(
-                f"{sheet.file}: this is one of aiter's quantized or batched tables, but nothing says which; give it "
-                "aiter's name for it, such as a8w8_blockscale_tuned_gemm.csv, or add a dtype column"
+                f"{self.sheet.file}:{self.sheet.header_line}: column {', '.join(unclear)} could change what a shape "
+                f"means; say it with one of {', '.join(_KEY_COLUMNS)}, or start its name with 'note' to have it ignored"
             )
-        self.implied |= family
+
+    def _name_lookalikes(self) -> None:
+        """A table's key is in our columns alone, whatever the user's own are called."""
+        for title in () if "format" in self.positions else self.extras:
+            if (name := columns.ALIASES.get(columns.key(title))) in _KEY_COLUMNS and name not in self.positions:
+                where = f"{self.sheet.file}:{self.sheet.header_line}"
+                message = f"{where}: column {title!r} is no part of a table's key; if it should be, name it {name}"
+                warnings.warn(message, TableWarning, stacklevel=2)
 
     def _getter(self, columns: Iterable[str]) -> Callable[[list[str]], Any]:
         # Absent columns read the empty cell that `each` appends.
@@ -115,6 +164,8 @@ class _Parser:
                 raise ValueError("expected a value")
             return parse(cell)
         except ValueError as error:
+            title = self.sheet.header[self.positions[column]] if column in self.positions else column
+            column = column if column_key(title) == column_key(column) else title
             raise _BadRow(f"column {column} is {cell.strip()[:80]!r}; {error}") from None
 
     def _integer(self, row: list[str], column: str, low: int, default: Any = _REQUIRED) -> Any:
@@ -129,27 +180,40 @@ class _Parser:
                 return sizes
         return self._integer(row, "M", 1), self._integer(row, "N", 1), self._integer(row, "K", 1)
 
+    def _family(self, row: list[str]) -> aiter.Family:
+        if self._families is None:
+            return aiter.Family()
+        if (family := self._families.of(self._kernel(row), self._has_weight_type)) is None:
+            raise _BadRow(_NO_FAMILY)
+        if not self._is_awq:
+            return family
+        self._cell(row, "bits", lambda cell: cells.integer(cell, self.sheet.delimiter, 4, 4), 4)
+        group_size = self._integer(row, "group_size", 1, None)
+        return family._replace(recipe=f"none/1x{group_size}") if group_size else family
+
     def _kind(self, row: list[str]) -> Shape:
         """The shape, less its sizes."""
         version = self._integer(row, "format", 1, FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise _BadRow(f"column format is {version}, but this release reads only {FORMAT_VERSION}; upgrade")
-        dtype = self._cell(row, "dtype", cells.dtype, "bf16")
-        bias, scaled, tf32, accumulate, preshuffled = (
-            self._cell(row, name, cells.boolean, False)
-            for name in ("bias", "scaleAB", "tf32", "accumulate", "bpreshuffle")
+        family = self._family(row)
+        dtype = self._cell(row, "dtype", cells.dtype, family.dtype)
+        bias, scaled, tf32, accumulate = (
+            self._cell(row, name, cells.boolean, False) for name in ("bias", "scaleAB", "tf32", "accumulate")
         )
+        if (preshuffled := self._cell(row, "bpreshuffle", cells.boolean, family.preshuffled)) is None:
+            raise _BadRow("the kernel takes plain or shuffled weights; add a bpreshuffle column that says which")
         a_major, b_major, s_major = (
-            self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), "k")
-            for name in ("amajor", "bmajor", "smajor")
+            self._cell(row, name, lambda cell: cells.one_of(cell, ("k", "mn")), default)
+            for name, default in (("amajor", "k"), ("bmajor", "k"), ("smajor", family.s_major(preshuffled)))
         )
         scaled = scaled or is_scaled_anyway(dtype)
         problem = Problem(
             0, 0, 0, dtype,
-            wdtype=self._cell(row, "wdtype", cells.dtype, dtype),
+            wdtype=self._cell(row, "wdtype", cells.dtype, family.wdtype or dtype),
             outdtype=self._cell(row, "outdtype", cells.dtype, dtype if dtype in FLOAT_NAMES else "bf16"),
-            scale=self._cell(row, "recipe", cells.recipe, "tensor" if scaled else "none"),
-            op=self._cell(row, "op", lambda cell: cells.one_of(cell, OPERATIONS), "gemm"),
+            scale=self._cell(row, "recipe", cells.recipe, family.recipe or ("tensor" if scaled else "none")),
+            op=self._cell(row, "op", lambda cell: cells.one_of(cell, OPERATIONS), family.op),
             batch=self._integer(row, "B", 1, 1),
             bias=bias, a_major=a_major, b_major=b_major, tf32=tf32 and dtype == "fp32",
             accumulate=accumulate, preshuffled=preshuffled, s_major=s_major,
@@ -200,9 +264,7 @@ class _Parser:
 
 def read_table(path: Path) -> Table:
     """Every row that can be read, and an error for each that cannot. Raises if the whole file is unusable."""
-    sheet = _sheet_or_log(path)
-    if not isinstance(sheet, Sheet):
-        raise InputError(f"{path}: this is a log or a TunableOp file; `aiter-gemm tune` makes a table from its shapes")
+    sheet = _tables_sheet(path)
     parser = _Parser(sheet)
     if missing := [name for name in ("gfx", "cu_num", "libtype") if name not in {*parser.positions, *parser.implied}]:
         raise InputError(
@@ -228,24 +290,28 @@ def read_shapes(path: Path) -> list[Shape]:
 
 def read_shape_list(path: Path) -> tuple[list[Shape], bool]:
     """The shapes, and whether the file counts their calls."""
-    sheet = _sheet_or_log(path)
-    if not isinstance(sheet, Sheet):
-        return logs.shapes_in_log(path, sheet), True
-    parser = _Parser(sheet)
-    parser.adopt(_COUNT_ALIASES)
+    lines, is_log = logs.lines_of(path)
+    if is_log:
+        return logs.shapes_in_log(path, lines)
+    whole = read_lines(path) if path.is_file() else list(itertools.islice(lines, 2 * MAX_ROWS + 1))
+    if len(whole) > 2 * MAX_ROWS:
+        raise InputError(f"{path}: more than {MAX_ROWS:,} rows; split the file")
+    parser = _Parser(sheet_of(path, whole), for_shapes=True)
     shapes, errors = parser.each(parser.shape)
     _refuse(errors)
     return shapes, "calls" in parser.positions
 
 
-def _sheet_or_log(path: Path) -> Sheet | list[str]:
+def _tables_sheet(path: Path) -> Sheet:
     lines = read_lines(path)
     try:
-        return sheet_of(path, lines)
+        sheet = sheet_of(path, lines)
+        if not blas.is_header(sheet.header):
+            return sheet
     except NoHeader:
-        if logs.is_log(path, lines):
-            return lines
-        raise
+        if not logs.is_log(path, lines):
+            raise
+    raise InputError(f"{path}: this is a log or another tool's file; `aiter-gemm tune` makes a table from its shapes")
 
 
 def _refuse(errors: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ import pytest
 import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.core.device import Device, identify
-from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.core.errors import InputError, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.index import Index
@@ -93,6 +93,42 @@ def test_the_other_families_are_shapes_of_their_operations(tmp_path, name, heade
     assert [str(shape.problem) for shape in read_shapes(path)] == [f"8x32x64 {words}"]
     if "kernelId" in header:
         assert [is_aiter_only(row.solution) for row in read_whole_table(path).rows] == [True]
+
+
+PLAIN, SHUFFLED = "a8w8_blockscale_1x128x128_256", "_ZN5aiter42fp8gemm_bf16_blockscale_BpreShuffle_32x128E"
+EITHER = "a8w8_blockscale_cktile_16x128x128"
+
+
+@pytest.mark.parametrize("name", ["mine", "a8w8_tuned_gemm", "a8w8_blockscale", "a8w8_blockscale_bpreshuffle"])
+@pytest.mark.parametrize(
+    ("kernels", "shuffled"),
+    [([EITHER, SHUFFLED, "triton"], [True] * 3), ([EITHER, PLAIN], [False] * 2), ([PLAIN, SHUFFLED], [False, True])],
+)
+def test_a_tables_meaning_is_in_its_kernels_whatever_its_name(tmp_path, name, kernels, shuffled):
+    path = write(tmp_path / f"{name}.csv", f"M,N,K,{KERNEL_COLUMNS}", *({"kernelName": each} for each in kernels))
+    expected = [f"8x32x64 fp8>bf16 scale=1x128/128x128{' smajor=mn preshuffled' * each}" for each in shuffled]
+    assert [row.problem.preshuffled for row in read_whole_table(path).rows] == shuffled
+    assert [str(shape.problem) for shape in read_shapes(path)] == expected
+
+
+def test_a_layout_that_nothing_tells_is_asked_for(tmp_path):
+    with pytest.raises(InputError, match="add a bpreshuffle column"):
+        read_shapes(write(tmp_path / "mine.csv", f"M,N,K,{KERNEL_COLUMNS}", {"kernelName": EITHER}))
+    changes = {"kernelName": EITHER, "bpreshuffle": "True"}
+    (shape,) = read_shapes(write(tmp_path / "mine.csv", f"M,N,K,bpreshuffle,{KERNEL_COLUMNS}", changes))
+    assert (shape.problem.preshuffled, shape.problem.s_major) == (True, "mn")
+
+
+@pytest.mark.parametrize(
+    ("titles", "cells", "words"),
+    [
+        ("bias,dtype,outdtype,scaleAB", "False,torch.float16,torch.float16,False", "fp16*int4 scale=none/1x128"),
+        ("dtype,w_bit,group_size", "torch.bfloat16,4,64", "bf16*int4 scale=none/1x64"),
+    ],
+)
+def test_an_awq_shape_list(tmp_path, titles, cells, words):
+    (path := tmp_path / "untuned_awqgemm.csv").write_text(f"M,N,K,{titles}\n8,32,256,{cells}\n")
+    assert [str(shape.problem) for shape in read_shapes(path)] == [f"awq 8x32x256 {words}"]
 
 
 def test_rows_for_aiters_own_kernels_are_counted_and_warn_once(tmp_path, monkeypatch):

@@ -1,9 +1,14 @@
 """Shapes from TunableOp's files, hipblaslt-bench lines and aiter's log."""
 
+import os
+import threading
+import tracemalloc
+
 import pytest
 
 from aiter_gemm.core.errors import InputError, TableWarning
 from aiter_gemm.core.problem import Problem
+from aiter_gemm.tables import log_lines, logs
 from aiter_gemm.tables.read import read_shapes, read_table
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tuner.shapes import from_files
@@ -18,6 +23,10 @@ BENCH = (
 FP8_BENCH = BENCH.replace("a_type bf16_r", "a_type f8_fnuz_r").replace("b_type bf16_r", "b_type f8_fnuz_r")
 MISS = "[aiter] shape is {}, not found tuned config in {}, will use default config!"
 SIZES = "M:4, N:128, K:64"
+HIT = f"[aiter] shape is {SIZES}, found padded_M: 16, N:128, K:64 is tuned on cu_num = 256 in /my data/mine.csv"
+KEY = "tn_128_4_64_ld_64_64_128"
+SCALED = f"ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN,{KEY}"
+NVIDIA = SCALED + "_a_Float8_e4m3fn_b_Float8_e5m2_c_Half_as_{0}_bs_{0}_ast_{1}_bst_{2}_dscale_0_fast_1_bias_{3}"
 
 
 @pytest.fixture
@@ -45,6 +54,25 @@ def read(tmp_path):
          "e5m2*e4m3fn>fp32 scale=row", (0, 0)),
         ("\x1b[32mGemmTunableOp_Half_TN\x1b[0m,tn_128_4_64", "fp16", (0, 0)),
         (MISS.format(SIZES, "bf16_tuned_gemm.csv").replace(" ", "\u00a0"), "bf16", (0, 0)),
+        (f"GemmAndBiasTunableOp_Half_TN,{KEY}_act_GELU,Default,0.1", "fp16 bias", (0, 0)),
+        (f"GemmAndBiasTunableOp_Half_TN,{KEY}_act_RELU_bias_None", "fp16", (0, 0)),
+        (f"GemmTunableOp_float_TN,{KEY}_compute_bf16x9_r", "fp32", (0, 0)),
+        ("GemmTunableOp_Half_TN,tn_128_4_64_ld_96_*_*", "fp16", (0, 96)),
+        (f"GemmTunableOp_Half_TN,{KEY},Default,1,BLAS_PARAMS: - {{ function: matmul, M: 128, N: 4, K: 64 }}",
+         "fp16", (0, 0)),
+        (f"{SCALED}_rw_0_bias_None_swz_1_1", "e4m3fn>bf16 scale=1x32/1x32/ue8m0", (0, 0)),
+        (NVIDIA.format("Float", 0, 0, "Half"), "e5m2*e4m3fn>fp16 bias", (0, 0)),
+        (NVIDIA.format("Float", 1, 1, "None"), "e5m2*e4m3fn>fp16 scale=row", (0, 0)),
+        (NVIDIA.format("Float", 5, 4, "None"), "e5m2*e4m3fn>fp16 scale=1x128/128x128 smajor=mn", (0, 0)),
+        (NVIDIA.format("Float8_e8m0fnu", 3, 3, "None"), "e5m2*e4m3fn>fp16 scale=1x32/1x32/ue8m0", (0, 0)),
+        (f"{HIT} , kernel name is a8w8_blockscale_1x128x128_256!", "fp8>bf16 scale=1x128/128x128", (0, 0)),
+        (f"{HIT}, kernel name is _ZN5aiter41I8gemm_bf16_perTokenI8_BpreShuffle_16x128E, splitK is 0!",
+         "int8>bf16 scale=row preshuffled", (0, 0)),
+        (f"{HIT}, libtype is hipblaslt, kernel name is Cijk", "bf16", (0, 0)),
+        (f"shape {SIZES} q_dtype_w:torch.int8, found padded_M: 4, N:128, K:64 is tuned, in m.csv! libtype is ck!",
+         "int8>bf16 scale=row", (0, 0)),
+        (f"shape is B:2, {SIZES}, exact miss on gfx = gfx950; using padded_M: 16 config "
+         "{'kernelName': 'opus_bmm_a8w8_mxscale_x'} from m.csv!", "B=2 fp8>bf16 scale=1x128/128x128/ue8m0", (0, 0)),
         (BENCH, "bf16", (0, 0)),
         ("[rank 3] " + BENCH.replace("--lda 64", "--bias_vector --lda 96"), "bf16 bias", (0, 96)),
         (BENCH.replace("transA T", "transA N").replace("beta 0.0", "beta 1.0"), "bf16 majors=k,mn accumulate", (0, 0)),
@@ -69,7 +97,7 @@ def test_one_entry(read, line, words, strides):
 
 
 def test_a_servers_log_is_counted_and_its_broken_lines_are_named(read):
-    with pytest.warns(TableWarning, match=r"some\.log:4: skipped: the line has no --a_type \(3 lines"):
+    with pytest.warns(TableWarning, match=r"log:4: skipped: .* no a_type\n.*log:5: .*'double'\n.*log:6: .*cut short"):
         shapes = read(
             "starting up", BENCH, BENCH + BENCH, BENCH[:90], "GemmTunableOp_double_TN,tn_1_2_3", MISS[:17] + "M:4, N:1"
         )
@@ -77,11 +105,11 @@ def test_a_servers_log_is_counted_and_its_broken_lines_are_named(read):
 
 
 @pytest.mark.parametrize("params", ["tn_128_4", "nn_128_4_64", "tn_128_4_64_ld_64", "tn_1_2_3_ld_3_3_1_rw_1_bias_Ha"])
-def test_a_damaged_tunableop_row_is_an_error_except_in_a_log(read, tmp_path, params):
+def test_a_damaged_tunableop_row_is_named_and_the_rest_are_read(read, tmp_path, params):
     with pytest.warns(TableWarning, match=r"some\.log:2: skipped"):
         assert len(read("GemmTunableOp_Half_TN,tn_128_4_64", f"GemmTunableOp_Half_TN,{params}")) == 1
-    with pytest.raises(InputError, match=r"some\.csv:2: expected an operation and its sizes"):
-        read_shapes((tmp_path / "some.log").rename(tmp_path / "some.csv"))
+    with pytest.warns(TableWarning, match=r"some\.csv:2: skipped"):
+        assert len(read_shapes((tmp_path / "some.log").rename(tmp_path / "some.csv"))) == 1
 
 
 def test_a_folder_in_which_some_ranks_were_idle(tmp_path):
@@ -103,9 +131,74 @@ def test_aiters_lines_are_not_guessed_at(read):
     assert shapes == [Shape(Problem(4, 128, 64, bias=True))]
 
 
+def test_a_tables_family_is_learnt_from_its_hits(read):
+    kernels = "a8w8_blockscale_cktile_16x64", "a8w8_blockscale_bpreshuffle_1x128x128"
+    (shape,) = read(MISS.format(SIZES, "/my data/mine.csv"), *(f"{HIT} , kernel name is {each}!" for each in kernels))
+    assert (str(shape.problem), shape.calls) == ("4x128x64 fp8>bf16 scale=1x128/128x128 smajor=mn preshuffled", 3)
+
+
+def test_tunableop_rows_that_cannot_be_used_are_counted(tmp_path):
+    keys = "tn_128_*_64_ld_64_64_128", KEY, "tn_256_*_64_ld_64_64_256", f"{KEY}_sparse_1"
+    (path := tmp_path / "results.csv").write_text("".join(f"GemmTunableOp_BFloat16_TN,{key},Default\n" for key in keys))
+    with pytest.warns(TableWarning, match=r"csv:1: skipped: a size is \*.*\(2 entries\)\n.*csv:4: .*'_sparse_1'"):
+        assert read_shapes(path) == [Shape(Problem(4, 128, 64))]
+
+
+@pytest.mark.parametrize("name", ["server.log", "server.txt", "server.csv"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_csv_header_does_not_hide_a_logs_entries(tmp_path, name, order):
+    (tmp_path / name).write_text("\n".join([BENCH, "M,N,K,us\n1,2,3,4.5\n5,6,7,8.5"][::order]))
+    with pytest.warns(TableWarning, match=r"a row of a table inside a log.*\(2 entries\)"):
+        assert read_shapes(tmp_path / name) == [Shape(Problem(4, 128, 64))]
+
+
+def test_a_shape_list_may_quote_commands(tmp_path):
+    (path := tmp_path / "list.log").write_text(f"hipblaslt-bench - results\n# {BENCH}\nM,N,K,from\n1,2,3,{BENCH}\n")
+    assert read_shapes(path) == [Shape(Problem(1, 2, 3))]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "gbk"])
+def test_a_logs_encoding_makes_no_difference(tmp_path, encoding):
+    (path := tmp_path / "out.txt").write_bytes(f"{BENCH}\r\n启动 50%\r{BENCH}\r\n".encode(encoding))
+    assert read_shapes(path) == [Shape(Problem(4, 128, 64), calls=2)]
+
+
+def test_a_log_may_be_longer_than_any_table(tmp_path):
+    (path := tmp_path / "server.txt").write_text(f"{BENCH}\n" + "ok\n" * 1_100_000 + BENCH)
+    assert read_shapes(path) == [Shape(Problem(4, 128, 64), calls=2)]
+
+
+def test_memory_does_not_grow_with_a_piped_logs_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_lines, "_BLOCK", 4096)
+    os.mkfifo(path := tmp_path / "pipe")
+    data = (f"{BENCH}\n" + ("x" * 4000 + "\n") * 9).encode() * 1000
+    threading.Thread(target=path.write_bytes, args=[data], daemon=True).start()
+    tracemalloc.start()
+    try:
+        assert read_shapes(path) == [Shape(Problem(4, 128, 64), calls=1000)]
+        assert tracemalloc.get_traced_memory()[1] < len(data) / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_shape_list_may_come_through_a_pipe(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    threading.Thread(target=path.write_text, args=["M,N,K\n1,2,3\n"], daemon=True).start()
+    assert read_shapes(path) == [Shape(Problem(1, 2, 3))]
+
+
+def test_the_limits_are_on_distinct_shapes_and_on_one_line(read, monkeypatch):
+    monkeypatch.setattr(logs, "MAX_SHAPES", 2)
+    assert len(read(*(f"{BENCH} --iters {each}" for each in range(9)))) == 1
+    with pytest.raises(InputError, match="log:3: more than 2 distinct shapes"):
+        read(*(BENCH.replace("-n 4", f"-n {m}") for m in range(1, 9)))
+    with pytest.raises(InputError, match="a line is longer than 16 MiB"):
+        read("x" * (log_lines.MAX_LINE + 1))
+
+
 def test_a_log_is_not_a_table(read, tmp_path):
     read(BENCH)
-    with pytest.raises(InputError, match="a log or a TunableOp file; `aiter-gemm tune`"):
+    with pytest.raises(InputError, match="a log or another tool's file; `aiter-gemm tune`"):
         read_table(tmp_path / "some.log")
 
 
