@@ -3,6 +3,7 @@
 Both are column-major. Their m is our N, their n our M, and their A our weights. All text here is in lower case.
 """
 
+import contextlib
 import re
 from collections.abc import Collection
 
@@ -93,6 +94,16 @@ def from_yaml(entry: str) -> Shape:
         raise ValueError("the entry is cut short")
     pairs = re.findall(r"\b(\w+) ?: ?([^,]*)", mapping)
     return from_arguments({key(name): value.strip() for name, value in pairs})
+
+
+def from_cells(titles: list[str], row: list[str], delimiter: str) -> Arguments:
+    """Whole numbers lose what a spreadsheet adds to them, so that a switch of 0.0 is off."""
+    given = {title: cell for title, cell in zip(titles, row, strict=True) if cell}
+    for title, cell in given.items():
+        if cell[0].isdigit() and not cell.isdigit():
+            with contextlib.suppress(ValueError):
+                given[title] = str(cells.integer(cell, delimiter, 0))
+    return given
 
 
 def sizes(given: Arguments) -> tuple[int, int, int]:

@@ -35,6 +35,11 @@ def holds_a_type(cell: str) -> bool:
         return False
 
 
+def is_total(cell: str) -> bool:
+    """Whether a label marks the row in which a spreadsheet adds up the others."""
+    return cell.strip(" :").lower() in ("total", "totals", "subtotal", "grand total")
+
+
 def could_matter(title: str, cell: str) -> bool:
     """Judges a column that was not understood by its title and its first cell. A `note` is the user's own."""
     name = key(title)

@@ -31,6 +31,7 @@ _STARTS = re.compile(
 )
 _HEADER = re.compile(r"k[\s\"]{0,20}(?:[,;\t|]|$)")
 _BLAS_ROW = re.compile(r"[ntc] ?, ?[ntc] ?, ?\d")
+_LONE_KEY = re.compile(r"\b[nt]{2}_\d+_\d+_\d+_")
 _PREAMBLE = re.compile(r"\W?validator\W+pt_version")
 
 
@@ -143,6 +144,8 @@ class _Tally:
             raise ValueError("a row of a table inside a log; save the table as a file of its own")
         elif given := self._blas_row(line):
             self._add_result(given)
+        elif "_ld_" in line and _LONE_KEY.search(line):
+            raise ValueError("a key of TunableOp's with no operation that we know")
 
     def _blas_row(self, line: str) -> blas.Arguments | None:
         if (header := self._header) and header.delimiter in line and header.is_blas:
@@ -150,14 +153,14 @@ class _Tally:
             given = dict(zip(header.titles, row, strict=False))
             if given.get("transa") in ("n", "t", "c") or (len(row) == len(header.titles) and header.has_row(line)):
                 if len(row) == len(header.titles):
-                    return {name: cell for name, cell in given.items() if cell}
+                    return blas.from_cells(header.titles, row, header.delimiter)
                 if "inputtype" not in given or len(row) not in blas.OVERRIDE_COLUMNS:
                     raise ValueError(f"{len(row)} cells where the header has {len(header.titles)}")
         if not _BLAS_ROW.match(line):
             return None
         if len(row := _cells(line, ",")) not in blas.OVERRIDE_COLUMNS:
             raise ValueError("a row of BLAS arguments with no header")
-        return dict(zip(blas.OVERRIDE_COLUMNS[len(row)], row, strict=True))
+        return blas.from_cells(blas.OVERRIDE_COLUMNS[len(row)], row, ",")
 
     def _add_result(self, given: blas.Arguments) -> None:
         """A bench prints a row for each solution that it tries, so rows are not calls, and may repeat a command."""

@@ -62,7 +62,8 @@ class _Parser:
         if for_shapes:
             self.adopt({"calls": "calls"})
             self.adopt({alias: name for alias, name in columns.ALIASES.items() if name == "calls"})
-        if not {*self.positions, *self.implied}.isdisjoint(_TABLE_COLUMNS):
+        self._is_list = {*self.positions, *self.implied}.isdisjoint(_TABLE_COLUMNS)
+        if not self._is_list:
             self._name_lookalikes()
         elif for_shapes:
             self._adopt_users_names()
@@ -254,6 +255,8 @@ class _Parser:
         return Row(device, problem, solution, libver, evidence, lda, ldb, min_m, extras, self.sheet.file, line)
 
     def shape(self, row: list[str], line: int) -> Shape:
+        if self._is_list and any(columns.is_total(row[at]) for at in self.extras.values()):
+            raise _BadRow("this row adds up the others, and is no shape; delete it, or put # before it")
         kind = self._kinds(row)
         problem = Problem._make(self._mnk(row) + kind.problem[3:])
         for column, stride, dense in zip(("lda", "ldb"), (kind.lda, kind.ldb), dense_strides(problem), strict=True):

@@ -26,6 +26,7 @@ FILES = {
                            "B=3 fp16>fp32 accumulate", 1),
     "hipblaslt override": (f"Git Version: 0a1b\n    {LT_HEADER}\n    {LT_ROW.replace('none,0', 'gelu,1')}\n",
                            "bf16 bias", 1),
+    "numbers as floats": (f"{LT_HEADER}\n{LT_ROW.replace(',0,', ',0.0,')}", "bf16", 1),
     "backslashes": ("hipblaslt-bench -m 512 \\\n  -n 8 -k 256\n", "fp16 majors=k,mn", 1),
     "types on a later line": (LT.replace(" -", " \\\r\n\t-") + " | tee -r s", "bf16", 1),
     "a value on the next line": (LT.replace("-r ", "-r \\\n"), "bf16", 1),

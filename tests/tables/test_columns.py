@@ -32,6 +32,7 @@ def test_understood(tmp_path, titles, cells, words):
         ("batch size", "16", "1: column 'batch size' could change"),
         ("dtype,data type", "bf16,fp16", "1: column 'data type' could change"),
         ("Datentyp", "fp16", "1: column 'Datentyp' could change"),
+        ("layer", "Total", "2: this row adds up the others"),
         ("group_size", "64", "1: column 'group_size' could change"),
         ("data type", "fp6", "2: column data type is 'fp6'"),
     ],

@@ -137,6 +137,11 @@ def test_a_tables_family_is_learnt_from_its_hits(read):
     assert (str(shape.problem), shape.calls) == ("4x128x64 fp8>bf16 scale=1x128/128x128 smajor=mn preshuffled", 3)
 
 
+def test_an_unknown_operation_of_tunableops_is_named(read):
+    with pytest.warns(TableWarning, match="log:1: skipped: a key of TunableOp's with no operation"):
+        assert read(f"SparseTunableOp_Half_TN,{KEY}", BENCH) == [Shape(Problem(4, 128, 64))]
+
+
 def test_tunableop_rows_that_cannot_be_used_are_counted(tmp_path):
     keys = "tn_128_*_64_ld_64_64_128", KEY, "tn_256_*_64_ld_64_64_256", f"{KEY}_sparse_1"
     (path := tmp_path / "results.csv").write_text("".join(f"GemmTunableOp_BFloat16_TN,{key},Default\n" for key in keys))
