@@ -97,6 +97,12 @@ def prepare_row(row: Row, call: Call) -> Plan:
     return plan
 
 
+def _detached(error: Declined) -> Declined:
+    """A traceback would hold the callers' frames in a cycle, and so their tensors and graphs until a collection."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
 def by_default(call: Call) -> Choice:
     misses: list[Miss] = []
     for name in rule.backends_for(call):
@@ -104,7 +110,7 @@ def by_default(call: Call) -> Choice:
             return Choice(*prepare(BACKENDS[name], call), "default", None, misses)
         except Declined as error:
             if name == "triton" or isinstance(error, Unavailable | NotDuringCapture):
-                misses.append(Miss(None, error))
+                misses.append(Miss(None, _detached(error)))
     return Choice(*prepare(BACKENDS["torch"], call), "default", None, misses)
 
 
@@ -123,7 +129,7 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
                 return Choice(prepare_row(row, call), row.solution, source, row, misses)
             return Choice(*prepare(BACKENDS[backend], call, wanted), source, row, misses)
         except Declined as error:
-            misses.append(Miss(row, error.with_traceback(None)))
+            misses.append(Miss(row, _detached(error)))
     choice = by_default(call)
     return choice._replace(misses=misses + choice.misses)
 

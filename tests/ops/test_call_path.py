@@ -1,6 +1,8 @@
 """The one call path: what a hit may assume, what the cache keeps, and what wraps the path."""
 
+import gc
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import aiter_gemm
 from aiter_gemm import deep_gemm, gemm, gemm_a8w8, tgemm
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core import torch_internals
 from aiter_gemm.core.operands import Operands, tensors_of
 from aiter_gemm.core.problem import MASKED, Solution
@@ -278,3 +281,20 @@ def test_autocast_does_not_hide_a_lost_mark():
     w = aiter_gemm.shuffle_weight(torch.randn(16, 32))
     with torch.autocast("cpu"), pytest.raises(ValueError, match="lost the attribute"):
         tgemm.mm(torch.randn(4, 32), w.detach())
+
+
+@pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")
+def test_a_declined_default_keeps_no_caller_alive(monkeypatch):
+    monkeypatch.setattr("aiter_gemm.dispatch.rule.backends_for", lambda call: ("triton",))
+    monkeypatch.setattr(BACKENDS["triton"], "declines", lambda call: "not here")
+
+    def caller():
+        x = torch.ones(4, 8)
+        tgemm.mm(x, torch.ones(2, 8))
+        return weakref.ref(x)
+
+    gc.disable()
+    try:
+        assert caller()() is None and aiter_gemm.stats()["declined"] == 1
+    finally:
+        gc.enable()

@@ -9,6 +9,7 @@ from ...core.operands import ALIGNMENT, Operand
 from ..launching.launch import Launch, pass_launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
+_UNALIGNED_TILE = 128, 64, 4  # for two-byte elements that are stored one at a time
 
 
 @triton.jit
@@ -46,10 +47,10 @@ def _transpose_pairs(
 
 def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> Launch:
     """`x` is `[batch, rows, columns]` with any strides, and `y` is `[batch, columns, rows]` with dense rows."""
-    block_r, block_c, warps = _TILES[x.dtype.itemsize]
     widest = ALIGNMENT // x.dtype.itemsize
     x_run = math.gcd(widest, columns, *x.strides[:2]) if x.strides[2] == 1 else 1
     y_run = math.gcd(widest, rows, *y.strides[:2])
+    block_r, block_c, warps = _UNALIGNED_TILE if (x.dtype.itemsize, y_run) == (2, 1) else _TILES[x.dtype.itemsize]
     blocks = batch * triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c)
     sizes = {
         "sizes": (rows // y_run, columns // x_run),

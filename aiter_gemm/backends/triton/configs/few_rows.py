@@ -66,7 +66,7 @@ def _wide_tiles(call: Call) -> Params:
     (split,) = splits_for(call, tiles, k // 512, (1,), most=16)
     if k <= 1024:
         return tile | {"stages": 5}
-    if (split > 1 and k >= 3072) or 5 * tiles > 3 * units:
+    if (split > 1 and k >= 3072) or (5 * tiles > 3 * units and k <= _LONG_K):
         return tile | {"stages": 5, "split": split}
-    # Half the units can draw most of the bandwidth if their steps are long.
+    # Fewer blocks than units can draw most of the bandwidth if their steps are long.
     return tile | {"block_k": 256, "stages": 5, "tma": 1}
