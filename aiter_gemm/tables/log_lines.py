@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ..core.errors import InputError
+from .text import ARCHIVE_OPENINGS
 
 MAX_LINE = 16 << 20  # characters
 _BLOCK = 1 << 20
@@ -28,7 +29,7 @@ def stream(path: Path) -> Iterator[str]:
     rest = ""
     try:
         with path.open("rb") as file:
-            if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+            if file.peek(4).startswith(ARCHIVE_OPENINGS):
                 raise InputError(f"{path}: this is a workbook or an archive; save it as CSV, or unpack it")
             while block := file.read(_BLOCK):
                 *lines, rest = (rest + decoder.decode(block.replace(b"\0", b"")).replace("\ufffd", " ")).split("\n")

@@ -14,12 +14,11 @@ from ..core.errors import InputError, TableWarning
 from . import aiter, blas, log_lines, tunableop
 from .aiter_log import Lookup
 from .rows import Shape
-from .text import MAX_ROWS, column_key
+from .text import DELIMITERS, HEADER_WITHIN, MAX_ROWS, column_key
 
 MAX_SHAPES = 1_000_000
 _MAX_ENTRY = 8192  # characters
 _MAX_REASONS = 20
-_HEADER_WITHIN = 1000  # lines
 _PARSERS: dict[str, Callable[[str], Shape | Lookup]] = {
     "tunableop": tunableop.from_key, "command": blas.from_command, "yaml": blas.from_yaml, "aiter": Lookup.parse,
 }  # fmt: skip
@@ -42,7 +41,7 @@ class _Header(NamedTuple):
 
     @classmethod
     def of(cls, line: str) -> "_Header | None":
-        for delimiter in ",;\t|" if _HEADER.search(line) else "":
+        for delimiter in DELIMITERS if _HEADER.search(line) else "":
             if line.count(delimiter) >= 2:
                 titles = list(map(column_key, _cells(line, delimiter)))
                 if {"m", "n", "k"} <= set(titles):
@@ -79,8 +78,8 @@ def is_log(path: Path, lines: Iterable[str]) -> bool:
     header, is_empty, is_named_log = None, True, path.suffix.lower() in (".log", ".yaml", ".yml")
     has_entries = False
     for number, line in log_lines.statements(lines):
-        is_empty, is_early = False, number <= _HEADER_WITHIN
-        if header and number > MAX_ROWS + _HEADER_WITHIN:
+        is_empty, is_early = False, number <= HEADER_WITHIN
+        if header and number > MAX_ROWS + HEADER_WITHIN:
             return False
         if not (header or is_early) and (is_named_log or has_entries):
             return True

@@ -12,8 +12,9 @@ from .rows import COLUMNS
 
 MAX_BYTES = 256 << 20
 MAX_ROWS = 1_000_000
-_HEADER_WITHIN = 1000  # lines
-_DELIMITERS = ",;\t|"
+HEADER_WITHIN = 1000  # lines
+DELIMITERS = ",;\t|"
+ARCHIVE_OPENINGS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")  # zip or xlsx, xls, gzip
 _SPREADSHEET_ERROR = re.compile(r'\s*"?#(N/A|[A-Z/0]+[!?])"?\s*[,;\t|]')
 
 
@@ -57,7 +58,7 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path}: {error.strerror or error}") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB; split the file")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+    if data.startswith(ARCHIVE_OPENINGS):
         raise InputError(f"{path}: this is a workbook or an archive; save it as CSV")
     # Rotating a log that is in use leaves a hole of zeros in it.
     is_log = path.suffix.lower() == ".log"
@@ -71,7 +72,7 @@ def read_lines(path: Path) -> list[str]:
         raise InputError(f"{path}: this is not a text file; if it holds a table, save it as CSV in UTF-8")
     # Lines can end in two returns when a file has been converted twice, and in Ctrl-Z on old systems.
     lines = re.sub(r"\r(?:\r*\n)?", "\n", text.rstrip("\x1a")).split("\n")
-    if len(lines) > MAX_ROWS + _HEADER_WITHIN:
+    if len(lines) > MAX_ROWS + HEADER_WITHIN:
         raise _too_many_rows(path)
     return lines
 
@@ -98,8 +99,8 @@ def _split(line: str, delimiter: str) -> list[str]:
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     near_miss = ""
-    for position, line in enumerate(lines[:_HEADER_WITHIN]):
-        for delimiter in () if line.lstrip().startswith("#") else _DELIMITERS:
+    for position, line in enumerate(lines[:HEADER_WITHIN]):
+        for delimiter in () if line.lstrip().startswith("#") else DELIMITERS:
             cells = _split(line, delimiter)
             missing = sorted({"m", "n", "k"} - {column_key(cell) for cell in cells})
             if not missing:

@@ -8,7 +8,6 @@ from typer import Option
 from aiter_gemm.core.device import Device, as_current, identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.dispatch import state
-from aiter_gemm.tables import sources
 from aiter_gemm.tables.files import write_file
 from aiter_gemm.tables.index import is_same_card
 
@@ -17,13 +16,15 @@ from ..output import leaving_stdout_to, require_writable, say, show
 from ..report import page
 from ..report.findings import examine
 from ..table_tools import load_whole
-from .options import DeviceName, Inputs, Tables
+from .options import DeviceName, Inputs, Tables, output_path
 
 
 def report_command(
     inputs: Inputs = None,
     tables: Tables = None,
-    output: Annotated[Path, Option("-o", "--output", help="The page to write.")] = Path("report.html"),
+    output: Annotated[Path, Option("-o", "--output", callback=output_path, help="The page to write.")] = Path(
+        "report.html"
+    ),
     device: DeviceName = None,
     card: Annotated[str | None, Option(metavar="NAME", help="Another card in the tables, such as H200.")] = None,
 ) -> None:
@@ -38,7 +39,6 @@ def report_command(
         if not recorded:
             raise InputError(message)
         say(f"warning: {message}")
-    output = sources.with_home(output)
     require_writable(output, "--output", page.OPENING)
     with as_current(place):
         findings = examine(index, chosen, place, recorded)
