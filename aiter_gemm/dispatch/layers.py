@@ -37,7 +37,7 @@ class Layers:
         self._loaded: list[Table] = []
         self._environment: list[Table] | None = None
         self._found: list[Table] = []
-        self.built: Index | None = None
+        self._index: Index | None = None
         self._devices_checked: set[Device] = set()
 
     def load(self, paths: Iterable[str | os.PathLike[str]]) -> None:
@@ -46,24 +46,26 @@ class Layers:
             tables = [_read(path) for path in sources.expand(paths)]
         files = {os.path.realpath(table.file) for table in tables}
         with _lock:
-            self.built = None
+            self._index = None
             self._loaded = tables + [table for table in self._loaded if os.path.realpath(table.file) not in files]
             self._devices_checked.clear()
 
     def index(self) -> Index:
+        if (index := self._index) is not None:
+            return index
         with _lock, _collector_paused():
             if self._environment is None:
                 environment = [_read(path) for path in sources.environment_paths()]
                 self._found = _read_found()
                 self._environment = environment
-            if self.built is None:
-                self.built = Index([*self._loaded, *self._environment, *self._found])
-            return self.built
+            if self._index is None:
+                self._index = Index([*self._loaded, *self._environment, *self._found])
+            return self._index
 
     def warn_of_foreign_tables(self, device: Device) -> None:
         """Someone who names a table expects it to be used."""
         with _lock:
-            if device in self._devices_checked:
+            if device in self._devices_checked or not device.is_gpu:
                 return
             self._devices_checked.add(device)
             named = [*self._loaded, *(self._environment or ())]

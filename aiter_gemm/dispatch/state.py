@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..backends import backend_named
-from ..core import scratch
+from ..core import environment, scratch
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
@@ -52,12 +52,12 @@ def _renew_lock() -> None:
 
 
 def forced() -> Backend | Solution | None:
-    name = os.environ.get("AITER_GEMM_BACKEND", "").strip()
+    name = environment.text("AITER_GEMM_BACKEND")
     return _forced or (backend_named(name, "AITER_GEMM_BACKEND") if name else None)
 
 
 def index() -> Index:
-    return _layers.built or _layers.index()
+    return _layers.index()
 
 
 def select(call: Call) -> Choice:
@@ -67,8 +67,7 @@ def select(call: Call) -> Choice:
 def select_and_report(call: Call) -> Choice:
     choice = select(call)
     logger().debug("%s: %s", call.problem, choice.explanation())
-    if call.device.is_gpu:
-        _layers.warn_of_foreign_tables(call.device)
+    _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
         if not isinstance(miss.error, BelowMinM):
             _report(miss, call, choice)

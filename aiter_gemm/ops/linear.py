@@ -48,7 +48,7 @@ def check(given: Operands) -> Operands:
         and any(each.requires_grad for each in tensors_of(given).values())
     ):
         raise RuntimeError("out= cannot be used when an argument requires grad; drop it or use torch.no_grad()")
-    return shuffled.checked("weights", operands) if hasattr(operands.w, "is_shuffled") else operands
+    return shuffled.checked("weights", operands)
 
 
 def autocast(given: Any) -> Operands:

@@ -55,7 +55,7 @@ class TorchOps(Backend):
             if solution.kernel != "default":
                 raise Declined(f"the {solution.kernel} kernel does not take groups")
             return grouped_plan(call, call.grouping)
-        if call.problem.is_encoded and (stored := format_of(call.problem)):
+        if stored := format_of(call.problem):
             plan = self.prepare(_dequantized(call, stored.plain(call.problem)), solution)
             return lambda operands: plan(dequantized(operands._replace(format=stored.name), _FUSED))
         if solution.kernel == "swap":
