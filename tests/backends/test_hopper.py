@@ -25,6 +25,7 @@ BLOCKS = "1x128/128x128"
         {"block_m": 64, "block_n": 16},
         {"block_m": 256, "block_n": 128, "multicast": 1},
         {"block_m": 128, "block_n": 192, "multicast": 1},
+        {"block_m": 256, "block_n": 128, "no_turns": 1},
         {"block_m": 128, "block_n": 176, "multicast": 1, "stages": 2},
         {"block_m": 128, "block_n": 144, "multicast": 1, "group_m": 1},
         {"block_m": 64, "block_n": 112, "stages": 3},

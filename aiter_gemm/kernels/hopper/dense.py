@@ -170,11 +170,12 @@ def _hopper(
 
 def describe(
     call: Call, *, block_m: int = 128, block_n: int = 128, block_k: int = 128, group_m: int = 8, split: int = 1,
-    multicast: int = 0, stages: int = 16,
+    multicast: int = 0, no_turns: int = 0, stages: int = 16,
 ) -> Launch:  # fmt: skip
     m, n, k = call.sizes
     split = min(split, triton.cdiv(k, block_k))
     config = configured(call, (block_m, block_n, block_k), multicast, is_split=split > 1)
+    config = config._replace(takes_turns=config.takes_turns and not no_turns)
     config = fitted(config, call.y.dtype.itemsize * (split == 1), stages)
     height = block_m * config.pair
     tiles = call.problem.tiles(height, block_n) * config.pair

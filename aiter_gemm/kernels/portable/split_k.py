@@ -24,23 +24,32 @@ def _loop_by_warps(
 ) -> tl.tensor:  # fmt: skip
     """As `mainloop`, with each step as a batch of slices, which the compiler deals out to the warps.
 
-    They are loaded as the rows of one matrix. From Triton 3.8, a load with three axes puts the slices innermost in
-    shared memory, where reading them meets bank conflicts.
+    For the matrix units they are loaded as the rows of one matrix. From Triton 3.8, a load with three axes puts the
+    slices innermost in shared memory, where reading them meets bank conflicts. fp32 keeps its three axes, as reshaping
+    would send it through shared memory twice.
     """
     BLOCK_M: tl.constexpr = C.block_m
     BLOCK_N: tl.constexpr = C.block_n
     DEPTH: tl.constexpr = C.block_k // SLICES
-    w_row, x_row = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_M)[:, None]
-    n, w_k = n_start + w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
-    m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
+    AS_ROWS: tl.constexpr = w.dtype.element_ty != tl.float32
+    if AS_ROWS:
+        w_row, x_row = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_M)[:, None]
+        n, w_k = n_start + w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
+        m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
+    else:
+        starts = tl.arange(0, SLICES)[:, None, None] * DEPTH
+        n, w_k = n_start + tl.arange(0, BLOCK_N)[None, :, None], starts + tl.arange(0, DEPTH)[None, None, :]
+        m, x_k = m_start + tl.arange(0, BLOCK_M)[None, None, :], starts + tl.arange(0, DEPTH)[None, :, None]
     w += n.to(tl.int64) * stride_w_n + (first_step * C.block_k + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * C.block_k + x_k).to(tl.int64) * stride_x_k
     acc = zero_acc(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * C.block_k
-        w_tile = load_k(w, n < N, w_k < left, C.even_k).reshape(SLICES, BLOCK_N, DEPTH)
-        x_tile = load_k(x, m < M, x_k < left, C.even_k).reshape(SLICES, BLOCK_M, DEPTH)
-        acc = multiply_add(w_tile, x_tile.permute(0, 2, 1), acc, DEPTH, C)
+        w_tile, x_tile = load_k(w, n < N, w_k < left, C.even_k), load_k(x, m < M, x_k < left, C.even_k)
+        if AS_ROWS:
+            w_tile = w_tile.reshape(SLICES, BLOCK_N, DEPTH)
+            x_tile = x_tile.reshape(SLICES, BLOCK_M, DEPTH).permute(0, 2, 1)
+        acc = multiply_add(w_tile, x_tile, acc, DEPTH, C)
         w += C.block_k * tl.cast(stride_w_k, tl.int64)
         x += C.block_k * tl.cast(stride_x_k, tl.int64)
     return tl.sum(acc, 0)

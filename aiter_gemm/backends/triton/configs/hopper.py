@@ -1,5 +1,6 @@
 """Configs of the dense Hopper kernel, ranked by an estimate of their time."""
 
+import itertools
 from collections.abc import Iterator
 
 from ....core.call import Call
@@ -55,9 +56,9 @@ def candidates(call: Call) -> Iterator[Params]:
         tiles = call.problem.tiles(block_m, block_n)
         if block_m > 64 and m > 256 and split == 1:
             group_m = 2048 // block_m * (tiles > units)
-            yield {**params, "group_m": group_m}
-            if cdiv(m, block_m) % 2 == 0:
-                yield {**params, "group_m": group_m, "multicast": 1}
+            takes_turns = size == 1 and block_m * block_n > 128 * 128
+            for multicast, no_turns in itertools.product(range(2 - cdiv(m, block_m) % 2), range(1 + takes_turns)):
+                yield {**params, "group_m": group_m, "multicast": multicast, "no_turns": no_turns}
         elif block_m == 64 and tiles > units:  # Two blocks then share a compute unit.
             other_bytes = (22 if _scales_each_column(call) else 14) << 10  # for scales, results and barriers
             yield {**params, "stages": (HALF_SHARED_BYTES - other_bytes) // ((64 + block_n) * 128)}
