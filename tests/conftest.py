@@ -66,7 +66,7 @@ def fresh_process_state(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith("AITER_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
-    monkeypatch.setattr("aiter_gemm.ops.shuffle.has_shuffled", False)
+    monkeypatch.setattr("aiter_gemm.formats.marks.any_made", False)
     state.reset()
     torch.manual_seed(0)
     yield

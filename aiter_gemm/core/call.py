@@ -13,6 +13,9 @@ from .problem import Problem
 # Up to this M, a GPU reads encoded weights as they lie. Beyond it, a copy in a faster form may repay itself.
 NO_COPY_UP_TO_M = 128
 
+# Up to the first, each M may have a default kernel of its own. Then come steps, and beyond the last nothing changes.
+EXACT_UP_TO_M, M_STEP, LAST_STEP_M = 256, 64, 16384
+
 BATCHES, SHUFFLED = "batches", "shuffled weights"
 ROW_SCALES, BLOCK_SCALES, GROUPS = "row scales", "block scales", "groups"
 FLAT_MULTIPLE = 128  # of the length of each group of K, where each is a matrix of its own

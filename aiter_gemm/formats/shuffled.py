@@ -4,45 +4,66 @@ Rows go in groups of 16. Within a group, the first 16 bytes of each row come fir
 so on. The tensor keeps its shape.
 """
 
+from typing import NamedTuple
+
 import torch
 
 from ..core.operands import Operands
 from ..core.problem import Problem
 from .base import Format
 from .maker import Maker
+from .tensor import FormattedTensor
 
 GROUP_ROWS = 16
 RUN_BYTES = 16
 K_MULTIPLE = 32
 
 
-def shuffled(weights: torch.Tensor, rows: int = GROUP_ROWS, run: int = 0) -> torch.Tensor:
-    """A copy in that order. `rows` and `run`, in elements, give its variants."""
-    run = run or RUN_BYTES // weights.element_size()
-    return _swapped(weights, rows, weights.shape[-1] // run, run)
+class Order(NamedTuple):
+    rows: int = GROUP_ROWS
+    run_bytes: int = RUN_BYTES
+    variant: str = ""  # the arguments of `shuffle_weight`, if they give an order that our kernels do not read
 
 
-def unshuffled(weights: torch.Tensor) -> torch.Tensor:
-    run = RUN_BYTES // weights.element_size()
-    return _swapped(weights, weights.shape[-1] // run, GROUP_ROWS, run)
+USUAL = Order()
+
+
+def shuffled(weights: torch.Tensor, order: Order = USUAL) -> torch.Tensor:
+    run = order.run_bytes // weights.element_size()
+    return _swapped(weights, order.rows, weights.shape[-1] // run, run)
+
+
+def unshuffled(weights: torch.Tensor, order: Order = USUAL) -> torch.Tensor:
+    run = order.run_bytes // weights.element_size()
+    return _swapped(weights, weights.shape[-1] // run, order.rows, run)
 
 
 def _swapped(weights: torch.Tensor, outer: int, inner: int, run: int) -> torch.Tensor:
+    if weights.element_size() == 1 and weights.dtype != torch.uint8 and not weights.requires_grad:
+        return _swapped(weights.view(torch.uint8), outer, inner, run).view(weights.dtype)  # torch cannot copy fp4.
     groups = weights.numel() // max(1, outer * inner * run)
     swapped = weights.reshape(groups, outer, inner, run).transpose(1, 2)
     return swapped.clone(memory_format=torch.contiguous_format).view(weights.shape)
 
 
 def is_marked(weights: torch.Tensor) -> bool:
-    return bool(getattr(weights, "is_shuffled", False))
+    """Whether it is a plain tensor whose owner says that it holds shuffled bytes."""
+    return not isinstance(weights, FormattedTensor) and bool(getattr(weights, "is_shuffled", False))
 
 
 def checked(name: str, operands: Operands, is_promised: bool = False) -> Operands:
-    """In this format if the caller has said so, or the weights are marked."""
-    if not (is_promised or is_marked(operands.w)):
-        return operands
-    Shuffled().check(name, operands)
-    return operands._replace(format=Shuffled.name)
+    """In this format if the caller has said so, or the weights are marked. A `ShuffledTensor` speaks for itself."""
+    if isinstance(operands.w, FormattedTensor):
+        _refuse_variants(name, operands.w)
+    elif is_promised or is_marked(operands.w):
+        Shuffled().check(name, operands)
+        return operands._replace(format=Shuffled.name)
+    return operands
+
+
+def _refuse_variants(name: str, w: torch.Tensor) -> None:
+    if isinstance(order := getattr(w, "is_shuffled", True), str):
+        raise ValueError(f"{name} was shuffled with {order}; expected shuffle_weight's defaults")
 
 
 def refuse_marks(tensors: dict[str, torch.Tensor], expected: str) -> None:
@@ -54,7 +75,7 @@ def refuse_marks(tensors: dict[str, torch.Tensor], expected: str) -> None:
 def transposed(values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """The transpose of plain weights, which keeps any word on `source` that they are not shuffled."""
     view = values.mT
-    if hasattr(source, "is_shuffled"):
+    if hasattr(source, "is_shuffled") and not isinstance(source, FormattedTensor):
         view.is_shuffled = False  # type: ignore[attr-defined]
     return view
 
@@ -66,9 +87,7 @@ class Shuffled(Format):
         return problem.preshuffled
 
     def check(self, name: str, operands: Operands) -> None:
-        w = operands.w
-        if isinstance(order := getattr(w, "is_shuffled", True), str):
-            raise ValueError(f"{name} was shuffled with {order}; expected shuffle_weight's defaults")
+        _refuse_variants(name, w := operands.w)
         if w.dim() != 2 or w.shape[0] % GROUP_ROWS or w.shape[1] % K_MULTIPLE:
             raise ValueError(
                 f"{name} is shuffled and has shape {list(w.shape)}; "

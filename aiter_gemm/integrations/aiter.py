@@ -60,8 +60,8 @@ def gemm_a8w8_blockscale_bpreshuffle(
 ) -> Tensor:  # fmt: skip
     """`gemm_a8w8_blockscale` for weights from `shuffle_weight`, marked or not.
 
-    As in aiter, the memory of `x_scale` is column-major, even if the tensor says that it is contiguous. From
-    row-major scales `s`, pass `s.T.contiguous().T` or `s.T.contiguous().view(s.shape)`.
+    As in aiter, the memory of `x_scale` is column-major, even if the tensor says that it is contiguous.
+    `per_token_cast_to_fp8` gives it so. From row-major scales `s`, pass `s.T.contiguous().T`.
     """
     return run(_by_blocks, (XQ, WQ, None, dtype, x_scale, w_scale, None, out), (True,))
 
@@ -92,8 +92,9 @@ def _by_blocks(given: Any, is_shuffled: bool) -> Operands:
     if out is not None:
         checks.require_shape("out", out, (m, n))
     otype = checks.result_type("dtype", dtype, "out", out, torch.bfloat16)
-    if is_shuffled and x_scale.is_contiguous():
+    by_columns = is_shuffled and x_scale.is_floating_point()  # aiter has no packed scales here.
+    if by_columns and x_scale.is_contiguous():
         x_scale = x_scale.view(x_scale.shape[1], m).t()
-    elif is_shuffled and x_scale.stride(0) != 1 and m > 1:
+    elif by_columns and x_scale.stride(0) > x_scale.stride(1) and m > 1:
         raise ValueError(f"x_scale has strides {x_scale.stride()}; expected column-major memory")
     return shuffled.checked("WQ", given._replace(otype=otype, scale_a=x_scale, recipe="1x128/128x128"), is_shuffled)

@@ -15,6 +15,7 @@ from ..core.operands import ALIGNMENT, Operands, span, tensors_of
 from ..core.settings import reduces_fp32_precision, sums_in_fp16
 from ..core.torch_internals import compiles_callees, dispatch_modes, duals, is_tracing
 from ..dispatch.state import Entry
+from ..formats.tensor import FormattedTensor
 
 PLAIN = (Tensor, torch.nn.Parameter)
 _ADDRESS = re.compile(r"operands\.(\w+)\.data_ptr\(\)")
@@ -105,8 +106,12 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
     for name, tensor in distinct.items():
         terms.append(f"({name}_at := {name}.data_ptr()) & {ALIGNMENT - 1} == {tensor.data_ptr() % ALIGNMENT}")
     for name in ("x", "w"):
-        values[f"{name}_mark"] = getattr(tensors[name], "is_shuffled", None)
-        terms.append(f"getattr({name}, 'is_shuffled', None) is {name}_mark")
+        if isinstance(tensor := tensors[name], FormattedTensor):
+            values[f"{name}_form"] = tensor.form
+            terms.append(f"{name}.form == {name}_form")
+        else:
+            values[f"{name}_mark"] = getattr(tensor, "is_shuffled", None)
+            terms.append(f"getattr({name}, 'is_shuffled', None) is {name}_mark")
     if given.x.dtype is torch.float32 and given.x.is_cuda:
         terms.append(f"reduces_fp32_precision('cuda') is {reduces_fp32_precision('cuda')}")
     may_be_fp16 = given.x.dtype is torch.float16 or torch.is_autocast_enabled("cuda")
@@ -124,7 +129,7 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
         lines = tuple(_ADDRESS.sub(lambda found: f"{first[found[1]]}_at", line) for line in inlined.lines)
     body = "\n        ".join(["increment_version(out)"] * ("out" in tensors) + [*lines]).replace("operands.", "")
     entry = _maker(", ".join(values), ", ".join(names), " and ".join(terms), body)(**values)
-    if all(type(each) in PLAIN for each in tensors.values()):
+    if all(type(each) in PLAIN or isinstance(each, FormattedTensor) for each in tensors.values()):
         return entry
 
     def without_hooks(fields: tuple[Any, ...]) -> Tensor | None:

@@ -12,12 +12,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..core import checks
 from ..core.imports import after_import
 from ..core.operands import ALIGNMENT, Groups, Operands, span, tensors_of
 from ..core.torch_internals import is_transformed
 from ..formats import shuffled
+from ..formats.shuffled_tensor import ShuffledTensor
+from ..formats.tensor import FormattedTensor
 from . import gradients, path
 from .describe import result_shape
 from .entry import is_in_memory
@@ -111,6 +114,17 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 mm_op = torch.library.custom_op("aiter_gemm::mm", _compute, mutates_args=(), schema=_SCHEMA)
 mm_op.register_fake(_result_like)
 mm_op.register_autograd(_backward, setup_context=_save)
+
+
+def unwrapped(operands: Any) -> Operands:
+    """With formatted weights as they are stored if a kernel can read them so, and all else as plain values."""
+    stored = isinstance(operands.w, FormattedTensor) and operands.w.as_weights(operands)
+    return tree_map_only(FormattedTensor, lambda each: each.read(), stored or operands)  # type: ignore[no-any-return]
+
+
+@mm_op.register_torch_dispatch(ShuffledTensor)
+def _with_stored_weights(kind: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Tensor:
+    return operator(*arguments_of(unwrapped(operands_of(arguments))))  # type: ignore[no-any-return]
 
 
 class AiterGemm(torch.autograd.Function):

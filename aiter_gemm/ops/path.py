@@ -20,8 +20,10 @@ from ..core.torch_internals import compiles_callees
 from ..dispatch import state
 from ..dispatch.select import Explanation
 from ..dispatch.state import entries
+from ..formats import marks
 from ..formats.shuffled import is_marked
-from . import operator, shuffle
+from ..formats.tensor import FormattedTensor
+from . import operator
 from .describe import adapt, call_of
 from .entry import PLAIN, is_in_memory, is_plain, make_entry, overlaps
 
@@ -55,10 +57,13 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
         if key and all(type(each) in PLAIN for each in tensors) and is_in_memory(tensors):
             state.keep(key, make_entry(fields, given, operands), began)
         return operands(given)
+    is_formatted = isinstance(operands.w, FormattedTensor)
+    if is_formatted and (stored := _as_stored(operands)):
+        key, given, operands = key if given.w is operands.w else None, given._replace(w=stored.w), stored
     if not is_plain(tensors_of(operands).values()):
         if check is not operator.dispatched:
-            if is_in_memory([given.w]) and shuffle.has_shuffled and not (operands.format or is_marked(given.w)):
-                shuffle.refuse_lost_mark(given.w)  # The operator may get a copy, which autocast has made.
+            if is_in_memory([given.w]) and marks.any_made and not (operands.format or is_marked(given.w)):
+                marks.refuse_lost_mark(given.w)  # The operator may get a copy, which autocast has made.
             return operator.run(operands)
         key = None
     out = operands.out
@@ -68,14 +73,33 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
     call = call_of(operands)
     plan, lasts = state.plan_for(call)
     plan = adapt(plan, call, operands)
-    watched = not call.problem.preshuffled and shuffle.has_shuffled
+    watched = not call.problem.preshuffled and marks.any_made
     if key and lasts and is_plain(tensors_of(given).values()) and (taking := _for_given(plan, given, operands)):
-        state.keep(key, make_entry(fields, operands, shuffle.refusing_lost_marks(taking) if watched else taking), began)
+        if is_formatted and not hasattr(taking, "reads_only_addresses"):
+            taking = _after(lambda others: others._replace(w=others.w.as_bytes()), taking)
+        state.keep(key, make_entry(fields, operands, _after(_watched, taking) if watched else taking), began)
     if watched:
-        shuffle.refuse_lost_mark(given.w)
+        marks.refuse_lost_mark(given.w)
     if out is not None:  # Kernels write behind torch's back, and autograd must learn that a saved tensor has changed.
         torch.autograd.graph.increment_version(out)
     return plan(operands)
+
+
+def _as_stored(operands: Any) -> Operands | None:
+    """With the tensors that the weights wrap, if nothing needs to see the wrapper."""
+    if is_dynamo_compiling() or compiles_callees() or (operands.w.requires_grad and is_grad_enabled()):
+        return None
+    stored = operands.w.as_weights(operands)
+    return stored if stored and is_plain(tensors_of(stored).values()) else None
+
+
+def _watched(operands: Operands) -> Operands:
+    marks.refuse_lost_mark(operands.w)
+    return operands
+
+
+def _after(step: Callable[[Any], Operands], plan: Plan) -> Plan:
+    return lambda operands: plan(step(operands))
 
 
 def _for_given(plan: Plan, given: Operands, operands: Operands) -> Plan | None:
@@ -122,7 +146,8 @@ def checked_operands(function: Any, *arguments: Any, **keywords: Any) -> Operand
     copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
     copy(*arguments, **keywords)
     check, given, flags = found[0]
-    return check(Operands(*given), *flags)
+    operands = check(Operands(*given), *flags)
+    return operator.unwrapped(operands) if isinstance(operands.w, FormattedTensor) else operands
 
 
 def as_checked(operands: Operands) -> Operands:

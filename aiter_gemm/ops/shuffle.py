@@ -1,18 +1,19 @@
 """`shuffle_weight`, under the module name that aiter's users know."""
 
-import contextlib
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
-from ..core.call import Plan
-from ..core.operands import Operands
+from ..core.imports import after_import
 from ..dispatch import state
-from ..formats.shuffled import GROUP_ROWS, RUN_BYTES, shuffled
+from ..formats import marks
+from ..formats.shuffled import GROUP_ROWS, RUN_BYTES, Order, is_marked, shuffled
+from ..formats.shuffled_tensor import ShuffledTensor
 
 __all__ = ["shuffle_weight"]
 
-has_shuffled = False  # Until then, plain weights need no watching.
+marks.before_first.append(state.drop_plans)  # Plans that are made from then on look for lost marks.
 
 
 def shuffle_weight(
@@ -23,9 +24,9 @@ def shuffle_weight(
     gate_up: bool = False,
     pad_k_to: int = 0,
 ) -> torch.Tensor:
-    """A copy of weights `[..., N, K]` in aiter's shuffled order, marked with the attribute `is_shuffled`.
+    """A copy of weights `[..., N, K]` whose memory is in aiter's shuffled order, and whose value is still `x`.
 
-    `tgemm.mm` goes by that attribute. Views and copies, such as `nn.Parameter()` and `.to()`, do not inherit it.
+    Views, moves and copies keep the order. A plain tensor into which it is put gets the shuffled bytes.
 
     Args:
         layout: Rows in a group, and half the multiple that K must be. `tgemm.mm` reads groups of 16 rows.
@@ -35,7 +36,7 @@ def shuffle_weight(
     """
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x is of type {type(x).__name__}; expected a tensor")
-    if getattr(x, "is_shuffled", False):
+    if x.is_new if isinstance(x, ShuffledTensor) else _holds_bytes(x):
         raise ValueError("x is already shuffled; if plain weights have been loaded into it, set is_shuffled = False")
     if is_guinterleave:
         raise ValueError("is_guinterleave is an order that only aiter's own kernels read; use aiter's shuffle_weight")
@@ -46,54 +47,37 @@ def shuffle_weight(
     if x.dim() < 2:
         raise ValueError(f"x has shape {list(x.shape)}; expected [..., N, K]")
     dtype, k = x.dtype, x.shape[-1]
-    if dtype.itemsize == 1 and not x.requires_grad:
-        x = x.view(torch.uint8)  # torch can neither pad nor copy some of the narrow types.
     if pad_k_to and k % pad_k_to:
-        x = torch.nn.functional.pad(x, (0, -k % pad_k_to))
+        # torch cannot pad some of the narrow types.
+        is_narrow, padding = dtype.itemsize == 1 and not x.requires_grad, (0, -k % pad_k_to)
+        x = pad(x.view(torch.uint8), padding).view(dtype) if is_narrow else pad(x, padding)
     rows, multiple, run = layout[0], 2 * layout[1], 32 if use_int4 else RUN_BYTES // dtype.itemsize
     if multiple % run:
         raise ValueError(f"layout is {layout!r}; expected its second number to be a multiple of {run // 2}")
     if x.shape[-2] % rows or x.shape[-1] % multiple:
         raise ValueError(f"x has shape {list(x.shape)}; expected N to be a multiple of {rows}, and K of {multiple}")
-    result: Any = shuffled(x, rows, run)
-    if result.dtype != dtype:
-        result = result.view(dtype)
-    # Text is true as well, and tells `tgemm.mm` that this is an order which it cannot read.
-    is_usual = rows == GROUP_ROWS and not use_int4
-    result.is_shuffled = True if is_usual else f"layout={tuple(layout)}, use_int4={use_int4}"
-    if not torch.compiler.is_compiling():
-        _mark_storage(result)
-    return result
+    variant = "" if rows == GROUP_ROWS and not use_int4 else f"layout={tuple(layout)}, use_int4={use_int4}"
+    return _in_order(x, rows, run * dtype.itemsize, variant)
 
 
-def _mark_storage(weights: torch.Tensor) -> None:
-    global has_shuffled
-    if type(weights) is not torch.Tensor or weights.is_meta:
-        return
-    with contextlib.suppress(RuntimeError):  # Inside `vmap` there is no storage.
-        weights.untyped_storage().holds_shuffled_weights = True  # type: ignore[attr-defined]
-    if not has_shuffled:
-        has_shuffled = True
-        state.drop_plans()
+def _holds_bytes(x: torch.Tensor) -> bool:
+    return is_marked(x) or not (torch.compiler.is_compiling() or marks.order_held(x) is None)
 
 
-def refuse_lost_mark(w: torch.Tensor) -> None:
-    """Raises if weights that pass for plain are a view of shuffled ones.
-
-    It cannot assume that they are still shuffled, because plain weights may since have been loaded into that memory.
-    """
-    if getattr(storage := w.untyped_storage(), "holds_shuffled_weights", False):
-        if not hasattr(w, "is_shuffled"):
-            raise ValueError(
-                "weights shares its memory with a result of shuffle_weight, but has lost the attribute is_shuffled; "
-                "on the tensor that you pass, set that to True, or to False if plain weights have been loaded into it"
-            )
-        storage.holds_shuffled_weights = False  # type: ignore[attr-defined]
+def _in_order(x: torch.Tensor, rows: int, run_bytes: int, variant: str) -> torch.Tensor:
+    result = _Shuffle.apply(x, Order(rows, run_bytes, variant))
+    result.is_new = True
+    return result  # type: ignore[no-any-return]
 
 
-def refusing_lost_marks(plan: Plan) -> Plan:
-    def checked(operands: Operands) -> torch.Tensor:
-        refuse_lost_mark(operands.w)
-        return plan(operands)
+class _Shuffle(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, order: Order) -> torch.Tensor:
+        return ShuffledTensor.around(shuffled(x.read() if isinstance(x, ShuffledTensor) else x.detach(), order), order)
 
-    return checked
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+after_import("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(_in_order))

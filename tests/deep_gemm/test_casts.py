@@ -38,7 +38,8 @@ def check(name, x, ue8m0, g):
     cast, block = CASTS[name]
     results = cast(x, ue8m0, g)
     for result, wanted in zip(results, by_the_rules(x, block(g), name == "fp4", ue8m0), strict=True):
-        assert result.is_contiguous() and same_bits(result.cpu(), wanted)
+        assert same_bits(result.cpu(), wanted)
+    assert results[0].is_contiguous() and (results[1].T if name == "token" else results[1]).is_contiguous()
     return results
 
 

@@ -134,10 +134,11 @@ def passes(device):
     rows, columns, byte, fp32, word = 4096, 7168, dense(torch.uint8), dense(torch.float32), dense(torch.int32, 896, 1)
     for dtype in (torch.int8, torch.int16, torch.int32):
         yield transposes.transpose(dense(dtype, 0, columns, 1), dense(dtype, 0, rows, 1), 1, rows, columns)
+    yield transposes.transpose_scales(dense(torch.int32, 0, 56, 1), dense(torch.int32, 0, rows, 1), 1, rows, 56)
     yield transposes.transpose_pairs(dense(torch.uint8, columns, 1), byte, rows, columns)
     for scales, *how in ((fp32, 1, 128, False, False), (fp32, 128, 128, False, True), (fp32, 128, 1, False, False),
                          (byte, 1, 32, True, True)):  # fmt: skip
-        yield casts.cast(dense(torch.bfloat16, columns, 1), byte, scales, rows, columns, *how, device)
+        yield casts.cast(dense(torch.bfloat16, columns, 1), byte, scales, rows, columns, *how, device, how[0] == 1)
     yield casts.from_fp4(dense(torch.uint8, columns, 1), word, fp32, rows, columns, 32)
     yield awq.dequantize(word, dense(torch.half, columns, 1), word, dense(torch.half), rows, columns, 128)
     yield packed_scales.pack(dense(torch.float32, 0, 56, 1), dense(torch.int32, 0, 1, rows), 1, rows, 56)

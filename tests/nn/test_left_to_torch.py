@@ -92,16 +92,11 @@ def test_a_recording_sees_every_call(layer, routed, monkeypatch, tmp_path):
 
 
 @torch.no_grad()
-def test_shuffled_weights_never_reach_torch(layer, monkeypatch):
+def test_shuffled_weights_never_reach_torch(layer):
     x = torch.randn(40, 64).bfloat16()
     operands = x, layer.weight.clone()
     layer(x)
     layer.weight = nn.Parameter(shuffle_weight(layer.weight.data))
-    with pytest.raises(ValueError, match="lost the attribute"):
-        layer(x)
-    layer.weight.is_shuffled = True
-    monkeypatch.setattr("aiter_gemm.ops.shuffle.has_shuffled", False)  # As if aiter had shuffled them.
-    state.drop_plans()
     assert_right(layer(x), operands)
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from aiter_gemm import (
+    deep_gemm,
     gemm_a8w8,
     gemm_a8w8_blockscale,
     gemm_a8w8_blockscale_bpreshuffle,
@@ -125,3 +126,15 @@ BY_BLOCKS = {**ROWS, "x_scale": torch.ones(4, 2), "w_scale": torch.ones(1, 2)}
 def test_errors_name_the_argument(function, changes, error, message):
     with pytest.raises(error, match=message):
         function(**{**(BY_BLOCKS if "blockscale" in function.__name__ else ROWS), **changes})
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("m", [1, 4])
+def test_our_cast_and_the_product_for_shuffled_weights_agree(place, m, packs):
+    rows = torch.randn(m, 512, device=place) * 8.0 ** torch.arange(m, device=place)[:, None]
+    x, a = deep_gemm.per_token_cast_to_fp8(rows, packs, use_packed_ue8m0=packs)
+    w, b = deep_gemm.per_block_cast_to_fp8(torch.randn(32, 512, device=place), False)
+    expected = reference(Operands(x, w, None, torch.bfloat16, a, b, recipe="1x128/128x128"))
+    as_aiter_passes = a if packs else a.T.contiguous().view(a.shape)
+    for scales in (a, a.clone(), a.cpu().to(place), as_aiter_passes):
+        assert_close(gemm_a8w8_blockscale_bpreshuffle(x, shuffle_weight(w), scales, b), expected)

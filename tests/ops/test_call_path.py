@@ -278,8 +278,8 @@ def test_a_hit_takes_and_refuses_the_factors_that_a_miss_does():
 
 
 def test_autocast_does_not_hide_a_lost_mark():
-    w = aiter_gemm.shuffle_weight(torch.randn(16, 32))
-    with torch.autocast("cpu"), pytest.raises(ValueError, match="lost the attribute"):
+    w = torch.empty(16, 32).copy_(aiter_gemm.shuffle_weight(torch.randn(16, 32)))
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="lacks the attribute"):
         tgemm.mm(torch.randn(4, 32), w.detach())
 
 

@@ -186,7 +186,8 @@ def test_errors_name_the_argument(changes, error, message):
 
 @pytest.mark.parametrize("out", [None, ONES(32, 4).t()], ids=["new", "column-major"])
 def test_shuffled_weights_are_refused_until_they_are_said_to_be_plain(out):
-    weights = shuffle_weight(ONES(32, 32))
+    weights = ONES(32, 32).copy_(shuffle_weight(ONES(32, 32)))
+    weights.is_shuffled = True
     for b in (weights, weights.t()):
         with pytest.raises(ValueError, match="is_shuffled"):
             gemm(ONES(4, 32), b, out=out)

@@ -19,14 +19,15 @@ def test_each_element_goes_where_aiter_puts_it():
         shuffled = shuffle_weight(w)
         offsets = n // 16 * 16 * 96 + k // run * 16 * run + n % 16 * run + k % run
         assert (shuffled.shape, shuffled.dtype, shuffled.is_shuffled) == (w.shape, dtype, True)
-        assert torch.equal(shuffled.float().flatten()[offsets], w.float())
-        assert same_bits(unshuffled(shuffled), w) and not hasattr(w, "is_shuffled")
+        stored = torch.empty_like(w).copy_(shuffled)
+        assert torch.equal(stored.float().flatten()[offsets], w.float())
+        assert same_bits(unshuffled(stored), w) and not hasattr(w, "is_shuffled")
 
 
 def test_experts_strided_weights_and_padding():
     w = torch.randn(3, 64, 32).bfloat16().transpose(1, 2)
-    assert same_bits(shuffle_weight(w), torch.stack([shuffle_weight(each.contiguous()) for each in w]))
-    padded = unshuffled(shuffle_weight(w[0, :, :40], pad_k_to=32))
+    assert same_bits(shuffle_weight(w).as_bytes(), torch.stack([shuffle_weight(each).as_bytes() for each in w]))
+    padded = unshuffled(shuffle_weight(w[0, :, :40], pad_k_to=32).as_bytes())
     assert torch.equal(padded[:, :40], w[0, :, :40]) and not padded[:, 40:].any() and padded.shape == (32, 64)
 
 
@@ -116,29 +117,11 @@ def test_what_cannot_be_shuffled(shape, options, message):
         shuffle_weight(torch.ones(shape).bfloat16(), **options)
 
 
-@pytest.mark.parametrize("view", [torch.nn.Parameter, torch.detach, lambda w: w.data, lambda w: w.t().t()])
-def test_a_view_that_has_lost_the_mark_is_refused(place, view):
-    x, w, *_ = inputs_for(place, 4, 32, 64)
-    for _ in range(3):  # Plans from before the first shuffle must not let it through.
-        tgemm.mm(x, w)
-    lost = view(shuffle_weight(w))
-    with pytest.raises(ValueError, match="has lost the attribute is_shuffled"):
-        tgemm.mm(x, lost)
-    lost.is_shuffled = True
-    assert_right(tgemm.mm(x, lost), (x, w))
-    lost.data.copy_(w)
-    lost.is_shuffled = False
-    for weights in (lost, lost.data):
-        assert_right(tgemm.mm(x, weights), (x, w))
-
-
-def test_checkpointing_gives_the_right_gradient_or_an_error():
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_gives_the_right_gradient(use_reentrant):
     x, w, *_ = inputs_for(CPU, 4, 32, 64, "fp32")
-    x.requires_grad_()
-    checkpoint(tgemm.mm, x, shuffle_weight(w), use_reentrant=False).sum().backward()
+    checkpoint(tgemm.mm, x.requires_grad_(), shuffle_weight(w), use_reentrant=use_reentrant).sum().backward()
     torch.testing.assert_close(x.grad, w.sum(0).expand(4, -1))
-    with pytest.raises(ValueError, match="has lost the attribute"):
-        checkpoint(tgemm.mm, x, shuffle_weight(w), use_reentrant=True).sum().backward()
 
 
 def test_weights_are_not_shuffled_twice_or_read_in_another_order():

@@ -14,19 +14,24 @@ from ...formats.blocks import ceil_to_ue8m0, dequantize, fp4_codes, packed_ue8m0
 from .fused import is_done_without_data, launched
 
 
-def cast(x: Tensor, height: int, width: int, to_fp4: bool, ue8m0: bool, packs: bool) -> tuple[Tensor, Tensor]:
-    """The values and scales of blocks of `height` by `width`."""
+def cast(
+    x: Tensor, height: int, width: int, to_fp4: bool, ue8m0: bool, packs: bool, by_columns: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The values and scales of blocks of `height` by `width`. Unpacked scales may lie `by_columns`."""
     rows, columns = x.shape
     down, across = cdiv(rows, height), cdiv(columns, width)
     values = x.new_empty(
         (rows, columns // 2 if to_fp4 else columns), dtype=torch.int8 if to_fp4 else torch.float8_e4m3fn
     )
-    scales = x.new_empty((down, across // 4 if packs else across), dtype=torch.int32 if packs else torch.float32)
+    shape = down, across // 4 if packs else across
+    memory = x.new_empty(shape[::-1] if by_columns else shape, dtype=torch.int32 if packs else torch.float32)
+    scales = memory.T.detach() if by_columns else memory
     if is_done_without_data(values):
         return values, scales
     codes = values.view(torch.uint8)
-    tensors = x, codes, scales.view(torch.uint8) if packs else scales
-    if launched("layout.casts.cast", tensors, rows, columns, height, width, to_fp4, ue8m0, identify(x.device)):
+    tensors = x, codes, memory.view(torch.uint8) if packs else memory
+    settings = height, width, to_fp4, ue8m0, identify(x.device), by_columns
+    if launched("layout.casts.cast", tensors, rows, columns, *settings):
         return values, scales
 
     blocks = pad(x.float(), (0, -columns % width, 0, -rows % height)).reshape(down, height, across, width)

@@ -13,7 +13,7 @@ from .transposes import transpose_into
 
 def mn_major(scales: Tensor) -> Tensor:
     y = scales.new_empty_strided(scales.shape, mn_major_strides(scales.shape))
-    transpose_into(y.mT, scales)
+    transpose_into(y.mT, scales, "transpose_scales")
     return y
 
 

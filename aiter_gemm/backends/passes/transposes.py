@@ -15,13 +15,13 @@ def transpose(x: Tensor) -> Tensor:
     return y
 
 
-def transpose_into(y: Tensor, x: Tensor) -> None:
+def transpose_into(y: Tensor, x: Tensor, kernel: str = "transpose") -> None:
     """The last stride of `y` is 1."""
     if is_done_without_data(y):
         return
     if integers := _AS_INTEGERS.get(x.element_size()):
         x, y = (each.view(integers) if each.dim() == 3 else each.view(integers)[None] for each in (x, y))
-    if not (integers and launched("layout.transposes.transpose", (x, y), *x.shape)):
+    if not (integers and launched(f"layout.transposes.{kernel}", (x, y), *x.shape)):
         y.copy_(x.mT)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.backend import Parameters
-from ...core.call import Call
+from ...core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
+from ...core.elements import cdiv
 from ...core.problem import GROUPED, MASKED, Problem, Solution
 from .configs import amd, awq, dense, grouped, hopper, nvidia
 from .configs.common import Params, gemv_tiles
@@ -67,6 +68,7 @@ _KERNELS = (
             "group_m": range(1, 65),  # see `grouped_tile`
             "split": range(1, 17),
             "multicast": _FLAG,  # Pairs of blocks share the fetching of w.
+            "no_turns": _FLAG,  # The two groups of warps are not made to alternate at the matrix units.
             "stages": range(2, 17),
         },
         hopper.defaults, hopper.candidates, trial=Trial(_BLOCK_SCALED._replace(bias=True), {"multicast": 1}),
@@ -157,7 +159,9 @@ def serving(call: Call) -> list[Kernel]:
 
 
 def defaults(call: Call) -> Iterator[Solution]:
-    """For a call with no table row, best first."""
+    """For a call with no table row, best first. M counts only by its step, so that a warm-up can meet them all."""
+    if (m := call.problem.m) > EXACT_UP_TO_M:
+        call = call._replace(problem=call.problem._replace(m=min(cdiv(m, M_STEP) * M_STEP, LAST_STEP_M)))
     if call.device.is_nvidia and (copied := k_major(call)):
         yield from map(_after_transposing, defaults(copied))
     for kernel in serving(call):

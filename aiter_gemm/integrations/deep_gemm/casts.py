@@ -18,9 +18,10 @@ _transpose_pairs = as_operator("transpose_packed_fp4", transposes.transpose_pack
 
 
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Quantized:
-    """Values `[R, C]`, and a scale for each `gran_k` elements of a row."""
+    """Values `[R, C]`, and a scale for each `gran_k` elements of a row. Unpacked, those are column-major."""
     _check(x, gran_k, use_ue8m0, use_packed_ue8m0)
-    return _cast(x, 1, gran_k, False, bool(use_ue8m0), bool(use_packed_ue8m0))
+    # aiter's product for shuffled weights takes contiguous scales for transposed ones, so these must not be.
+    return _cast(x, 1, gran_k, False, bool(use_ue8m0), bool(use_packed_ue8m0), not use_packed_ue8m0)
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> Quantized:

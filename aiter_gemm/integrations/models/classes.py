@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from . import weights
 from .forward import conv1d_forward, linear_forward
 
 
@@ -81,6 +82,7 @@ def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
 def _subclass(base: Any) -> type:
     def reduce(self: Any, protocol: int) -> Any:
         """Pickle finds a class by its name, which this one shares with its base."""
+        weights.wrap(self)
         make, arguments, *state = base.__reduce_ex__(self, max(protocol, 2))
         is_usual = make is copyreg.__newobj__ and arguments == (cls,)  # type: ignore[attr-defined]
         return (new_layer, (base,), *state) if is_usual else (make, arguments, *state)
@@ -90,6 +92,7 @@ def _subclass(base: Any) -> type:
         "extra_repr": lambda self: ", ".join(filter(None, (base.extra_repr(self), "patched"))),
         "__reduce_ex__": reduce,
         "_class_before_patch": base,
+        **weights.overrides(base),
     }
     cls = type(base)(base.__name__, (base,), members)
     return cls

@@ -13,11 +13,14 @@ from ...core.epilogue import Epilogue
 from ...core.operands import Operand, Operands, tensors_of
 from ...core.torch_internals import compiles_callees, is_transformed
 from ...dispatch import state
+from ...formats import marks
 from ...formats.shuffled import is_marked
-from ...ops import linear, shuffle
+from ...formats.tensor import FormattedTensor
+from ...ops import linear
 from ...ops.describe import adapt, call_of
 from ...ops.entry import PLAIN, is_plain
 from ...ops.path import run
+from .weights import wrap_in_place
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
@@ -34,13 +37,17 @@ linear_forward.__name__ = conv1d_forward.__name__ = "forward"
 
 def _check(given: Operands) -> Operands | Plan:
     x, weights, bias = given[:3]
+    wrap_in_place(weights)
     if isinstance(weights, Tensor) and is_marked(weights):
         return linear.check(given)
     is_dense = type(x) in PLAIN and x.layout is strided and not x.is_nested and (bias is None or type(bias) in PLAIN)
     if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
+        if marks.any_made and not is_dynamo_compiling() and marks.has_memory(weights):
+            marks.refuse_lost_mark(weights)
         return linear_plan
     operands = linear.check(given)
-    if is_dynamo_compiling() or compiles_callees() or is_plain(tensors_of(given).values()):
+    is_direct = is_dynamo_compiling() or compiles_callees() or isinstance(weights, FormattedTensor)
+    if is_direct or is_plain(tensors_of(given).values()):
         return operands
     return linear_plan if _is_all_torch(operands) else _as_mm
 
@@ -52,7 +59,7 @@ def _as_mm(given: Operands) -> Tensor:
 def _is_all_torch(operands: Operands) -> bool:
     """Whether our operator would only call torch's own products, which then take a fraction of its host time."""
     is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in tensors_of(operands).values())
-    if not is_real or shuffle.has_shuffled:
+    if not is_real or marks.any_made:
         return False
     call = call_of(operands)
     calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]
@@ -75,7 +82,7 @@ def why_not_routed(weights: Any) -> str | None:
     """Why a patched layer with these weights would call `F.linear`."""
     if weights is None:  # They are computed for each call, so only then can it be known.
         return None
-    if type(weights) not in PLAIN:
+    if type(weights) not in PLAIN and not isinstance(weights, FormattedTensor):
         held = f"of type {type(weights).__name__}"
     elif weights.dtype not in FLOATS or weights.layout is not torch.strided:
         held = str(weights.layout if weights.dtype in FLOATS else weights.dtype)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ...core.device import Device
-from .launch import Descriptor, Launch, Pointer, Scalar, like, options_of
+from .launch import Descriptor, Launch, Pointer, Scalar, Varying, like, options_of
 
 _TYPE_NAMES = {
     torch.bfloat16: "bf16",
@@ -47,7 +47,7 @@ def binary_of(launch: Launch, device: Device) -> Binary:
     hints = []
 
     def type_of(value: Any, path: Path) -> Any:
-        specialised = names[path[0]] not in launch.kernel.do_not_specialize
+        specialised = names[path[0]] not in launch.kernel.do_not_specialize and not isinstance(value, Varying)
         if value is None or isinstance(value, tl.constexpr) or (specialised and value == 1):
             constants[path] = getattr(value, "value", value)
             return "constexpr"

@@ -52,6 +52,10 @@ class Scalar(NamedTuple):
     source: str
 
 
+class Varying(int):
+    """A size or stride that changes with M. It causes no new binary, as others do if they are 1 or a multiple of 16."""
+
+
 class Launch(NamedTuple):
     """The kernel is given those of the `arguments` and `constants` that it names.
 
@@ -127,7 +131,7 @@ def _resolved(argument: Any, given: SimpleNamespace | None) -> Any:
         return TensorDescriptor(tensor, list(argument.shape), [argument.row_stride, 1], list(argument.block))
     if isinstance(argument, tuple):
         return like(argument, (_resolved(each, given) for each in argument))
-    return argument
+    return int(argument) if isinstance(argument, Varying) else argument
 
 
 def bind_publicly(launch: Launch, device: Device) -> Runner:

@@ -8,7 +8,7 @@ import triton.language as tl
 from ...core.device import Device
 from ...core.errors import Declined
 from ...core.operands import Operand
-from ..launching.launch import INTERPRETED, Launch, pass_launch
+from ..launching.launch import INTERPRETED, Launch, Varying, pass_launch
 from ..shared.arguments import Scaling
 from ..shared.block_scales import fp4_as_fp16, load_block_scales
 
@@ -104,7 +104,7 @@ def _cast(
     block_r = (r_tile * DOWN + tl.arange(0, DOWN)[:, None]).to(tl.int64)
     block_c = c_tile * ACROSS + tl.arange(0, ACROSS)[None, :]
     tl.store(
-        scales + block_r * tl.cdiv(columns, WIDTH) + block_c,
+        scales + block_r * strides[3] + block_c.to(tl.int64) * strides[4],
         exponent.to(tl.uint8) if scales.dtype.element_ty.is_uint8() else scale,
         (block_r * HEIGHT < rows) & (block_c * WIDTH < columns),
     )
@@ -138,14 +138,16 @@ def _tile(height: int, width: int, to_fp4: bool) -> tuple[int, int, int]:
 
 def cast(
     x: Operand, y: Operand, scales: Operand, rows: int, columns: int, height: int, width: int,
-    to_fp4: bool, ue8m0: bool, device: Device,
+    to_fp4: bool, ue8m0: bool, device: Device, by_columns: bool,
 ) -> Launch:  # fmt: skip
-    """`y` and `scales` are dense, and `y` is in bytes."""
+    """`y` and `scales` are dense, the latter perhaps `by_columns`. `y` is in bytes."""
     if height & (height - 1) or width & (width - 1) or height > 128 or height * width > 128 * 128:
         raise Declined("blocks must be powers of two that fit in a tile")
     block_r, block_c, warps = _tile(height, width, to_fp4)
     blocks = triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c)
-    sizes = {"rows": rows, "columns": columns, "strides": (*x.strides, columns // 2 if to_fp4 else columns)}
+    of_scales = (1, Varying(triton.cdiv(rows, height))) if by_columns else (triton.cdiv(columns, width), 1)
+    strides = *x.strides, columns // 2 if to_fp4 else columns, *of_scales
+    sizes = {"rows": rows, "columns": columns, "strides": strides}
     return pass_launch(
         _cast, blocks, warps, {"x": x, "y": y, "scales": scales}, sizes,
         BLOCK_R=block_r, BLOCK_C=block_c, HEIGHT=height, WIDTH=width, FP4=to_fp4, UE8M0=ue8m0,

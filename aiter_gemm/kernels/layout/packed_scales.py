@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ...core.operands import Operand
-from ..launching.launch import Launch, pass_launch
+from ..launching.launch import Launch, Varying, pass_launch
 from ..shared.schedule import Form, read_spans
 
 
@@ -56,7 +56,7 @@ def pack(x: Operand, y: Operand, groups: int, rows: int, count: int) -> Launch:
     """`x` is `[groups, rows, count]`, and so is `y` with a quarter as many."""
     block_r, words, warps = 64, 8, 4
     blocks = groups * triton.cdiv(rows, block_r) * triton.cdiv(count, 4 * words)
-    sizes = {"rows": rows, "count": count, "strides": (*x.strides, y.strides[0], y.strides[2])}
+    sizes = {"rows": rows, "count": count, "strides": tuple(map(Varying, (*x.strides, y.strides[0], y.strides[2])))}
     return pass_launch(_pack, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, WORDS=words)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ...core.operands import ALIGNMENT, Operand
-from ..launching.launch import Launch, pass_launch
+from ..launching.launch import Launch, Varying, pass_launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
 _UNALIGNED_TILE = 128, 64, 4  # for two-byte elements that are stored one at a time
@@ -59,6 +59,17 @@ def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> La
     }
     return pass_launch(
         _transpose, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, BLOCK_C=block_c, X_RUN=x_run, Y_RUN=y_run
+    )
+
+
+def transpose_scales(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> Launch:
+    """As `transpose`, for small tensors whose rows come and go with M: one binary serves them all."""
+    block_r, block_c, warps = 64, 32, 4
+    blocks = batch * triton.cdiv(rows, block_r) * triton.cdiv(columns, block_c)
+    given = {"sizes": (rows, columns), "x_strides": x.strides, "y_strides": y.strides[:2]}
+    sizes = {name: tuple(map(Varying, values)) for name, values in given.items()}
+    return pass_launch(
+        _transpose, blocks, warps, {"x": x, "y": y}, sizes, BLOCK_R=block_r, BLOCK_C=block_c, X_RUN=1, Y_RUN=1
     )
 
 

@@ -12,7 +12,7 @@ from ...core.errors import Declined
 from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
-from ..launching.launch import INTERPRETED, Descriptor, Launch, Pointer, pointer
+from ..launching.launch import INTERPRETED, Descriptor, Launch, Pointer, Varying, pointer
 from .epilogue import epilogue_argument, epilogue_tensors
 
 _AMD_OPTIONS = {"mfma": "matrix_instr_nonkdim", "kpack": "kpack", "waves": "waves_per_eu"}
@@ -147,6 +147,8 @@ def _is_near(call: Call) -> bool:
 
 def _strides(call: Call) -> Strides:
     a, b = ((*(scale.strides if scale else ()), None, None)[:2] for scale in call.scales[:2])
+    if call.problem.blocks and call.scale_a and (a[0] == 1 or call.sizes[0] == 1):
+        a = 1, Varying(call.scale_a.strides[1])  # Columns of scales are as long as M, or a little longer.
     matrices = call.x, call.w, call.y, call.scale_a, call.scale_b
     has_batches = call.problem.batch > 1 or call.grouping
     batch = (each.batch_stride if each and has_batches else None for each in matrices)

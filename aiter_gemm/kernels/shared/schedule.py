@@ -17,7 +17,7 @@ import triton.language as tl
 from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
 from ...core.problem import BY_IDS, K_GROUPED, MASKED
-from ..launching.launch import pointer
+from ..launching.launch import Varying, pointer
 from .tiles import GROUP_M, grouped_tile
 
 RUN_TIME = ["groups", "alignment", "scale_columns", "group_m"]  # arguments that must not cause a new binary
@@ -199,6 +199,7 @@ def arguments(call: Call) -> dict[str, Any]:
     grouping = call.grouping
     assert grouping is not None
     return {
+        "M": Varying(grouping.m) if call.problem.op != K_GROUPED and call.problem.a_major == "k" else grouping.m,
         "layout": pointer("operands.layout", grouping.layout),
         "groups": call.problem.batch, "alignment": grouping.alignment, "scale_columns": grouping.scale_columns,
         "layout_stride": grouping.layout.strides[0], "group_m": GROUP_M,

@@ -1,0 +1,195 @@
+"""What `shuffle_weight` returns: shuffled bytes, whose value to torch is the logical matrix.
+
+Its address, strides and storage are those of the bytes, which is what aiter's callers take it for.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._pytree import tree_map_only
+
+from ..core.elements import cdiv
+from ..core.operands import Operands, span
+from . import marks
+from .shuffled import K_MULTIPLE, USUAL, Order, Shuffled, shuffled, unshuffled
+from .tensor import FormattedTensor
+
+_RECIPES = "", "1x128/128x128"
+
+
+class ShuffledTensor(FormattedTensor):
+    """A view of the logical values of `stored`. The order only moves bytes within a group of rows."""
+
+    stored: Tensor  # [..., N, K], contiguous
+    order: Order
+    start: int  # of the view within `stored`, in the view's elements
+    form: Order | None  # the order, if the view is whole groups of rows
+    is_new: bool = False  # straight from `shuffle_weight`
+
+    def __new__(cls, stored: Tensor, order: Order, dtype: torch.dtype, shape: Any, strides: Any, start: int) -> Any:
+        offset = stored.storage_offset() * stored.itemsize // dtype.itemsize + start
+        # A view that is made in inference mode is an inference tensor only if its base is.
+        with torch.inference_mode(stored.is_inference()):
+            self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=stored.device)
+            if marks.has_memory(stored):
+                with no_dispatch():
+                    self.set_(stored.untyped_storage(), offset, shape, strides)
+        self.stored, self.order, self.start = stored, order, start
+        self.form = order if self._is_in_order(shape, strides) else None
+        return self
+
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    @classmethod
+    def around(cls, stored: Tensor, order: Order = USUAL) -> "ShuffledTensor":
+        """For bytes that are shuffled already."""
+        marks.mark(stored, order)
+        return cls(stored, order, stored.dtype, stored.shape, stored.stride(), 0)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["stored"], (tuple(self.order), self.dtype, self.start)
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], context: Any, shape: Any, strides: Any) -> "ShuffledTensor":
+        order, dtype, start = context
+        marks.mark(parts["stored"], Order(*order), unless_marked=True)
+        return ShuffledTensor(parts["stored"], Order(*order), dtype, shape, strides, start)
+
+    @property
+    def is_shuffled(self) -> bool | str:
+        return self.order.variant or True
+
+    @is_shuffled.setter
+    def is_shuffled(self, value: Any) -> None:
+        """aiter's callers say what they have written. That was converted, so the value is right either way."""
+        self.is_new = self.is_new and bool(value)
+
+    @property
+    def data(self) -> Tensor:  # type: ignore[override]
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
+
+    @data.setter
+    def data(self, values: Any) -> None:
+        if not isinstance(values, ShuffledTensor):
+            order = marks.order_held(values)
+            values = self.around(values.detach().contiguous(), order) if order else self.alike(values.detach())
+        if not isinstance(values, ShuffledTensor):
+            raise ValueError(
+                f"a shuffled tensor cannot hold values of shape {list(values.shape)}; make a new parameter"
+            )
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.stored, self.order, self.start, self.form = values.stored, values.order, values.start, values.form
+
+    def as_weights(self, operands: Operands) -> Operands | None:
+        is_whole = self.form == USUAL and self.dim() == 2 and self.shape[1] % K_MULTIPLE == 0
+        is_linear = operands.addend is None and operands.alpha == 1 and operands.recipe in _RECIPES
+        if not (is_whole and is_linear) or operands.format or (operands.x_pairs, operands.w_pairs) != (None, None):
+            return None
+        return operands._replace(w=self.as_bytes(), format=Shuffled.name)
+
+    def as_bytes(self) -> Tensor:
+        """The same memory as a plain tensor."""
+        stored = self.stored
+        if (self.dtype, self.shape, self.stride()) == (stored.dtype, stored.shape, stored.stride()):
+            return stored
+        return self._placed(stored.view(-1).view(self.dtype), self.start)
+
+    def read(self) -> Tensor:
+        groups, start = self._groups()
+        return self._placed(unshuffled(groups, self.order), start)
+
+    def write(self, values: Tensor) -> None:
+        groups, start = self._groups()
+        plain = torch.empty_like(groups) if self._fills(groups) else unshuffled(groups, self.order)
+        self._placed(plain, start).copy_(values)
+        groups.copy_(shuffled(plain, self.order))
+        marks.mark(groups, self.order)
+
+    def viewed(self, view: Any, *arguments: Any, **keywords: Any) -> Any:
+        stored = self.stored
+
+        def wrapped(like: Tensor) -> Tensor:
+            if like.is_neg() or like.is_conj():
+                raise RuntimeError(f"{view} is not offered for a shuffled tensor; use its dequantize()")
+            start = like.storage_offset() - stored.storage_offset() * stored.itemsize // like.itemsize
+            with torch.inference_mode(stored.is_inference()):
+                alias = stored.detach()
+            return ShuffledTensor(alias, self.order, like.dtype, like.shape, like.stride(), start)
+
+        return tree_map_only(Tensor, wrapped, view(self.as_bytes(), *arguments, **keywords))
+
+    def copied(self, make_copy: Any, **keywords: Any) -> Tensor:
+        groups = self._groups()[0]
+        keeps_strides = self.is_contiguous() or keywords.get("memory_format") in (None, torch.preserve_format)
+        if not (
+            keeps_strides and self._fills(groups) and (keywords.get("dtype") or self.dtype).itemsize == self.itemsize
+        ):
+            return self.alike(make_copy(self.read(), **keywords))
+        marks.mark(stored := make_copy(groups, **keywords), self.order)
+        return ShuffledTensor(stored, self.order, stored.dtype, self.shape, self.stride(), 0)
+
+    def alike(self, values: Tensor) -> Tensor:
+        if values.dim() < 2:
+            return values
+        is_transposed = not values.is_contiguous() and values.mT.is_contiguous()
+        rows = values.mT if is_transposed else values
+        if rows.shape[-2] % self.order.rows or rows.shape[-1] * rows.itemsize % self.order.run_bytes:
+            return values
+        marks.mark(stored := shuffled(rows, self.order), self.order)
+        like = stored.mT if is_transposed else stored
+        return ShuffledTensor(stored, self.order, like.dtype, like.shape, like.stride(), 0)
+
+    def copy_to(self, target: Tensor) -> None:
+        """A plain tensor gets the bytes, as aiter's callers expect. A layer that loads a checkpoint expects values."""
+        source = self if self.itemsize == target.itemsize else self.copied(torch.ops.aten._to_copy, dtype=target.dtype)
+        if _is_loading() or not (isinstance(source, ShuffledTensor) and source._fills(source._groups()[0])):
+            super().copy_to(target)
+        else:
+            marks.mark(target.copy_(source.as_bytes()), self.order)
+
+    def copy_from(self, source: Tensor) -> None:
+        if not isinstance(source, FormattedTensor) and (order := marks.order_held(source)):
+            source = unshuffled(source, order)
+        super().copy_from(source)
+
+    def _width(self) -> int:
+        """K, in this view's elements."""
+        return self.stored.shape[-1] * self.stored.itemsize // self.itemsize
+
+    def _is_in_order(self, shape: Any, strides: Any) -> bool:
+        width = self._width()
+        if len(shape) < 2 or shape[-1] != width or shape[-2] % self.order.rows:
+            return False
+        group = self.order.rows * width
+        return not group or (
+            tuple(strides[-2:]) == (width, 1) and not any(n % group for n in (self.start, *strides[:-2]))
+        )
+
+    def _groups(self) -> tuple[Tensor, int]:
+        """The stored groups of rows that the view touches, as a matrix, and where it starts in them."""
+        width = self._width()
+        group = max(1, self.order.rows * width)
+        first, last = self.start // group, cdiv(self.start + span(self), group)
+        flat = self.stored.view(-1).view(self.dtype)[first * group : last * group]
+        return flat.view(flat.numel() // max(1, width), width), self.start - first * group
+
+    def _fills(self, groups: Tensor) -> bool:
+        return self.numel() == span(self) == groups.numel() and 0 not in self.stride()
+
+    def _placed(self, memory: Tensor, start: int) -> Tensor:
+        return memory.as_strided(self.shape, self.stride(), memory.storage_offset() + start)
+
+
+def _is_loading() -> bool:
+    """`load_state_dict` copies just as aiter's callers do, so only the caller tells them apart."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_load_from_state_dict":
+        frame = frame.f_back
+    return frame is not None
+
+
+torch.serialization.add_safe_globals([ShuffledTensor])
