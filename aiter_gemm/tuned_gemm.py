@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from .ops.linear import mm
-from .ops.warmup import warmup
+from .ops.linear import mm, warmup
 
 __all__ = ["gemm_a16w16", "tgemm"]
 

@@ -20,7 +20,7 @@ from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops import linear, path
+from aiter_gemm.ops import linear, operation, path
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import table_text
@@ -232,7 +232,7 @@ def checked_call(function, *arguments, like, **keywords):
     """A public function that makes its own result, against the reference for the operands `like`."""
     result = function(*arguments, **keywords)
     out = poisoned(result.shape, result.dtype, result.device)
-    compute(path.checked_operands(function, *arguments, **keywords)._replace(out=out))
+    compute(operation.checked_operands(function, *arguments, **keywords)._replace(out=out))
     assert result.dtype == like.otype
     expected = reference(like)
     for each in (result, out):

@@ -62,7 +62,7 @@ def self_contained_plan(call: Call, launch: Launcher, workspace_bytes: int, coun
     def plan(operands: Operands) -> torch.Tensor:
         x, out = operands.x, operands.out
         y = x.new_empty(call.shape, dtype=call.y.dtype) if out is None else out
-        scratch = x.new_empty(workspace_bytes // 4, dtype=torch.float32), x.new_zeros(counters, dtype=torch.int32)
+        scratch = x.new_empty(-(-workspace_bytes // 4), dtype=torch.float32), x.new_zeros(counters, dtype=torch.int32)
         stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else 0
         launch(stream, operands, y, *(scratch if workspace_bytes else (None, None)))
         return y

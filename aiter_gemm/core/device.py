@@ -60,6 +60,11 @@ class Device(NamedTuple):
         """TMA and dependent launch."""
         return self.generation >= 90
 
+    @property
+    def blas_rounds_once(self) -> bool:
+        """Whether its library has kernels that keep split sums and a bias in fp32. NVIDIA's older ones may not."""
+        return not self.is_nvidia or self.generation // 10 in (9, 10)
+
     def __str__(self) -> str:
         arch = "AMD" if self.arch == ANY_AMD else self.arch
         return f"{self.name or 'unnamed card'} ({arch}, {self.cu_num or 'any number of'} compute units)"

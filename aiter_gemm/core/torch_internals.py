@@ -13,6 +13,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .libraries import open_loaded
 from .threads import in_new_thread
 from .trials import why_fails
 
@@ -159,6 +160,13 @@ compiles_callees: Callable[[], object] = (
     if _passes("torch.compile's frame hook", _try_frame_hook)
     else bool
 )
+
+
+@functools.cache
+def keeps_blas_workspaces() -> bool:
+    """Whether torch keeps one for each stream, as all did before 2.15. If it will not say, that is assumed."""
+    ask = getattr(open_loaded("libtorch_cuda"), "_ZN2at4cuda33isCUDABlasWorkspaceCachingEnabledEv", None)
+    return ask is None or bool(ask() & 0xFF)
 
 
 class GpuCalls(NamedTuple):

@@ -20,6 +20,8 @@ def backends_for(call: Call) -> tuple[str, ...]:
         return "scaled_mm", "triton"
     is_general = bool(call.features) or call.torch_sums_in_fp16 or (may_round_twice(call) and not problem.bias)
     torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
+    if not (device.blas_rounds_once or is_native(call)) and problem.bias and problem.m <= NO_COPY_UP_TO_M:
+        return ("triton",)  # torch would take three launches to round once.
     if few_rows.applies(call):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)
     return ("cublaslt", "triton") if torch_falls_short else ()

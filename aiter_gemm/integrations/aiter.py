@@ -9,7 +9,8 @@ from torch.nn.functional import pad
 from ..core import checks
 from ..core.operands import Operands
 from ..formats import blocks, shuffled
-from ..ops.path import operation, run
+from ..ops.operation import operation
+from ..ops.path import run
 
 
 @operation

@@ -7,8 +7,9 @@ from torch import Tensor
 from ..core import checks
 from ..core.operands import Operands
 from ..formats.awq import Awq
+from .operation import operation
 from .passes import DEQUANTIZERS
-from .path import operation, run
+from .path import run
 
 
 def awq_dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:

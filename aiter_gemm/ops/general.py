@@ -7,7 +7,8 @@ from ..core.checks import autocast_type, require_dtype, require_shape, require_t
 from ..core.elements import FLOATS
 from ..core.operands import Operands
 from ..formats.shuffled import is_marked, transposed
-from .path import operation, run
+from .operation import operation
+from .path import run
 
 
 @operation

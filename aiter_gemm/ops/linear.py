@@ -1,5 +1,6 @@
 """`tgemm.mm`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from ..core import checks
 from ..core.elements import FLOATS
 from ..core.operands import Operands, tensors_of
 from ..formats import shuffled
-from .path import operation, run
+from .operation import operation
+from .path import run
 
 
 @operation
@@ -60,3 +62,25 @@ def autocast(given: Any) -> Operands:
         w = shuffled.unshuffled(w)  # The order depends on the size of an element, and the cast copies anyway.
     x, w, bias = [each.to(dtype) if each is not None and each.dtype in FLOATS else each for each in (x, w, bias)]
     return given._replace(x=x, w=w, bias=bias)
+
+
+def warmup(
+    weights: Tensor,
+    bias: Tensor | None = None,
+    otype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_c: Tensor | None = None,
+    *,
+    m: int | Iterable[int] | None = None,
+) -> None:
+    """Readies `mm` for these arguments and a dense input: at every M, at each up to `m`, or at each in `m`.
+
+    A `scale_a` of more than one element stands for a scale for each row, whatever M is.
+    """
+    checks.require_tensors({"weights": weights}, {"scale_a": scale_a})
+    x = torch.zeros((2, weights.shape[-1] if weights.dim() else 0), dtype=weights.dtype, device=weights.device)
+    if scale_a is not None and scale_a.numel() != 1:
+        scale_a = scale_a.new_ones(2, dtype=torch.float32)
+    with torch.no_grad():
+        mm.warmup(x, weights, bias, otype, scale_a, scale_b, scale_c, m=m)

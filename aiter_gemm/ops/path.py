@@ -6,9 +6,8 @@
 A call that torch needs to see goes from its check to `operator`, whose body comes back here.
 """
 
-import types
 from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -18,7 +17,6 @@ from ..core.call import Plan
 from ..core.operands import Operands, tensors_of
 from ..core.torch_internals import compiles_callees
 from ..dispatch import state
-from ..dispatch.select import Explanation
 from ..dispatch.state import entries
 from ..formats import marks
 from ..formats.shuffled import is_marked
@@ -31,8 +29,6 @@ from .entry import PLAIN, is_in_memory, is_plain, make_entry, overlaps
 # valid. It returns them, or views of them, in the form that `Operands` documents. Or it returns a function that
 # takes the call over, as `F.linear` may for a patched layer. It may read only what `make_entry` and the flags hold.
 Check = Callable[..., Any]
-P = ParamSpec("P")
-R = TypeVar("R", covariant=True)
 
 
 def run(check: Check, given: tuple[Any, ...], flags: tuple[Any, ...] = ()) -> Tensor:
@@ -119,35 +115,6 @@ def _for_given(plan: Plan, given: Operands, operands: Operands) -> Plan | None:
         return plan(others._replace(**views, **fixed))
 
     return viewing
-
-
-class Operation(Protocol[P, R]):
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R: ...
-
-    def explain(self, *arguments: P.args, **keywords: P.kwargs) -> Explanation:
-        """How the call would be served. It may compile a kernel or start a library, but computes nothing."""
-
-
-def operation(function: Callable[P, R]) -> Operation[P, R]:
-    """Gives `explain` to a public function that calls `run`. It is no wrapper, which would cost each call time."""
-
-    def explain(*arguments: Any, **keywords: Any) -> Explanation:
-        return state.select(call_of(checked_operands(function, *arguments, **keywords))).explanation()
-
-    vars(function)["explain"] = explain
-    return cast(Operation[P, R], function)
-
-
-def checked_operands(function: Any, *arguments: Any, **keywords: Any) -> Operands:
-    """What a public function would multiply. A copy of it is called, in which the name `run` only takes notes."""
-    found = []
-    names = function.__globals__ | {"run": lambda check, given, flags=(): found.append((check, given, flags))}
-    copy = types.FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    copy(*arguments, **keywords)
-    check, given, flags = found[0]
-    operands = check(Operands(*given), *flags)
-    return operator.unwrapped(operands) if isinstance(operands.w, FormattedTensor) else operands
 
 
 def as_checked(operands: Operands) -> Operands:

@@ -1,62 +1,50 @@
-"""`tgemm.warmup`: pays for compilation and start-up before serving does."""
+"""Pays for compilation and start-up before serving does."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import checks
-from ..core.operands import Operands
-from ..core.threads import in_new_thread
+from ..core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
+from ..core.elements import cdiv
+from ..core.operands import ALIGNMENT, Operands
+from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED
 from ..dispatch import state
-from . import linear
 from .describe import adapt, call_of
 
+_LARGEST_RUN = 2**26  # elements of input and result. For a larger call the kernel is loaded, but not run.
+_META = torch.device("meta")
+_warmed: dict[int, set[Call]] = {}  # for every M, by the tables' epoch
 
-def warmup(
-    weights: Tensor,
-    bias: Tensor | None = None,
-    otype: torch.dtype | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
-    scale_c: Tensor | None = None,
-    *,
-    m: int | Iterable[int] = 256,
-) -> None:
-    """Readies `mm` for these arguments and a dense input, for every M from 1 to `m`, or every M in `m`.
 
-    Each kernel that the range needs is compiled and run once. Call it before capturing graphs. A `scale_a` of
-    more than one element stands for a scale for each row, whatever M is.
-    """
-    if not isinstance(weights, Tensor):
-        raise TypeError(f"weights is of type {type(weights).__name__}; expected a tensor")
-    given = Operands(weights, weights, bias, otype, scale_a, scale_b, scale_c)
-    checks.require_mm_kinds(given)
-    sizes, given = sizes_of("m", m), linear.autocast(given)
-
-    def operands_with(size: int) -> Operands:
-        x = given.w.new_zeros((size, weights.shape[-1] if weights.dim() else 0))
-        scales = scale_a if scale_a is None or scale_a.numel() == 1 else scale_a.new_ones(size, dtype=torch.float32)
-        return linear.check(given._replace(x=x, scale_a=scales))
-
-    # A scale for a single row counts as one for each row, and beside more rows as one for all.
-    single, several = call_of(operands_with(1)), call_of(operands_with(2))
-    if weights.is_meta:
+def warm(operands: Operands, m: int | Iterable[int] | None) -> None:
+    """Readies products like these checked operands', with other numbers of rows."""
+    sizes, sample = None if m is None else sizes_of("m", m), call_of(operands)
+    if sample.place == _META or (m is None and sample in _warmed.get(state.epoch, ())):
         return
-    launched = set()
-    with torch.no_grad(), torch.autocast("cuda" if weights.is_cuda else "cpu", enabled=False):
-        for size in sizes:
-            like = single if size == 1 else several
-            call = like._replace(problem=like.problem._replace(m=size), shape=(size, like.problem.n))
-            choice = state.select_and_report(call)
-            if (choice.solution, call.scales) not in launched:
-                launched.add((choice.solution, call.scales))
-                adapt(choice.plan, call, operands := operands_with(size))(operands)
-        if weights.is_cuda:
-            # torch gives each thread a BLAS handle, and cannot create one during capture. A thread that
-            # ends hands its own back, ready for a new thread whose first product is captured.
-            _start_torch_blas(weights.device)
-            in_new_thread(lambda: _start_torch_blas(weights.device))
+    operands, launched = _as_rows(operands), set()
+
+    def ready(size: int) -> Hashable:
+        call = _call_at(size, operands, sample)
+        choice = state.select_and_report(call)
+        kind = choice.solution, *(each and len(each.strides) for each in call.scales)
+        if kind not in launched and not call.grouping and size * sum(call.problem[1:3]) <= _LARGEST_RUN:
+            launched.add(kind)
+            adapt(choice.plan, call, zeros := _resized(operands, size, call.place))(zeros)
+        return choice.solution, choice.row
+
+    with torch.no_grad(), torch.autocast("cuda" if operands.x.is_cuda else "cpu", enabled=False):
+        if sample.problem.op in (BY_IDS, BY_ENDS):  # The scales of a single row have no major.
+            state.select_and_report(_with_m_of(1, operands, sample))
+        for size in sizes or ():
+            ready(size)
+        if sizes is None:
+            _meet_every_choice(ready, state.index().sizes(sample.device, _call_at(2, operands, sample).problem))
+            known = _warmed.get(state.epoch, set())
+            _warmed.clear()
+            _warmed[state.epoch] = known | {sample}
 
 
 def sizes_of(name: str, m: int | Iterable[int]) -> Sequence[int]:
@@ -67,9 +55,73 @@ def sizes_of(name: str, m: int | Iterable[int]) -> Sequence[int]:
     return sizes if isinstance(m, Iterable) else range(1, m + 1)
 
 
-def _start_torch_blas(place: torch.device) -> None:
-    with torch.cuda.device(place):
-        square = torch.zeros((16, 16), dtype=torch.float16, device=place)
-        torch.mm(square, square)
-        torch.addmm(square[0], square, square)
-        torch.cuda.current_stream().synchronize()
+def _meet_every_choice(choose: Callable[[int], Hashable], of_rows: set[int]) -> None:
+    """Defaults change only from step to step. A gap between two rows lies where the choices on its sides differ."""
+    steps = range(EXACT_UP_TO_M, LAST_STEP_M + 1, M_STEP)
+    sizes = sorted({*range(1, EXACT_UP_TO_M), *steps, *(step + 1 for step in steps), *of_rows})
+    chosen = {size: choose(size) for size in (*sizes, 2 * sizes[-1])}
+    gaps = list(itertools.pairwise(chosen))
+    while gaps:
+        low, high = gaps.pop()
+        if high - low > 1 and chosen[low] != chosen[high]:
+            middle = (low + high) // 2
+            chosen[middle] = choose(middle)
+            gaps += (low, middle), (middle, high)
+
+
+def _call_at(size: int, operands: Operands, sample: Call) -> Call:
+    if sample.grouping:  # Its kernel depends on the size that is expected, and not on the buffers.
+        field: Any = {"k" if sample.problem.op == K_GROUPED else "m": size}
+        return sample._replace(problem=sample.problem._replace(**field))
+    return _with_m_of(size, operands, sample)
+
+
+def _with_m_of(size: int, operands: Operands, sample: Call) -> Call:
+    call = call_of(_resized(operands, size, _META))
+    return call._replace(
+        problem=call.problem._replace(tf32=sample.problem.tf32), device=sample.device, place=sample.place,
+        torch_sums_in_fp16=sample.torch_sums_in_fp16,
+    )  # fmt: skip
+
+
+def _as_rows(operands: Operands) -> Operands:
+    """With all the leading dimensions of a linear layer's input as one."""
+    if operands.groups or operands.w.dim() == 3 or operands.x.dim() == 2:
+        return operands
+    changes = {name: each.reshape(-1, each.shape[-1]) for name, each in _with_m(operands).items()}
+    return operands._replace(**changes)  # type: ignore[arg-type]
+
+
+def _with_m(operands: Operands) -> dict[str, Tensor]:
+    return {name: each for name in ("x", "out", "addend") if (each := getattr(operands, name)) is not None}
+
+
+def _resized(operands: Operands, m: int, place: torch.device) -> Operands:
+    """With zeros for every tensor that has a row for each of M."""
+    m += m % 2 * (operands.x_pairs == 0)
+    changes: dict[str, Any] = {
+        name: _with_rows(each, m // 2 if name == "x" and operands.x_pairs == 0 else m, place)
+        for name, each in _with_m(operands).items()
+    }
+    if (scale := operands.scale_a) is not None:
+        if operands.recipe:
+            changes["scale_a"] = _with_rows(scale, cdiv(m, int(operands.recipe.partition("x")[0])), place)
+        elif scale.numel() > 1 or (scale.dim() > 1 and len(operands.x) == 1):
+            changes["scale_a"] = torch.zeros(m, dtype=torch.float32, device=place)
+    return operands._replace(**changes)
+
+
+def _with_rows(tensor: Tensor, rows: int, place: torch.device) -> Tensor:
+    """A matrix, or a batch of them, in the same order and with the same kind of padding."""
+    *batch, height, width = tensor.shape
+    down, across = tensor.stride()[-2:]
+    if down == 1 and across != 1:
+        multiple = 1 if across == height else ALIGNMENT // tensor.itemsize
+        across = cdiv(rows, multiple) * multiple
+        size = across * width
+    else:
+        down = max(down, width * across) if height > 1 else width * across
+        size = down * rows
+    strides = *[size * bool(step) for step in tensor.stride()[:-2]], down, across
+    memory = torch.zeros(size * max([1, *batch]) * tensor.itemsize, dtype=torch.uint8, device=place)
+    return memory.view(tensor.dtype).as_strided((*batch, rows, width), strides)

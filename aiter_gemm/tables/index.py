@@ -79,13 +79,20 @@ class Index:
             return sibling, m != size, rank, other_size, *distance, other_major, not row.device.name
 
         nearby = []
-        for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
-            family = self._families.get((arch, family_and_size(kind)[0]), [])
+        for family in self._families_for(device, problem):
             nearby += family[bisect_left(family, low, key=_size_of) : bisect_right(family, high, key=_size_of)]
         for (is_sibling, is_neighbour, *_), tied in itertools.groupby(sorted(nearby, key=preference), preference):
             rows = sorted((row for _, _, row in tied if may_serve(row.device, device)), key=lambda row: row.line)
             source = "sibling" if is_sibling else "neighbour" if is_neighbour else "exact"
             yield from ((source, row) for row in nearest_first(rows, running))
+
+    def sizes(self, device: Device, problem: Problem) -> set[int]:
+        """Those at which the problem has rows."""
+        return {size for family in self._families_for(device, problem) for size, _, _ in family}
+
+    def _families_for(self, device: Device, problem: Problem) -> Iterator[list[tuple[int, int, Row]]]:
+        for arch, kind in itertools.product((device.arch, ANY_AMD), _equivalents(problem)):
+            yield self._families.get((arch, family_and_size(kind)[0]), [])
 
 
 def _equivalents(problem: Problem) -> list[Problem]:

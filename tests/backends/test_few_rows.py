@@ -12,6 +12,7 @@ from aiter_gemm.backends.triton.configs import few_rows
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch import state
+from aiter_gemm.dispatch.rule import backends_for
 from aiter_gemm.dispatch.select import by_default
 from aiter_gemm.tuner.shapes import from_suite
 from support import GPU, HAS_GPU, IS_HOPPER, TRITON_PLACE, call_on, checked_mm, inputs_for, make_inputs
@@ -66,10 +67,10 @@ def test_each_kind_is_right_on_ragged_sizes(sizes, wanted):
      (H200, Problem(17, 32, 4096)), (H200, Problem(1, 4096, 4104)), (H200, Problem(1, 4096, 496)),
      (H200, Problem(1, 4096, 4096, b_major="mn")), (H200, Problem(1, 4096, 4096, "fp32", "fp32", "fp32"))],
 )  # fmt: skip
-def test_what_it_was_not_fitted_to_stays_with_torch(device, problem):
+def test_what_it_was_not_fitted_to_stays_with_the_vendor(device, problem):
     call = call_on(device, problem)
     assert TRITON.default(call) == [*registry.defaults(call)][-1]
-    assert by_default(call).solution.backend == "torch"
+    assert backends_for(call)[:1] in ((), ("cublaslt",))
 
 
 @pytest.mark.parametrize("problem", [Problem(1, 4096, 4099), Problem(1, 4096, 4096, preshuffled=True)])

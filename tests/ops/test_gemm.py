@@ -10,7 +10,7 @@ from aiter_gemm.core.elements import FLOATS
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
-from aiter_gemm.ops.path import checked_operands
+from aiter_gemm.ops.operation import checked_operands
 from aiter_gemm.testing.accuracy import poisoned
 from aiter_gemm.testing.reference import reference
 from support import GPU, assert_close, checked, column_major, operands_for, padded

@@ -4,10 +4,14 @@ import pytest
 import torch
 
 from aiter_gemm import awq_gemm, deep_gemm, gemm, gemm_a8w8, gemm_a8w8_blockscale, patch, tgemm
-from aiter_gemm.core.problem import BY_ENDS
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.pytorch.ops import is_native
+from aiter_gemm.core.device import Device
+from aiter_gemm.core.problem import BY_ENDS, Problem
+from aiter_gemm.dispatch.rule import backends_for
 from aiter_gemm.testing.accuracy import same_bits
 from grouping import checked_groups, depth_groups, row_groups, with_layout
-from support import FP8, GPU, TRITON_PLACE, Route, assert_right, awq_operands, inputs_for
+from support import FP8, GPU, TRITON_PLACE, Route, assert_right, awq_operands, call_on, inputs_for
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.bfloat16, torch.float16])
@@ -90,3 +94,12 @@ def test_torchs_fp16_accumulation_reaches_no_route(m, monkeypatch):
         assert_right(tgemm.mm(x, w, bias), (x, w, bias))
         assert_right(gemm(x, w.T, out_dtype=torch.float32), (x, w, None, torch.float32))
         assert_right(layer(x), (x, layer.weight, layer.bias))
+
+
+@pytest.mark.parametrize("arch", ["sm75", "sm80", "sm89", "sm120"])
+@pytest.mark.parametrize("bias", [False, True])
+def test_older_nvidia_cards_never_take_a_kernel_that_may_round_twice(arch, bias):
+    call = call_on(Device(arch, 108, ""), Problem(512, 256, 8192, bias=bias))
+    assert not is_native(call) and is_native(call._replace(device=Device("sm90", 132, "")))
+    assert bool(BACKENDS["cublaslt"].declines(call)) == bias
+    assert backends_for(call) == (() if bias else ("cublaslt", "triton"))

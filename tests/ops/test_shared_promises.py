@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kinds import KINDS, every_kind, prepared
 
 import aiter_gemm
 from aiter_gemm import deep_gemm
@@ -9,40 +10,13 @@ from aiter_gemm.core.problem import Solution
 from aiter_gemm.ops import operator
 from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.tables.read import read_shapes
-from aiter_gemm.testing.accuracy import poisoned, same_bits
+from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.testing.products import call_for
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
-from aiter_gemm.tuner.benchmark.public import public_call
 from support import CPU, GPU, assert_close, checked, compute, operands_for, row_for, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
-BLOCKS = "1x128/128x128"
-KINDS = {
-    "general": {"batch": 2, "b_major": "mn", "accumulate": True},
-    "fp32 addend": {"outdtype": "fp32", "a_major": "mn", "b_major": "mn", "accumulate": True},
-    "fp8 rows": {"dtype": "fp8", "scale": "row", "bias": True},
-    "int8 rows": {"dtype": "int8", "scale": "row"},
-    "shuffled rows": {"dtype": "fp8", "scale": "row", "preshuffled": True},
-    "blocks": {"dtype": "fp8", "scale": BLOCKS, "s_major": "mn"},
-    "shuffled blocks": {"dtype": "fp8", "scale": BLOCKS, "preshuffled": True},
-    "transposed blocks": {"dtype": "fp8", "scale": BLOCKS, "b_major": "mn"},
-    "fp8 addend": {"dtype": "fp8", "scale": "tensor", "outdtype": "fp32", "accumulate": True},
-    "fp4": {"dtype": "fp8", "wdtype": "fp4", "scale": "1x128/1x32/ue8m0"},
-    "awq": {"dtype": "fp16", "wdtype": "int4", "scale": "none/1x128", "op": "awq", "bias": True},
-}
-every_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-def prepared(kind, place, m=8, n=64, k=256, seed=0):
-    """Operands, their reference, and the public call, which writes a poisoned tensor or the addend if it must."""
-    operands = operands_for(place, m, n, k, seed=seed, **KINDS[kind])
-    expected = reference(operands)
-    if operands.addend is not None:
-        operands = operands._replace(out=operands.addend)
-    elif "/" in operands.recipe:
-        operands = operands._replace(out=poisoned(result_shape(operands), operands.otype, place))
-    return operands, expected, public_call(operands)
 
 
 def result_of(operands, returned):

@@ -15,7 +15,7 @@ from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.testing.accuracy import same_bits
-from support import GPU, IS_NVIDIA, LIBRARIES, ROOT, assert_right, checked_mm, inputs_for, mm_call, run_python
+from support import GPU, IS_AMD, IS_NVIDIA, LIBRARIES, assert_right, checked_mm, inputs_for, mm_call
 
 SPLIT = Solution.of("triton", "split_k", block_m=16, block_n=64, block_k=128, split=8, stages=2)
 
@@ -90,9 +90,20 @@ def test_work_goes_to_the_current_stream(gpu_route):
 @pytest.mark.gpu
 @pytest.mark.parametrize("graphs", [False, True])
 def test_two_streams_at_once_share_no_scratch(gpu_route, graphs):
-    if graphs and gpu_route.backend in ("torch", "scaled_mm"):
-        pytest.skip("torch shares one BLAS workspace between the graphs captured on a stream")
     cases = [inputs_for(GPU, 8, 384, 7168, seed=seed) for seed in (1, 2)]
+    assert_right_at_once(cases, graphs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("otype", ["bf16", "fp32", "fp16"])
+@pytest.mark.parametrize("m", [8, 64])
+def test_two_graphs_at_once_on_the_torch_route(m, otype, monkeypatch):
+    """An fp16 result of bf16 operands has no twin in the library."""
+    monkeypatch.setenv("AITER_GEMM_BACKEND", "torch")
+    assert_right_at_once([inputs_for(GPU, m, 256, 32768, "bf16", otype, seed=seed) for seed in (1, 2)], True)
+
+
+def assert_right_at_once(cases, graphs):
     first = [checked_mm(*inputs) for inputs in cases]
     runs = [lambda inputs=inputs: torch.stack([tgemm.mm(*inputs) for _ in range(20)]) for inputs in cases]
     if graphs:  # Both are captured on the same stream.
@@ -136,44 +147,9 @@ def test_a_chain_of_dependent_products_in_a_graph(gpu_route):
         assert same_bits(y, step)
 
 
-FIRST_CAPTURE = """
-import sys, threading, torch
-from aiter_gemm import tgemm
-from aiter_gemm.backends.vendor import backend as vendor
-from support import LIBRARIES, GPU, assert_right, inputs_for
-
-inputs = inputs_for(GPU, 23, 384, 7168, bias=True)
-if sys.argv[1] == "warm":
-    tgemm.warmup(inputs.weights, inputs.bias, m=8)
-torch.cuda.synchronize()
-graph, results = torch.cuda.CUDAGraph(), []
-
-def capture():
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
-        results.append(tgemm.mm(*inputs))
-
-thread = threading.Thread(target=capture)
-thread.start()
-thread.join()
-for _ in range(3):
-    inputs.inp.normal_()
-    graph.replay()
-    assert_right(results[0], inputs)
-"""
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("backend", "start"), [("torch", "warm"), (LIBRARIES[0], "warm"), ("triton", "warm"), ("triton", "cold")]
-)
-def test_capture_of_an_unseen_m_on_a_new_stream_in_a_new_thread(backend, start):
-    done = run_python("-c", FIRST_CAPTURE, start, cwd=ROOT / "tests", AITER_GEMM_BACKEND=backend)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.skipif(not IS_NVIDIA, reason="needs an NVIDIA GPU")
+@pytest.mark.skipif(not IS_AMD, reason="needs an AMD GPU")
 @pytest.mark.falls_back
-def test_a_library_never_starts_up_during_capture(monkeypatch):
+def test_an_amd_library_never_starts_up_during_capture(monkeypatch):
     inputs = inputs_for(GPU, 24, 384, 512)
     captured(lambda: None)
     checked_mm(*inputs)

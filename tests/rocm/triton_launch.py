@@ -17,7 +17,7 @@ from aiter_gemm.backends.triton import registry
 from aiter_gemm.core import trials
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
-from aiter_gemm.ops.path import checked_operands
+from aiter_gemm.ops.operation import checked_operands
 from pretend import kernels_of
 
 

@@ -15,6 +15,7 @@ from ...core.problem import Problem, Solution
 from ...formats import dequantized, format_of
 from ..passes import awq
 from ..plans import as_described, matrix_plan
+from .captured import safe_to_capture
 from .groups import grouped_plan
 from .sums import summing_plan
 
@@ -54,17 +55,21 @@ class TorchOps(Backend):
         if call.grouping:
             if solution.kernel != "default":
                 raise Declined(f"the {solution.kernel} kernel does not take groups")
-            return grouped_plan(call, call.grouping)
+            return safe_to_capture(grouped_plan(call, call.grouping), call)
         if stored := format_of(call.problem):
             plan = self.prepare(_dequantized(call, stored.plain(call.problem)), solution)
             return lambda operands: plan(dequantized(operands._replace(format=stored.name), _FUSED))
-        if solution.kernel == "swap":
-            if not is_native(call) or call.features:
-                raise Declined("the swap kernel takes only a linear layer with no scales and no second dtype")
-            return matrix_plan(call, _swapped)
-        if solution.kernel == "default" and is_native(call):
-            return _general_plan(call) if call.features else _native_plan(call)
-        return summing_plan(call, solution.kernel == "swap_fp32")
+        return safe_to_capture(_dense_plan(call, solution.kernel), call)
+
+
+def _dense_plan(call: Call, kernel: str) -> Plan:
+    if kernel == "swap":
+        if not is_native(call) or call.features:
+            raise Declined("the swap kernel takes only a linear layer with no scales and no second dtype")
+        return matrix_plan(call, _swapped)
+    if kernel == "default" and is_native(call):
+        return _general_plan(call) if call.features else _native_plan(call)
+    return summing_plan(call, kernel == "swap_fp32")
 
 
 def _dequantized(call: Call, problem: Problem) -> Call:
@@ -89,7 +94,7 @@ def is_native(call: Call) -> bool:
 
 
 def may_round_twice(call: Call) -> bool:
-    """Unless all its rows lie on 16 bytes, torch's 16-bit product on NVIDIA falls to older cuBLAS kernels.
+    """On older NVIDIA cards, or unless all rows lie on 16 bytes, torch's 16-bit product takes older cuBLAS kernels.
 
     Those may add the parts of a split K, or the bias, in 16 bits. Only a global setting would forbid it.
     Whatever the alignment, an addend with a beta of 1 is added to a product that is already rounded.
@@ -98,6 +103,8 @@ def may_round_twice(call: Call) -> bool:
         return True
     if not call.device.is_nvidia or call.x.dtype.itemsize != 2:
         return False
+    if not call.device.blas_rounds_once:
+        return True
     m, n, k = call.problem[:3]
     for operand, rows in ((call.x, m), (call.w, n)):
         transposed = operand.transposed

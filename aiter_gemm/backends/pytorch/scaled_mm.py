@@ -9,6 +9,7 @@ from ...core.operands import ALIGNMENT, Operand, Operands
 from ...core.problem import Solution
 from ...core.torch_internals import scaled_mm
 from ..plans import matrix_plan
+from .captured import safe_to_capture
 
 _WITH_ROW_SCALES = ("sm90", "gfx942", "gfx950")
 
@@ -54,7 +55,7 @@ class ScaledMm(Backend):
             sums = scaled_mm(x, operands.w.t(), a, b, None, None, torch.float32)
             return call.epilogue.apply(sums, operands._replace(scale_a=None, scale_b=None), dtype)
 
-        return matrix_plan(call, product)
+        return safe_to_capture(matrix_plan(call, product), call)
 
 
 def _is_fused(call: Call) -> bool:
@@ -64,6 +65,7 @@ def _is_fused(call: Call) -> bool:
     return (
         call.epilogue.scale_c is None
         and call.problem.outdtype in HALVES
+        and call.device.blas_rounds_once
         and call.epilogue.bias == Operand(call.y.dtype, (1,))
     )
 

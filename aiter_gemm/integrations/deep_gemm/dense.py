@@ -10,7 +10,8 @@ from ...core import checks
 from ...core.elements import FLOATS
 from ...core.operands import Operands
 from ...formats import blocks, shuffled
-from ...ops.path import Operation, operation, run
+from ...ops.operation import Operation, operation
+from ...ops.path import run
 from .recipes import Block, blocks_for, recipe_text
 
 Quantized = tuple[Tensor, Tensor]  # values and scales

@@ -11,7 +11,8 @@ from ...core.call import FLAT_MULTIPLE
 from ...core.operands import Groups, Operands
 from ...core.problem import K_GROUPED
 from ...formats import shuffled
-from ...ops.path import Operation, run
+from ...ops.operation import Operation
+from ...ops.path import run
 from .alignment import get_mk_alignment_for_contiguous_layout
 from .dense import Quantized, check_outputs, check_quantized, named, paired
 from .lengths import checked_lengths, columns_for, either

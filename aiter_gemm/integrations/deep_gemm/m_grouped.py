@@ -9,7 +9,8 @@ from ...core import checks
 from ...core.operands import Groups, Operands
 from ...core.problem import BY_ENDS, BY_IDS, MASKED
 from ...formats import shuffled
-from ...ops.path import Operation, operation, run
+from ...ops.operation import Operation, operation
+from ...ops.path import run
 from .alignment import get_mk_alignment_for_contiguous_layout
 from .dense import FP4_TYPES, Quantized, check_outputs, check_quantized, checked_scales, named, paired, readings_with
 from .recipes import Block, blocks_for, recipe_text

@@ -10,7 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 from ...core.errors import PatchWarning
-from ...ops import warmup as warming
+from ...ops import linear
+from ...ops.warmup import sizes_of
 from . import classes
 from .forward import why_not_routed
 
@@ -26,10 +27,10 @@ def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
     One warning names the layers that stay with torch, and why. Patching again is harmless.
 
     Args:
-        warmup: Also readies each layer's kernels for M from 1 to this, or for each M in a list, as `tgemm.warmup`.
+        warmup: Also readies each layer's kernels for every M if True, for each up to a number, or for each in a list.
     """
     _require_module(model)
-    sizes = None if warmup is None else warming.sizes_of("warmup", warmup)
+    sizes = None if warmup is None or warmup is True else sizes_of("warmup", warmup)
     bypassed = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     left: dict[str, list[str]] = {}
     routed = []
@@ -47,7 +48,7 @@ def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
             left.setdefault(reason, []).append(name or type(layer).__name__)
     if left or not routed:
         warnings.warn(_summary(len(routed), left), PatchWarning, stacklevel=2)
-    if sizes is not None:
+    if warmup is not None:
         _warm((layer for layer in routed if not parametrize.is_parametrized(layer)), sizes)
     return model
 
@@ -91,12 +92,20 @@ def _summary(routed: int, left: dict[str, list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _warm(layers: Iterable[nn.Module], sizes: Iterable[int]) -> None:
+def _warm(layers: Iterable[nn.Module], sizes: Iterable[int] | None) -> None:
     """A model has many layers, but few kinds of them."""
     seen = set()
     for layer in layers:
         weights, bias = classes.operands_of(layer)
-        kind = weights.shape, weights.stride(), weights.dtype, weights.device, weights.data_ptr() & 15, bias is None
+        kind = (
+            type(weights),
+            weights.shape,
+            weights.stride(),
+            weights.dtype,
+            weights.device,
+            weights.data_ptr() & 15,
+            bias is None,
+        )
         if kind not in seen:
             seen.add(kind)
-            warming.warmup(weights, bias, m=sizes)
+            linear.warmup(weights, bias, m=sizes)

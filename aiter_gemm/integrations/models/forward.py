@@ -64,7 +64,8 @@ def _is_all_torch(operands: Operands) -> bool:
     call = call_of(operands)
     calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]
     is_as_described = adapt(linear_plan, call, operands) is linear_plan
-    return is_as_described and all(state.plan_for(each)[0] is linear_plan for each in calls)
+    plans = (state.plan_for(each)[0] for each in calls)
+    return is_as_described and all(getattr(plan, "eager", plan) is linear_plan for plan in plans)
 
 
 def _gradients(call: Call, operands: Operands) -> list[Call]:
