@@ -10,6 +10,7 @@ from ...core.problem import Solution
 from ...core.torch_internals import scaled_mm
 from ..plans import matrix_plan
 from .captured import safe_to_capture
+from .fp8_on_rocm import why_lacking
 
 _WITH_ROW_SCALES = ("sm90", "gfx942", "gfx950")
 
@@ -33,7 +34,7 @@ class ScaledMm(Backend):
             return "scaled_mm needs row-major operands whose rows start on 16 bytes"
         if not call.fits_blas:
             return "scaled_mm needs sizes below 2**31 and strides of at most 2**24"
-        return None
+        return why_lacking(call, _is_fused(call))
 
     def candidates(self, call: Call) -> list[Solution]:
         return [self.default(call)]
