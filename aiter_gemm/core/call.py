@@ -8,7 +8,8 @@ import torch
 from .device import Device
 from .epilogue import Epilogue
 from .operands import Operand, Operands
-from .problem import Problem
+from .problem import K_GROUPED, Problem
+from .settings import Launches
 
 # Up to this M, a GPU reads encoded weights as they lie. Beyond it, a copy in a faster form may repay itself.
 NO_COPY_UP_TO_M = 128
@@ -18,6 +19,7 @@ EXACT_UP_TO_M, M_STEP, LAST_STEP_M = 256, 64, 16384
 
 BATCHES, SHUFFLED = "batches", "shuffled weights"
 ROW_SCALES, BLOCK_SCALES, GROUPS = "row scales", "block scales", "groups"
+PER_BATCH, BYTE_SCALES = "scales or a bias for each matrix of a batch", "block scales in single bytes"
 FLAT_MULTIPLE = 128  # of the length of each group of K, where each is a matrix of its own
 
 # The tensors may have any shapes, but their memory is always as the call describes it. The result is `out` if given.
@@ -59,6 +61,7 @@ class Call(NamedTuple):
     zeros: Operand | None = None
     grouping: Grouping | None = None  # With one, an operand's `batch_stride` leads from group to group, or is 0.
     torch_sums_in_fp16: bool = False  # by a global setting, which then rules out its fp16 products
+    launches: Launches = Launches()
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -69,8 +72,10 @@ class Call(NamedTuple):
     def features(self) -> set[str]:
         """What the call asks for beyond a linear layer with per-tensor scales, in words for a refusal."""
         problem = self.problem
+        is_batched = problem.batch > 1 and not self.grouping
         asked = {
-            BATCHES: problem.batch > 1 and not self.grouping, GROUPS: self.grouping,
+            BATCHES: is_batched, PER_BATCH: is_batched and (problem.bias or any(self.scales)), GROUPS: self.grouping,
+            BYTE_SCALES: problem.blocks and any(each and each.dtype == torch.uint8 for each in self.scales),
             ROW_SCALES: problem.scale == "row", BLOCK_SCALES: problem.blocks, SHUFFLED: problem.preshuffled,
             "int8": problem.dtype == "int8", "fp4": "fp4" in (problem.dtype, problem.wdtype),
             f"{problem.op} weights": problem.is_packed, **self.epilogue.features,
@@ -81,6 +86,19 @@ class Call(NamedTuple):
         """The refusal of a back end that has just these features. One that is added later is refused too."""
         lacking = sorted(self.features.difference(features))
         return f"{name} does not take {' or '.join(lacking)}" if lacking else None
+
+    @property
+    def is_microscaled(self) -> bool:
+        """Whether Triton's scaled product takes these values and exponents: gfx950 has instructions for it."""
+        problem, blocks = self.problem, self.problem.blocks
+        if not self.device.is_amd or not blocks:
+            return False
+        is_packed = all(each and each.dtype in (torch.int32, torch.uint8) for each in (self.scale_a, self.scale_b))
+        has_runs = blocks.a_rows == blocks.b_rows == 1 and blocks.a_depth % 32 == blocks.b_depth % 32 == 0
+        is_along_k = problem.a_major == problem.b_major == "k" and problem.op != K_GROUPED
+        formats = {problem.dtype, problem.wdtype}
+        is_wanted = self.device.arch == "gfx950" or "fp4" in formats  # Other cards widen both operands to bf16.
+        return is_packed and has_runs and is_along_k and is_wanted and formats <= {"fp4", "e4m3fn"}
 
     @property
     def scales(self) -> tuple[Operand | None, ...]:

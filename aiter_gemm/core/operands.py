@@ -22,8 +22,8 @@ class Operands(NamedTuple):
     """
 
     x: Tensor  # [..., K]
-    w: Tensor  # [N, K]. With [B, N, K] it is a batch, and x, addend and out have that dimension too.
-    bias: Tensor | None = None
+    w: Tensor  # [N, K]. With [B, N, K] it is a batch, and x, addend, out and block scales have that dimension too.
+    bias: Tensor | None = None  # A batch has [B, 1, N], and row scales of [B, M, 1] and [B, 1, N].
     otype: torch.dtype | None = None
     scale_a: Tensor | None = None
     scale_b: Tensor | None = None
@@ -54,6 +54,7 @@ class Operand(NamedTuple):
     strides: tuple[int, ...]  # (row, column) as stored for a matrix, one for a vector, none for a single scale
     aligned: bool = True
     batch_stride: int = 0
+    is_shuffled: bool = False  # of block scales, as `formats.exponents` says; the strides are those before shuffling
 
     @property
     def transposed(self) -> "Operand":

@@ -1,6 +1,21 @@
-"""Reads torch's global settings. Nothing in the package changes them."""
+"""Settings of the whole process: torch's, which nothing in the package changes, and those of our launches."""
+
+from typing import NamedTuple
 
 import torch
+
+
+class Launches(NamedTuple):
+    """What the user has asked of our kernels, whichever solution is chosen."""
+
+    most_blocks: int = 0  # of a kernel whose blocks loop over their work; 0 for no limit
+    pdl: bool | None = None  # in place of a solution's own `pdl`
+
+    def blocks(self, wanted: int) -> int:
+        return min(wanted, self.most_blocks or wanted)
+
+
+launches = Launches()  # Whoever changes it drops the cached plans.
 
 
 def reduces_fp32_precision(device_type: str) -> bool:

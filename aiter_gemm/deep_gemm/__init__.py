@@ -20,6 +20,7 @@ from ..integrations.deep_gemm.k_grouped import (
     k_grouped_fp8_gemm_nt_contiguous,
     k_grouped_fp8_gemm_tn_contiguous,
 )
+from ..integrations.deep_gemm.launches import get_num_sms, get_pdl, set_num_sms, set_pdl
 from ..integrations.deep_gemm.m_grouped import (
     m_grouped_bf16_gemm_nn_contiguous,
     m_grouped_bf16_gemm_nt_contiguous,
@@ -60,6 +61,8 @@ __all__ = [
     "fp8_gemm_tn",
     "fp8_gemm_tt",
     "fp8_m_grouped_gemm_nt_masked",
+    "get_num_sms",
+    "get_pdl",
     "k_grouped_bf16_gemm_nt_contiguous",
     "k_grouped_bf16_gemm_tn_contiguous",
     "k_grouped_fp8_gemm_nt_contiguous",
@@ -73,6 +76,8 @@ __all__ = [
     "m_grouped_fp8_gemm_nn_contiguous",
     "m_grouped_fp8_gemm_nt_contiguous",
     "m_grouped_fp8_gemm_nt_masked",
+    "set_num_sms",
+    "set_pdl",
     "testing",
     "utils",
 ]

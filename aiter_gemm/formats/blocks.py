@@ -9,7 +9,9 @@ from torch.nn.functional import pad
 from ..core.checks import SCALE_TYPES, require_dtype, require_shape
 from ..core.elements import FLOAT_NAMES, FP8, cdiv
 from ..core.problem import Problem
+from .exponents import as_matrix
 
+MXFP4, BATCHED_MX = "1x32/1x32/ue8m0", "1x128/128x128/ue8m0"
 _SIGN_AND_MANTISSA = ~(255 << 23)
 _FP4_THRESHOLDS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
@@ -72,8 +74,9 @@ def dequantize(
         values = fp4_values(values[..., rows.start // 2 : rows.stop // 2, :].mT).mT
     else:
         values = fp4_values(values[..., rows, :]) if pairs else values[..., rows, :].float()
-    scales = scales[..., torch.arange(rows.start, rows.stop, device=scales.device) // height, :]
-    scales = unpacked_ue8m0(scales) if scales.dtype == torch.int32 else scales
+    scales = as_matrix(scales)[..., torch.arange(rows.start, rows.stop, device=scales.device) // height, :]
+    if not scales.is_floating_point():
+        scales = unpacked_ue8m0(scales) if scales.dtype == torch.int32 else (scales.int() << 23).view(torch.float32)
     depth, count = min(depth, k), cdiv(k, depth)
     blocks = (pad(values, (0, -k % depth)) if k and k % depth else values).unflatten(-1, (count, depth))
     return blocks.mul_(scales[..., :count, None]).flatten(-2)[..., :k]
@@ -99,8 +102,12 @@ def unsupported(problem: Problem) -> str | None:
     formats, blocks = {problem.dtype, problem.wdtype}, problem.blocks
     if not blocks or not formats <= {*FP8, "fp4"} or formats == {*FP8} or problem.outdtype not in FLOAT_NAMES:
         return f"block scales are for two operands in fp4 or one fp8 format, and a result in {', '.join(FLOAT_NAMES)}"
-    if problem.batch > 1 or problem.bias:
-        return "block-scaled products have no batches or bias"
+    is_plain = problem.a_major == problem.b_major == "k" and not problem.accumulate
+    if problem.batch > 1 and not (is_plain and problem.scale == BATCHED_MX and formats <= {*FP8}):
+        return f"batches with block scales are K-major fp8 with the recipe {BATCHED_MX}"
+    is_mxfp4 = is_plain and formats == {"fp4"} and problem.scale == MXFP4 and problem.k % 32 == 0
+    if (problem.bias or (problem.preshuffled and "fp4" in formats)) and not is_mxfp4:
+        return f"with block scales, a bias and shuffled fp4 are only for K-major fp4 with the recipe {MXFP4}"
     sides = (problem.dtype, problem.a_major, problem.m), (problem.wdtype, problem.b_major, problem.n)
     if any(dtype == "fp4" and (problem.k if major == "k" else rows) % 2 for dtype, major, rows in sides):
         return "fp4 values come in pairs"

@@ -80,6 +80,23 @@ def transposed(values: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def with_mark_of(source: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """A view of the weights, which keeps their owner's word on whether they are shuffled."""
+    if view is not source and hasattr(source, "is_shuffled") and not isinstance(source, FormattedTensor):
+        view.is_shuffled = source.is_shuffled  # type: ignore[attr-defined]
+    return view
+
+
+def unfolded(name: str, weights: torch.Tensor, width: int) -> torch.Tensor:
+    """`[N, width]`, from shuffled weights that have each group of rows as one row."""
+    if weights.dim() != 2 or weights.shape[1] != GROUP_ROWS * width or not weights.is_contiguous():
+        raise ValueError(
+            f"{name} has shape {list(weights.shape)} and strides {weights.stride()}; "
+            f"expected shuffled weights viewed as [N / {GROUP_ROWS}, {GROUP_ROWS * width}]"
+        )
+    return with_mark_of(weights, weights.view(GROUP_ROWS * weights.shape[0], width))
+
+
 class Shuffled(Format):
     name = "shuffled"
 
@@ -112,10 +129,10 @@ class Shuffled(Format):
         return operands._replace(w=weights, format="")  # The scales are not part of this format.
 
     def unsupported(self, problem: Problem) -> str | None:
-        is_whole = problem.n % GROUP_ROWS == problem.k % K_MULTIPLE == 0
-        if is_whole and problem.b_major == "k" and problem.batch == 1 and problem.wdtype != "fp4":
+        multiple = K_MULTIPLE * (2 if problem.wdtype == "fp4" else 1)
+        if problem.n % GROUP_ROWS == problem.k % multiple == 0 and problem.b_major == "k" and problem.batch == 1:
             return None
-        return f"shuffled weights are one contiguous matrix, not fp4, with N a multiple of {GROUP_ROWS} and K of 32"
+        return f"shuffled weights are one contiguous matrix, with N a multiple of {GROUP_ROWS} and K of {multiple}"
 
     def make(self, make: Maker, plain: Operands) -> Operands:
         w = shuffled(plain.w)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..core import settings
 from ..core.call import Call, Grouping, Plan
 from ..core.device import identify
 from ..core.elements import FP8, NAMES, cdiv
@@ -14,7 +15,7 @@ from ..core.epilogue import Epilogue
 from ..core.operands import ALIGNMENT, Groups, Operand, Operands, tensors_of
 from ..core.problem import K_GROUPED, Problem
 from ..core.settings import reduces_fp32_precision, sums_in_fp16
-from ..formats import FORMATS
+from ..formats import FORMATS, exponents
 
 
 def result_shape(operands: Operands) -> tuple[int, ...]:
@@ -42,9 +43,9 @@ def call_of(operands: Operands) -> Call:
     batch = shape[0] if _is_batched(operands, shape) else 1
     m, n = shape[-2] if batch > 1 else math.prod(shape[:-1]), shape[-1]
     k = x.shape[-1] * (2 if operands.x_pairs == 1 else 1)
-    a, b = _matrix(x, batch) or Operand(x.dtype, (k, 1)), _batch_of(w, batch)
+    a, b = _matrix(x, batch) or Operand(x.dtype, (x.shape[-1], 1)), _batch_of(w, batch)
     y = None if out is None or interleaves(out) else _matrix(out, batch)
-    recipe, scale_a, scale_b = _scaling(operands, shape)
+    recipe, scale_a, scale_b = _scaling(operands, shape, batch)
     dtype, wdtype = _types(operands)
     problem = Problem(
         m, n, k, dtype, wdtype, NAMES[otype],
@@ -58,25 +59,25 @@ def call_of(operands: Operands) -> Call:
     if operands.format and (problem := FORMATS[operands.format].problem(problem, operands)).is_packed:
         b, scale_b = _stored(w), _stored(operands.scale_b)
     laid_out = {
-        "bias": _vector(bias),
+        "bias": _vector(bias) if batch == 1 else _vectors(bias, 2),
         "addend": None if addend is None else _matrix(addend, batch),
         "scale_c": _single(scale_c),
     }
     return Call(
         problem, identify(x.device), x.device, shape, a, b, y or Operand(otype, (n, 1), True, m * n * (batch > 1)),
         scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
-        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(),
+        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), launches=settings.launches,
     )  # fmt: skip
 
 
 def _widened(operands: Operands) -> Operands:
-    """Plans take scales in fp32, unless they are packed or belong to a packed format, and a bias as a vector."""
+    """Plans take scales in fp32, unless they are integers or belong to a packed format, and a bias as a vector."""
     changes: dict[str, Any] = {}
     for name in ("scale_a", "scale_b", "scale_c") if operands.format in ("", "shuffled") else ():
-        if (scale := getattr(operands, name)) is not None and scale.itemsize < 4:
+        if (scale := getattr(operands, name)) is not None and scale.itemsize < 4 and scale.is_floating_point():
             changes[name] = scale.float()
-    if operands.bias is not None and operands.bias.dim() == 2:
-        changes["bias"] = operands.bias[0]
+    if (bias := operands.bias) is not None and bias.dim() > 1 and len(bias) == 1:
+        changes["bias"] = bias[(0,) * (bias.dim() - 1)]
     return operands._replace(**changes) if changes else operands
 
 
@@ -124,7 +125,7 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
     return Call(
         problem, identify(x.device), x.device, tuple(out.shape), a, b, described(out), scale_a, scale_b,
         Epilogue(addend=None if addend is None else described(addend)), has_out=True,
-        grouping=Grouping(layout, m, k, groups.alignment, scale_columns),
+        grouping=Grouping(layout, m, k, groups.alignment, scale_columns), launches=settings.launches,
     )  # fmt: skip
 
 
@@ -151,7 +152,8 @@ def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
         return by_columns
     inp, out, scale_a = operands.x, operands.out, operands.scale_a
     copy_input, copy_output = _matrix(inp, call.problem.batch) is None, out is not None and not call.has_out
-    copy_scales = call.problem.scale == "row" and scale_a is not None and _column(scale_a) is None
+    has_column = call.problem.scale == "row" and call.problem.batch == 1
+    copy_scales = has_column and scale_a is not None and _column(scale_a) is None
     # torch picks its kernel by the row stride even of a single row, so that must be as described too.
     restride = inp.dim() == 2 and len(inp) == 1 and inp.stride() != call.x.strides
     shares_weights = operands.w.dim() == 3 and call.problem.batch == 1 and len(operands.w) > 0
@@ -179,16 +181,20 @@ def _is_batched(operands: Operands, shape: tuple[int, ...]) -> bool:
     """Where a batch shares its weights and its matrices follow each other as rows do, it is one taller product."""
     if operands.w.dim() == 2 or len(operands.w) == 1 or 0 in shape:
         return False
+    if operands.bias is not None or operands.scale_a is not None:
+        return True
     others = (each for each in (operands.x, operands.addend, operands.out) if each is not None)
     return operands.w.stride(0) != 0 or not all(_matrix(each, 1) for each in others)
 
 
-def _scaling(operands: Operands, shape: tuple[int, ...]) -> tuple[str, Operand | None, Operand | None]:
+def _scaling(operands: Operands, shape: tuple[int, ...], batch: int = 1) -> tuple[str, Operand | None, Operand | None]:
     """The recipe, unless the scales are per tensor, and the scales."""
     scales = operands.scale_a, operands.scale_b
     if operands.recipe:
-        is_packed = any(each is not None and each.dtype == torch.int32 for each in scales)
-        return operands.recipe + "/ue8m0" * is_packed, _stored(scales[0]), _stored(scales[1])
+        is_packed = any(each is not None and not each.is_floating_point() for each in scales)
+        return operands.recipe + "/ue8m0" * is_packed, _blocks(scales[0], batch), _blocks(scales[1], batch)
+    if batch > 1 and scales[0] is not None:
+        return "row", _vectors(scales[0], 1), _vectors(scales[1], 2)
     if all(each is None or each.numel() == 1 for each in scales):
         return "", _single(scales[0]), _single(scales[1])
     # One element counts as a vector if the operand has one row, and otherwise serves every row.
@@ -228,6 +234,20 @@ def _collapsed(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int
 
 def _stored(tensor: Any) -> Any:
     return None if tensor is None else Operand(tensor.dtype, tensor.stride(), _aligned(tensor))
+
+
+def _blocks(scales: Any, batch: int) -> Operand:
+    if exponents.are_shuffled(scales):
+        return Operand(scales.dtype, (scales.shape[1] * exponents.TILE_COLUMNS, 1), _aligned(scales), is_shuffled=True)
+    return Operand(scales.dtype, scales.stride()[-2:], _aligned(scales), scales.stride(0) if batch > 1 else 0)
+
+
+def _vectors(tensor: torch.Tensor | None, axis: int) -> Operand | None:
+    """One for each matrix of a batch, along that axis; or a single one for them all."""
+    if tensor is None or tensor.dim() == 1:
+        return _vector(tensor)
+    stride = tensor.stride(axis) if tensor.shape[axis] > 1 else 1
+    return Operand(tensor.dtype, (stride,), _aligned(tensor), tensor.stride(0))
 
 
 def _vector(tensor: torch.Tensor | None) -> Operand | None:

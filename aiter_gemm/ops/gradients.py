@@ -73,7 +73,7 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
             in_order = through_sums(x, dtype, True)
             return shuffled(in_order) if is_shuffled else in_order
         if name == "bias":
-            return times(g.sum(0, keepdim=True, dtype=torch.float32), "scale_c").reshape(shape).to(dtype)
+            return times(g.sum(-2, keepdim=True, dtype=torch.float32), "scale_c").reshape(shape).to(dtype)
         if name == "addend":
             return (grad.float() * saved.beta).to(dtype)
         slope = times(g.float() * _matmul(x, saved.w.mT, torch.float32), *(each for each in scales if each != name))

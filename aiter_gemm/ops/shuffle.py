@@ -1,4 +1,4 @@
-"""`shuffle_weight`, under the module name that aiter's users know."""
+"""`shuffle_weight` and `shuffle_scale`, under the module name that aiter's users know."""
 
 from typing import Any
 
@@ -10,8 +10,9 @@ from ..dispatch import state
 from ..formats import marks
 from ..formats.shuffled import GROUP_ROWS, RUN_BYTES, Order, is_marked, shuffled
 from ..formats.shuffled_tensor import ShuffledTensor
+from .shuffle_scale import shuffle_scale, shuffle_scale_a16w4
 
-__all__ = ["shuffle_weight"]
+__all__ = ["shuffle_scale", "shuffle_scale_a16w4", "shuffle_weight"]
 
 marks.before_first.append(state.drop_plans)  # Plans that are made from then on look for lost marks.
 

@@ -68,8 +68,8 @@ def _family(name: str) -> Family | None:
 def _takes_shuffled(kernel: str) -> bool | None:
     if "preshuf" in kernel:
         return not re.search(r"no_?b?preshuf", kernel)
-    # These have one name for both layouts.
-    return None if "blockscale_cktile" in kernel or "a4w4" in kernel or not _family(kernel) else False
+    # The first have one name for both layouts.
+    return None if "blockscale_cktile" in kernel or not _family(kernel) else "a4w4" in kernel
 
 
 def is_awq(file: str) -> bool:
@@ -89,7 +89,8 @@ class Families:
         families = set(filter(None, map(_family, kernels)))
         layouts = set(map(_takes_shuffled, kernels)) - {None}
         self._family = families.pop() if len(families) == 1 else named
-        self._shuffled = layouts.pop() if len(layouts) == 1 else "preshuffle" in name or (False if named else None)
+        by_name = "preshuffle" in name or "a4w4" in name or (False if named else None)  # as aiter's tuner takes them
+        self._shuffled = layouts.pop() if len(layouts) == 1 else by_name
 
     def of(self, kernel: str, is_a8w8: bool = False) -> Family | None:
         kernel = kernel.lower()

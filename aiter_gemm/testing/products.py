@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..core.call import Call
 from ..core.device import identify
-from ..core.elements import FLOAT_NAMES, FP8, HALVES, TORCH_TYPES, bits_of
+from ..core.elements import FLOAT_NAMES, FP8, HALVES, TORCH_TYPES, bits_of, cdiv
 from ..core.operands import Operands
 from ..core.problem import Problem
 from ..core.settings import reduces_fp32_precision
-from ..formats import blocks, format_of
+from ..formats import blocks, exponents, format_of
 from ..formats.maker import Maker, pairs_of
 from ..ops.describe import call_of
 from ..tables.rows import Shape
@@ -29,7 +29,7 @@ def unsupported(shape: Shape, place: torch.device) -> str | None:
     if stored := format_of(problem):
         if reason := stored.unsupported(problem) or ("ldb is only for plain weights" if shape.ldb else None):
             return reason
-        judged = stored.plain(judged)
+        judged = stored.plain(judged)._replace(preshuffled=problem.preshuffled)
     if reason := (blocks.unsupported if "/" in judged.scale else _not_dense)(judged):
         return reason
     if problem.s_major != "k" and not problem.blocks:
@@ -49,11 +49,18 @@ def _not_dense(problem: Problem) -> str | None:
     ):
         return f"without block scales, both operands are int8 or one of {', '.join(TORCH_TYPES)}, and so is the result"
     is_plain = problem.outdtype in FLOAT_NAMES and not problem.bias and problem.dtype != "int8"
-    if problem.batch > 1 and not (is_plain and problem.scale == "none"):
-        return f"batches are only for {', '.join(FLOAT_NAMES)}, with no bias or scales"
+    if problem.batch > 1 and not _is_batch(problem):
+        return "batches are floats with no scales, or 8 bits with row scales; fp32 has no bias, and no result is fp8"
     if problem.accumulate and not (is_plain and problem.scale == ("tensor" if problem.dtype in FP8 else "none")):
         return f"accumulation is into {', '.join(FLOAT_NAMES)}, with no bias, int8 or scales other than block scales"
     return None
+
+
+def _is_batch(problem: Problem) -> bool:
+    is_narrow = problem.dtype not in FLOAT_NAMES
+    if problem.outdtype not in FLOAT_NAMES or (problem.bias and problem.dtype == "fp32"):
+        return False
+    return problem.scale == ("row" if is_narrow else "none")
 
 
 def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
@@ -63,11 +70,12 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     if problem.is_grouped:
         return groups.make_operands(shape, place, seed)
     make, batch = Maker(problem, place, seed), (problem.batch,) if problem.batch > 1 else ()
+    across = (*batch, 1, n) if batch else (n,)
     # What is added is as large as the sums, so that a missing or misplaced one cannot hide in their rounding.
     bias_type = (
         problem.dtype if problem.dtype in FLOAT_NAMES else problem.outdtype if problem.outdtype in HALVES else "bf16"
     )
-    bias = make.values(bias_type, n, size=k**0.5) if problem.bias else None
+    bias = make.values(bias_type, *across, size=k**0.5) if problem.bias else None
     addend = make.values(problem.outdtype, *batch, m, n, size=k**0.5) if problem.accumulate else None
     x, otype = make.matrix(problem.dtype, (*batch, m, k), problem.a_major, shape.lda), TORCH_TYPES[problem.outdtype]
     stored = format_of(problem)
@@ -79,8 +87,10 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     if block := problem.blocks:
         scale_a = make.block_scales((m, k), *block[:2], problem.s_major)
         scale_b = make.block_scales((n, k), *block[2:], problem.s_major if block.b_rows == 1 else "k")
+        if batch or problem.bias or (problem.preshuffled and problem.wdtype == "fp4"):
+            scale_a, scale_b = _exponents(make, (*batch, m), *block[:2]), _exponents(make, (*batch, n), *block[2:])
     elif problem.scale == "row":
-        scale_a, scale_b = make.scales(m, 1, about=unit / 2), make.scales(n, about=unit / 2)
+        scale_a, scale_b = make.scales(*batch, m, 1, about=unit / 2), make.scales(*across, about=unit / 2)
     elif problem.scale == "tensor" and not problem.accumulate:
         scale_a, scale_b = (torch.tensor([value * unit], device=place) for value in (0.37, 0.81))
     x_pairs, w_pairs = pairs_of(problem)
@@ -89,6 +99,15 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
         recipe=problem.scale.removesuffix("/ue8m0") if block else "",
     )  # fmt: skip
     return stored.make(make, operands) if stored else operands
+
+
+def _exponents(make: Maker, rows: tuple[int, ...], height: int, depth: int) -> Tensor:
+    """Block scales as the only functions for this problem take them: bytes, which for MXFP4 are shuffled."""
+    scales = make.scales(*rows[:-1], cdiv(rows[-1], height), cdiv(make.problem.k, depth))
+    held = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    if make.problem.batch == 1:
+        return exponents.shuffled(held)
+    return held.mT.contiguous().mT if make.problem.s_major == "mn" and height == 1 else held
 
 
 def call_for(shape: Shape, place: torch.device) -> Call:

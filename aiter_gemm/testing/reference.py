@@ -13,6 +13,7 @@ from ..core.elements import cdiv
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_IDS, K_GROUPED, MASKED, blocks_of
 from ..formats import dequantized, shuffled
+from ..formats.exponents import are_shuffled
 from ..ops.describe import result_shape
 from .accuracy import Expected, rounded_once, summing_error
 
@@ -24,7 +25,7 @@ def decoded(values: Tensor, pairs: int | None) -> Tensor:
     """fp4 values as fp16. Any others are left as they are."""
     if pairs is None:
         return values
-    codes = torch.stack((values & 15, values >> 4 & 15), pairs + 1).flatten(pairs, pairs + 1)
+    codes = torch.stack((values & 15, values >> 4 & 15), pairs - 2).flatten(pairs - 3, pairs - 2)
     return torch.tensor(_FP4, device=values.device, dtype=torch.float16)[codes.int()]
 
 
@@ -34,12 +35,21 @@ def _scaled(values: Tensor, scales: Tensor | None, block: tuple[int, ...] | None
     if scales is None:
         return part
     if block is None:
-        return part * scales.double().reshape(-1, 1).expand(values.shape[-2], 1)[rows]
+        column = scales.double().reshape(*values.shape[:-2], -1, 1)
+        return part * column.expand(*values.shape[:-1], 1)[..., rows, :]
     if scales.dtype == torch.int32:
         exponents = scales.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
-        scales = torch.exp2(exponents.view(len(scales), 4 * scales.shape[1]).double() - 127)
-    by_row = scales.double().repeat_interleave(block[0], 0)[: len(values)][rows]
-    return part * by_row.repeat_interleave(block[1], 1)[:, : part.shape[1]]
+        scales = exponents.view(*scales.shape[:-1], 4 * scales.shape[-1])
+    if scales.dtype == torch.uint8:
+        scales = torch.exp2((_unshuffled(scales) if are_shuffled(scales) else scales).double() - 127)
+    by_row = scales.double().repeat_interleave(block[0], -2)[..., : values.shape[-2], :][..., rows, :]
+    return part * by_row.repeat_interleave(block[1], -1)[..., : part.shape[-1]]
+
+
+def _unshuffled(tiles: Tensor) -> Tensor:
+    row = torch.arange(32 * tiles.shape[0], device=tiles.device)[:, None]
+    column = torch.arange(8 * tiles.shape[1], device=tiles.device)
+    return tiles[row // 32, column // 8, column % 4, row % 16, column % 8 // 4, row % 32 // 16]
 
 
 @torch.no_grad()
@@ -67,7 +77,7 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
     sums, slack = sums.view(shape), slack.view(shape)
     for added, factor in ((operands.bias, 1.0), (operands.addend, operands.beta)):
         if added is not None:
-            added = added.reshape(-1) if added is operands.bias else added
+            added = added.reshape(-1) if added is operands.bias and added.dim() < 3 else added
             sums += added.double() * factor
             slack += added.double().abs() * (abs(factor) * 2.0**-22)
     c = 1.0 if operands.scale_c is None else float(operands.scale_c)

@@ -4,7 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from aiter_gemm import awq_gemm, deep_gemm, gemm, gemm_a8w8, tgemm
+import torch
+
+from aiter_gemm import awq_gemm, batched_gemm_a8w8_CK, batched_gemm_bf16_CK, deep_gemm, gemm, gemm_a8w8, tgemm
 from aiter_gemm.core.operands import Groups, Operands
 from aiter_gemm.core.problem import BY_ENDS, K_GROUPED, MASKED, blocks_of
 from aiter_gemm.ops.path import as_checked, run
@@ -20,8 +22,13 @@ def public_call(operands: Operands) -> functools.partial[Any]:
         return functools.partial(grouped_product(deep_gemm, operands, operands.groups), *weights_of(operands))
     if operands.format == "awq":
         return functools.partial(awq_gemm, x, w, scale_b, zeros, bias)
-    if operands.format not in ("", "shuffled"):
+    # The functions for scales in bytes cannot write into a given tensor.
+    if operands.format not in ("", "shuffled") or (scale_a is not None and scale_a.dtype == torch.uint8):
         return functools.partial(run, as_checked, operands)
+    if w.dim() == 3 and scale_a is not None:
+        return functools.partial(batched_gemm_a8w8_CK, x, w, scale_a, scale_b, bias, otype)
+    if w.dim() == 3 and bias is not None:
+        return functools.partial(batched_gemm_bf16_CK, x, w, bias, otype)
     if blocks := blocks_of(operands.recipe):
         pairs = (x, scale_a), (w, scale_b)
         return functools.partial(deep_gemm.fp8_fp4_gemm_nt, *pairs, out, addend, None, blocks[:2], blocks[2:])

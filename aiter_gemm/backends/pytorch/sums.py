@@ -31,20 +31,32 @@ def summing_plan(call: Call, swap: bool) -> Plan:
     def piece(operands: Any, g: slice, j: slice, i: slice) -> Tensor:
         x, w, a, b = operands.x, operands.w, operands.scale_a, operands.scale_b
         if blocks := problem.blocks:
+            x = x.flatten(0, -2) if problem.batch == 1 else x
+            x, w, a, b = (of_batch(each, g) for each in (x, w, a, b))
             x = dequantize(x, a, i, k, *blocks[:2], problem.a_major if problem.dtype == "fp4" else None)
             w = dequantize(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
             a = b = None
         else:
             x, w = as_described(x, call, call.x, m, k), as_described(w, call, call.w, n, k)
             x, w = (x[i], w[j]) if problem.batch == 1 else (x[g, i], w[g, j])
-            a = a.reshape(-1, 1)[i] if call.scale_a and call.scale_a.strides else a
-            b = b.reshape(1, -1)[:, j] if call.scale_b and call.scale_b.strides else b
-        bias = operands.bias[j] if call.epilogue.bias else None
+            a = vector(a, call.scale_a, g, i).mT if call.scale_a and call.scale_a.strides else a
+            b = vector(b, call.scale_b, g, j) if call.scale_b and call.scale_b.strides else b
+        bias = vector(operands.bias, call.epilogue.bias, g, j) if call.epilogue.bias else None
         addend = part(operands.addend, call.epilogue.addend, g, j, i) if call.epilogue.addend else None
         sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
         return call.epilogue.apply(
             sums, operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend), call.y.dtype
         )
+
+    def of_batch(tensor: Tensor, g: slice) -> Tensor:
+        return tensor if tensor.dim() != 3 else tensor[g] if problem.batch > 1 else tensor[0]
+
+    def vector(tensor: Tensor, laid_out: Operand, g: slice, span: slice) -> Tensor:
+        """As a row, or a batch of rows."""
+        if problem.batch == 1:
+            return tensor.reshape(1, -1)[:, span]
+        strides = laid_out.batch_stride, 0, *laid_out.strides
+        return tensor.as_strided((problem.batch, 1, span.stop), strides)[g, :, span]
 
     def part(tensor: Tensor, laid_out: Operand, g: slice, j: slice, i: slice) -> Tensor:
         whole = as_described(tensor, call, laid_out, m, n)

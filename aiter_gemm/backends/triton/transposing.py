@@ -2,7 +2,7 @@
 
 import torch
 
-from ...core.call import GROUPS, NO_COPY_UP_TO_M, Call, Plan
+from ...core.call import BATCHES, GROUPS, NO_COPY_UP_TO_M, Call, Plan
 from ...core.operands import Operand, Operands
 from ..passes.transposes import transpose
 from ..plans import as_described
@@ -17,7 +17,7 @@ def k_major(call: Call) -> Call | None:
     if (
         "mn" not in majors
         or call.x.dtype.itemsize > 1
-        or call.features & {"fp4", GROUPS}
+        or call.features & {"fp4", BATCHES, GROUPS}
         or problem.m <= NO_COPY_UP_TO_M
     ):
         return None

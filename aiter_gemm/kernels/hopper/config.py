@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from triton.experimental.gluon import language as gl
 
-from ...core.call import Call
+from ...core.call import BYTE_SCALES, Call
 from ...core.errors import Declined
 from ...core.operands import ALIGNMENT, Operand
 from ..launching.launch import Descriptor
@@ -65,6 +65,8 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, is_s
         raise Declined("hopper needs the result's rows to be a multiple of 16 bytes long")
     if blocks and (blocks.a_depth % 128 or blocks.b_depth % 128):
         raise Declined("hopper needs scale blocks of a multiple of 128 along K")
+    if BYTE_SCALES in call.features:
+        raise Declined("hopper needs block scales in fp32 or packed words")
     depth, slabs = 128 // call.x.dtype.itemsize, block_m // 64
     if block_k not in (depth, 128):
         raise Declined("hopper needs a block_k of 128 for fp8")

@@ -192,5 +192,9 @@ def describe(
     if split == 1:
         launch.arguments.update(y=boxes("y", call.y, 1, (m, n), 16, config.strip))
     launch.constants.update(R=reduction_for(call.device, 64 * block_n, 4, split), C=config, SPLIT=split)
-    blocks = min(tiles * split, config.residents * call.device.cu_num // config.pair * config.pair)
+    blocks = min(
+        tiles * split, call.launches.blocks(config.residents * call.device.cu_num) // config.pair * config.pair
+    )
+    if not blocks:
+        raise Declined("hopper needs two blocks for multicast, and set_num_sms allows one")
     return launch._replace(grid=(blocks, 1), options=config.options, cluster=config.pair, own_bytes=config.own_bytes)

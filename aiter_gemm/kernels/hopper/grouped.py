@@ -263,7 +263,7 @@ def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
     config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
     form = schedule.form_of(call, block_m, block_n)
-    grid = min(schedule.most_jobs(call, form), config.residents * call.device.cu_num)
+    grid = call.launches.blocks(min(schedule.most_jobs(call, form), config.residents * call.device.cu_num))
     descriptors, apart = _descriptors(call, config)
     launch = product_launch(_hopper_grouped, call, (grid, 1), (block_m, block_n, block_k), 4, 1, 0, {})
     launch.arguments.update(

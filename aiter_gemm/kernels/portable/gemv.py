@@ -82,6 +82,8 @@ def _gemv(
     BLOCK_N: tl.constexpr = C.block_n
     m_tiles = tl.cdiv(M, BLOCK_M)
     batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
+    if strides.a_batch is not None:
+        scale_a, scale_b = scale_a + batch * strides.a_batch, scale_b + batch * strides.b_batch
     m_start, n_start = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
     rows, columns = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
     if PDL:
@@ -124,9 +126,12 @@ def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
     pdl: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
+    has_plain_rows = call.w.strides[1] == 1 and not call.problem.preshuffled
+    if call.launches.pdl is not None:
+        pdl = call.launches.pdl and call.device.has_hopper_features and has_plain_rows
     if pdl and not call.device.has_hopper_features:
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
-    if pdl and (call.w.strides[1] != 1 or call.problem.preshuffled):
+    if pdl and not has_plain_rows:
         raise Declined("pdl needs row-major weights")
     if must_decode(call):
         raise Declined("gemv reads only values that the device can convert")

@@ -82,7 +82,7 @@ def describe(
     # Blocks without a job cost time, so a buffer that is mostly unused gets few. Too few cost only balance.
     expected = problem._replace(m=problem.m + problem.m // 3).tiles(form.lanes if form.by_ids else block_m, block_n)
     units = call.device.cu_num
-    grid = min(schedule.most_jobs(call, form), max(expected, 2 * units), blocks * units)
+    grid = call.launches.blocks(min(schedule.most_jobs(call, form), max(expected, 2 * units), blocks * units))
     launch = product_launch(_grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
     launch.arguments.update(schedule.arguments(call), apart=(rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0))
     constants = launch.constants

@@ -70,6 +70,8 @@ def _split_k(
         block = grouped_by_chiplet(part * tiles + tile, tiles * split, C.xcds)
         tile, part = block % tiles, block // tiles
     batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, C.block_n), x, w, strides)
+    if strides.a_batch is not None:
+        scale_a, scale_b = scale_a + batch * strides.a_batch, scale_b + batch * strides.b_batch
     own_start = within % m_tiles * C.block_m
     # TMA is slow to pad rows, so the last tile moves back instead. Shared rows get the same bits twice.
     # That is not for a tile whose rows share a scale.

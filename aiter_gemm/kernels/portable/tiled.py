@@ -26,16 +26,19 @@ def _tiled(
     # Flattening lets the next tile's loads start while this one is being stored.
     for tile in tl.range(first, tiles, tl.num_programs(0), flatten=FLATTEN):
         batch, within, x_batch, w_batch = enter_batch(tile, m_tiles * n_tiles, x, w, strides)
+        of_a, of_b = scale_a, scale_b
+        if strides.a_batch is not None:
+            of_a, of_b = scale_a + batch * strides.a_batch, scale_b + batch * strides.b_batch
         m_tile, n_tile = grouped_tile(within, m_tiles, n_tiles, group_m)
         m_start, n_start = m_tile * C.block_m, n_tile * C.block_n
         acc = mainloop(
-            (x_batch, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
-            (w_batch, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
+            (x_batch, m_start, M, strides.x_m, strides.x_k, of_a, strides.a_m, strides.a_k, 0),
+            (w_batch, n_start, N, strides.w_n, strides.w_k, of_b, strides.b_n, strides.b_k, 0),
             K, 0, steps, False, A, B, C,
         )  # fmt: skip
         m = m_start + tl.arange(0, C.block_m)[:, None]
         n = n_start + tl.arange(0, C.block_n)[None, :]
-        scale = load_scale(scale_a, m, M, strides.a_m, A) * load_scale(scale_b, n, N, strides.b_n, B)
+        scale = load_scale(of_a, m, M, strides.a_m, A) * load_scale(of_b, n, N, strides.b_n, B)
         store_result(acc, batch, m, n, M, N, y, strides, epilogue, scale)
 
 
@@ -44,7 +47,7 @@ def describe(
     persistent: int = 0, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     tiles = call.problem.tiles(block_m, block_n)
-    blocks = min(tiles, call.device.cu_num) if persistent else tiles
+    blocks = call.launches.blocks(min(tiles, call.device.cu_num) if persistent else tiles)
     launch = product_launch(_tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
     launch.arguments.update(tiles=tiles, group_m=min(GROUP_M, triton.cdiv(call.problem.m, block_m)))
     launch.constants.update(FLATTEN=bool(persistent))

@@ -30,6 +30,7 @@ class Config(NamedTuple):
     tma: bool
     shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
+    first_cache: str  # the cache modifier of the loop's first operand, which for `split_k` is the weights
 
 
 class Strides(NamedTuple):
@@ -58,16 +59,18 @@ class Scaling(NamedTuple):
     rows: int  # that share a scale
     depth: int  # elements of K that share a scale
     stretch: int  # elements of K that are multiplied at a time, within a block of both operands
-    order: str  # "strided", "tma", "shuffled", or for fp4 "k_pairs" or "mn_pairs"
+    order: str  # "strided", "tma", "microscaled", or for fp4 "k_pairs" or "mn_pairs"
     decode: str | None  # the format of values that arrive as bytes, or "native" to widen fp8 all the same
     stages: int
+    shuffled_values: bool = False
+    shuffled_scales: bool = False
 
 
 def must_decode(call: Call) -> bool:
-    """Whether block-scaled values are read as bytes and widened, because the matrix units do not take them."""
+    """Whether block-scaled values are read as bytes, to be widened or left to the scaled matrix instructions."""
     problem = call.problem
     is_native = problem.dtype == "e4m3fn" if INTERPRETED else call.device.multiplies_fp8(problem.dtype)
-    return bool(problem.blocks) and not (is_native and problem.wdtype == problem.dtype)
+    return bool(problem.blocks) and (call.is_microscaled or not (is_native and problem.wdtype == problem.dtype))
 
 
 def product_launch(
@@ -107,7 +110,8 @@ def product_launch(
         arguments["x"] = stacked("operands.x", call.x, call.problem.batch, (m, k), (block_m, depth))
         arguments["w"] = stacked("operands.w", call.w, call.problem.batch, (n, k), (block_n, depth))
     shuffle = ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None
-    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1))
+    cache = ".cg" * amd.get("stream", 0)
+    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), cache)
     return Launch(
         kernel, grid, ("operands", "y", "workspace", "counters"), arguments,
         constants={"C": config, "A": a_scaling, "B": b_scaling},
@@ -151,7 +155,9 @@ def _strides(call: Call) -> Strides:
         a = 1, Varying(call.scale_a.strides[1])  # Columns of scales are as long as M, or a little longer.
     matrices = call.x, call.w, call.y, call.scale_a, call.scale_b
     has_batches = call.problem.batch > 1 or call.grouping
-    batch = (each.batch_stride if each and has_batches else None for each in matrices)
+    batch = [each.batch_stride if each and has_batches else None for each in matrices]
+    if call.scale_a and BATCHES in call.features:
+        batch[3] = Varying(call.scale_a.batch_stride)
     return Strides._make((*call.x.strides, *call.w.strides, *call.y.strides, *a, *b, *batch))
 
 
@@ -159,22 +165,33 @@ def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling,
     problem = call.problem
     if (blocks := problem.blocks) is None:
         return None, None
+    if call.is_microscaled:
+        if block_k % 128 or tma:
+            raise Declined("the scaled matrix instructions need a block_k that 128 divides")
+        a, b = (
+            Scaling(1, depth, block_k, "microscaled", "e2m1" if dtype == "fp4" else "e4m3", stages)
+            for depth, dtype in ((blocks.a_depth, problem.dtype), (blocks.b_depth, problem.wdtype))
+        )
+        return _with_orders(call, a, b)
     stretch = math.gcd(blocks.a_depth, blocks.b_depth, block_k, 128)
 
-    def scaling(rows: int, depth: int, dtype: str, major: str, is_shuffled: bool) -> Scaling:
-        order = f"{major}_pairs" if dtype == "fp4" else "shuffled" if is_shuffled else "tma" if tma else "strided"
+    def scaling(rows: int, depth: int, dtype: str, major: str) -> Scaling:
+        order = f"{major}_pairs" if dtype == "fp4" else "tma" if tma else "strided"
         return Scaling(rows, depth, stretch, order, dtype if must_decode(call) else None, stages)
 
-    return (
-        scaling(*blocks[:2], problem.dtype, problem.a_major, False),
-        scaling(*blocks[2:], problem.wdtype, problem.b_major, problem.preshuffled),
-    )
+    a, b = scaling(*blocks[:2], problem.dtype, problem.a_major), scaling(*blocks[2:], problem.wdtype, problem.b_major)
+    return _with_orders(call, a, b)
+
+
+def _with_orders(call: Call, a: Scaling, b: Scaling) -> tuple[Scaling, Scaling]:
+    of_a, of_b = (bool(each and each.is_shuffled) for each in call.scales[:2])
+    return a._replace(shuffled_scales=of_a), b._replace(shuffled_scales=of_b, shuffled_values=call.problem.preshuffled)
 
 
 def _amd_options(device: Device, params: dict[str, int]) -> dict[str, int]:
     options = {option: params[name] for name, option in _AMD_OPTIONS.items() if name in params}
-    if options and not device.is_amd:
-        raise Declined("mfma, kpack and waves need an AMD GPU")
+    if (options or params.get("stream")) and not device.is_amd:
+        raise Declined("mfma, kpack, waves and stream need an AMD GPU")
     if params.get("kpack", 1) > 1 and not device.has_kpack:
         raise Declined(f"{device.arch} has no kpack")
     return options

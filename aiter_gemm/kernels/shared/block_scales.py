@@ -7,7 +7,7 @@ read where they lie, by their strides. A kernel's constant for each operand is a
 import triton
 import triton.language as tl
 
-from .tiles import load_k, masked_unless, multiply_add, shuffled_offsets
+from .tiles import load_k, masked_unless, multiply_add, shuffled_offsets, shuffled_scale_offsets
 
 
 @triton.jit
@@ -15,13 +15,20 @@ def load_block_scales(
     scales: tl.tensor, row: tl.tensor, rows: tl.tensor, stride_row: tl.tensor,
     k: tl.tensor, K: tl.tensor, stride_k: tl.tensor, SCALING: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The fp32 scales of the operand's elements at `row` and `k`, and zero beyond it. Integers are packed UE8M0."""
+    """The fp32 scales of the operand's elements at `row` and `k`, and zero beyond it. Integers are UE8M0."""
     block = k // SCALING.depth
-    scales += (row // SCALING.rows).to(tl.int64) * stride_row
+    if SCALING.shuffled_scales:
+        scales += shuffled_scale_offsets(row, block, stride_row)
+    else:
+        scales += (row // SCALING.rows).to(tl.int64) * stride_row
     inside = masked_unless(k < K, row < rows)
     if scales.dtype.element_ty.is_int32():
         word = tl.load(scales + tl.cast(block // 4, tl.int64) * stride_k, mask=inside, other=0)
         values = ((word >> block % 4 * 8 & 255) << 23).to(tl.float32, bitcast=True)
+    elif scales.dtype.element_ty.is_uint8():
+        if not SCALING.shuffled_scales:
+            scales += tl.cast(block, tl.int64) * stride_k
+        values = (tl.load(scales, mask=inside, other=0).to(tl.int32) << 23).to(tl.float32, bitcast=True)
     else:
         values = tl.load(scales + tl.cast(block, tl.int64) * stride_k, mask=inside, other=0.0)
     return values
@@ -45,7 +52,7 @@ def _fp8_as_fp16(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_values(
     operand: tl.tuple, k_start: tl.tensor, K: tl.tensor,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN_K: tl.constexpr, SCALING: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN_K: tl.constexpr, SCALING: tl.constexpr, CACHE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A `[ROWS, DEPTH]` tile, as fp8 if the matrix units take that and otherwise as fp16, which is exact."""
     values, start, rows, stride_row, stride_k = operand[0], operand[1], operand[2], operand[3], operand[4]
@@ -57,12 +64,14 @@ def _load_values(
         ALONG_K: tl.constexpr = 2 if SCALING.order == "k_pairs" else 1
         row = start // ALONG_ROWS + tl.arange(0, ROWS // ALONG_ROWS)[:, None]
         k = tl.arange(0, DEPTH // ALONG_K)[None, :]
-        if SCALING.order == "shuffled":
+        if SCALING.shuffled_values and ALONG_K == 2:
+            values += shuffled_offsets(row, k, K // 2, 16) + 8 * tl.cast(k_start, tl.int64)
+        elif SCALING.shuffled_values:
             values += shuffled_offsets(row, k, K, 16) + 16 * tl.cast(k_start, tl.int64)
         else:
             values += row.to(tl.int64) * stride_row + k.to(tl.int64) * stride_k
             values += tl.cast(k_start // ALONG_K, tl.int64) * stride_k
-        tile = load_k(values, row < rows // ALONG_ROWS, k < (K - k_start) // ALONG_K, EVEN_K)
+        tile = load_k(values, row < rows // ALONG_ROWS, k < (K - k_start) // ALONG_K, EVEN_K, CACHE)
     if SCALING.order == "k_pairs":
         tile = tl.interleave(fp4_as_fp16(tile), fp4_as_fp16(tile >> 4))
     elif SCALING.order == "mn_pairs":
@@ -97,8 +106,8 @@ def scaled_loop(
     for step in tl.range(first_step, end_step, num_stages=A.stages):
         for offset in tl.static_range(0, tl.constexpr(C.block_k), DEPTH):
             k = step * C.block_k + offset
-            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A)
-            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B)
+            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, C.first_cache)
+            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, "")
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
             acc += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
     return acc

@@ -21,6 +21,7 @@ class EpilogueArgument(NamedTuple):
 
     bias: Pointer | None
     bias_n: int | None  # its stride
+    bias_batch: int | None
     addend: Pointer | None
     addend_m: int | None
     addend_n: int | None
@@ -37,6 +38,7 @@ def epilogue_argument(call: Call) -> EpilogueArgument:
     return EpilogueArgument(
         bias=pointer("operands.bias", bias),
         bias_n=bias and bias.strides[0],
+        bias_batch=bias.batch_stride if bias and call.problem.batch > 1 else None,
         addend=pointer("operands.addend", addend),
         addend_m=addend and addend.strides[0],
         addend_n=addend and addend.strides[1],
@@ -88,7 +90,10 @@ def apply_epilogue(
     if epilogue.alpha is not None:
         result *= epilogue.alpha
     if epilogue.bias is not None:
-        result += tl.load(epilogue.bias + n.to(tl.int64) * epilogue.bias_n, mask=n < N, other=0.0).to(tl.float32)
+        bias = epilogue.bias
+        if epilogue.bias_batch is not None:
+            bias += batch * epilogue.bias_batch
+        result += tl.load(bias + n.to(tl.int64) * epilogue.bias_n, mask=n < N, other=0.0).to(tl.float32)
     if epilogue.addend is not None:
         columns = epilogue.addend + n.to(tl.int64) * epilogue.addend_n
         if epilogue.addend_batch is not None:

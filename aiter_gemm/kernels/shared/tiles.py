@@ -40,6 +40,13 @@ def enter_batch(
 
 
 @triton.jit
+def shuffled_scale_offsets(row: tl.tensor, block: tl.tensor, stride_row: tl.tensor) -> tl.tensor:
+    """In `formats.exponents`' order."""
+    within = block // 8 * 256 + block % 4 * 64 + block % 8 // 4 * 2
+    return (row // 32 * 32).to(tl.int64) * stride_row + (row % 16 * 4 + row % 32 // 16) + within
+
+
+@triton.jit
 def zero_acc(operand: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
     """In a tuple for a function, Triton 3.6 takes a member of `C` only once it has been made a `tl.constexpr`."""
     return tl.zeros(SHAPE, tl.int32 if operand.is_int8() else tl.float32)
@@ -52,11 +59,14 @@ def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_k(pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr) -> tl.tensor:
+def load_k(
+    pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr, CACHE: tl.constexpr = ""
+) -> tl.tensor:
     return tl.load(
         pointers,
         mask=rows_inside if EVEN_K else rows_inside & k_inside,
         other=0 if pointers.dtype.element_ty.is_int() else 0.0,
+        cache_modifier=CACHE,
     )
 
 
