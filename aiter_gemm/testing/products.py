@@ -87,7 +87,7 @@ def make_operands(shape: Shape, place: torch.device, seed: int = 0) -> Operands:
     if block := problem.blocks:
         scale_a = make.block_scales((m, k), *block[:2], problem.s_major)
         scale_b = make.block_scales((n, k), *block[2:], problem.s_major if block.b_rows == 1 else "k")
-        if batch or problem.bias or (problem.preshuffled and problem.wdtype == "fp4"):
+        if batch or (problem.dtype == problem.wdtype == "fp4" and (problem.bias or problem.preshuffled)):
             scale_a, scale_b = _exponents(make, (*batch, m), *block[:2]), _exponents(make, (*batch, n), *block[2:])
     elif problem.scale == "row":
         scale_a, scale_b = make.scales(*batch, m, 1, about=unit / 2), make.scales(*across, about=unit / 2)
