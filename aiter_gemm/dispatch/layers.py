@@ -1,4 +1,4 @@
-"""The tables in force: loaded ones, then the environment's, the user's folder, and the shipped ones."""
+"""The tables in force: loaded ones, then the environment's, the user's folder, aiter's, and the shipped ones."""
 
 import contextlib
 import gc
@@ -18,6 +18,7 @@ from ..tables.rows import Table
 
 _lock = threading.RLock()
 _pauses: list[None] = []  # one for each thread that has turned the collector off
+_changes = 0  # to the files, that this process knows of
 
 
 @after_fork
@@ -30,13 +31,21 @@ def _forget_other_threads() -> None:
         gc.enable()
 
 
+def note_change_on_disk() -> None:
+    """Has every table read again, but for those that were loaded by name, as the next process would read them."""
+    global _changes
+    with _lock:
+        _changes += 1
+
+
 class Layers:
     """Reads nothing until it is first asked."""
 
     def __init__(self) -> None:
         self._loaded: list[Table] = []
-        self._environment: list[Table] | None = None
-        self._found: list[Table] = []
+        self._environment: list[Table] = []
+        self._standing: list[Table] = []  # those and the ones that nobody names, in order
+        self._read_at: int | None = None  # the count of changes
         self._index: Index | None = None
         self._devices_checked: set[Device] = set()
 
@@ -51,15 +60,16 @@ class Layers:
             self._devices_checked.clear()
 
     def index(self) -> Index:
-        if (index := self._index) is not None:
+        if (index := self._index) is not None and self._read_at == _changes:
             return index
         with _lock, _collector_paused():
-            if self._environment is None:
-                environment = [_read(path) for path in sources.environment_paths()]
-                self._found = _read_found()
-                self._environment = environment
+            if self._read_at != _changes:
+                ahead, behind = ([_read(path) for path in paths] for paths in sources.environment_paths())
+                own, shipped = _read_found()
+                self._index, self._environment = None, [*ahead, *behind]
+                self._standing, self._read_at = [*ahead, *own, *behind, *shipped], _changes
             if self._index is None:
-                self._index = Index([*self._loaded, *self._environment, *self._found])
+                self._index = Index([*self._loaded, *self._standing])
             return self._index
 
     def warn_of_foreign_tables(self, device: Device) -> None:
@@ -68,7 +78,7 @@ class Layers:
             if device in self._devices_checked or not device.is_gpu:
                 return
             self._devices_checked.add(device)
-            named = [*self._loaded, *(self._environment or ())]
+            named = [*self._loaded, *self._environment]
         cards = {row.device for table in named for row in table.rows}
         if cards and not any(may_serve(card, device) for card in cards):
             files, others = ", ".join(table.file for table in named), ", ".join(sorted(map(str, cards)))
@@ -99,11 +109,11 @@ def _read(path: Path) -> Table:
     return table
 
 
-def _read_found() -> list[Table]:
-    """Nobody named these files, so one that is unusable must not stop a server."""
-    if sources.shipped_folder() is None:
+def _read_found() -> tuple[list[Table], list[Table]]:
+    """The user's and the shipped ones. Nobody named these files, so one that is unusable must not stop a server."""
+    if (shipped := sources.shipped_folder()) is None:
         warn_once("shipped", "this copy of the package has no `configs` folder, so no shipped table is in use")
-    paths, tables = [], []
+    paths, own, ours = [], list[Table](), list[Table]()
     for folder in sources.searched_folders():
         try:
             paths += sources.files_in(folder)
@@ -111,7 +121,7 @@ def _read_found() -> list[Table]:
             warn_once(folder, f"{error}. Skipping its tables.")
     for path in paths:
         try:
-            tables.append(_read(path))
+            (ours if shipped and path.parent.parent == shipped else own).append(_read(path))
         except InputError as error:
             warn_once(path, f"{error}. Skipping this file.")
-    return tables
+    return own, ours

@@ -10,8 +10,9 @@ from ..core import checks
 from ..core.elements import FLOATS
 from ..core.operands import Operands, tensors_of
 from ..formats import shuffled
-from .operation import operation
+from .operation import checked_operands, operation
 from .path import run
+from .warmup import Weight, budget_of, sizes_of, warm
 
 
 @operation
@@ -73,14 +74,32 @@ def warmup(
     scale_c: Tensor | None = None,
     *,
     m: int | Iterable[int] | None = None,
+    tune: bool = False,
+    budget: float | None = None,
 ) -> None:
     """Readies `mm` for these arguments and a dense input: at every M, at each up to `m`, or at each in `m`.
 
     A `scale_a` of more than one element stands for a scale for each row, whatever M is.
+
+    Args:
+        tune: First time a few candidates for each shape that has no row, and keep the winners in the user's table.
+        budget: The most seconds that tuning may take, compilation included. The default is 60.
     """
+    warm([weight_of(weights, bias, otype, scale_a, scale_b, scale_c)], sizes_of("m", m), budget_of(tune, budget))
+
+
+def weight_of(
+    weights: Tensor,
+    bias: Tensor | None = None,
+    otype: torch.dtype | None = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    scale_c: Tensor | None = None,
+) -> Weight:
+    """The products that `mm` makes of these arguments and a dense input."""
     checks.require_tensors({"weights": weights}, {"scale_a": scale_a})
     x = torch.zeros((2, weights.shape[-1] if weights.dim() else 0), dtype=weights.dtype, device=weights.device)
     if scale_a is not None and scale_a.numel() != 1:
         scale_a = scale_a.new_ones(2, dtype=torch.float32)
     with torch.no_grad():
-        mm.warmup(x, weights, bias, otype, scale_a, scale_b, scale_c, m=m)
+        return Weight.of(checked_operands(mm, x, weights, bias, otype, scale_a, scale_b, scale_c))

@@ -10,7 +10,7 @@ from ..dispatch.select import Explanation
 from ..formats.tensor import FormattedTensor
 from . import operator
 from .describe import call_of
-from .warmup import warm
+from .warmup import Weight, budget_of, sizes_of, warm
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -22,8 +22,14 @@ class Operation(Protocol[P, R]):
     def explain(self, *arguments: P.args, **keywords: P.kwargs) -> Explanation:
         """How the call would be served. It may compile a kernel or start a library, but computes nothing."""
 
-    def warmup(self, *arguments: Any, m: int | Iterable[int] | None = None, **keywords: Any) -> None:
-        """Readies calls like this one at every M, at each up to `m`, or at each in `m`. No argument is written."""
+    def warmup(
+        self, *arguments: Any, m: int | Iterable[int] | None = None, tune: bool = False, budget: float | None = None,
+        **keywords: Any,
+    ) -> None:  # fmt: skip
+        """Readies calls like this one at every M, at each up to `m`, or at each in `m`. No argument is written.
+
+        With `tune`, shapes that have no row are first tuned, for at most `budget` seconds (60 by default).
+        """
 
 
 def operation(function: Callable[P, R]) -> Operation[P, R]:
@@ -32,8 +38,12 @@ def operation(function: Callable[P, R]) -> Operation[P, R]:
     def explain(*arguments: Any, **keywords: Any) -> Explanation:
         return state.select(call_of(checked_operands(function, *arguments, **keywords))).explanation()
 
-    def warmup(*arguments: Any, m: int | Iterable[int] | None = None, **keywords: Any) -> None:
-        warm(checked_operands(function, *arguments, **keywords), m)
+    def warmup(
+        *arguments: Any, m: int | Iterable[int] | None = None, tune: bool = False, budget: float | None = None,
+        **keywords: Any,
+    ) -> None:  # fmt: skip
+        weight = Weight.of(checked_operands(function, *arguments, **keywords))
+        warm([weight], sizes_of("m", m), budget_of(tune, budget))
 
     vars(function).update(explain=explain, warmup=warmup)
     return cast(Operation[P, R], function)

@@ -1,12 +1,16 @@
 """Pays for compilation and start-up before serving does."""
 
+import importlib
 import itertools
+import math
+import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.capture import is_capturing
 from ..core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
 from ..core.elements import cdiv
 from ..core.operands import ALIGNMENT, Operands
@@ -14,20 +18,51 @@ from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED
 from ..dispatch import state
 from .describe import adapt, call_of
 
+DEFAULT_BUDGET = 60  # seconds
 _LARGEST_RUN = 2**26  # elements of input and result. For a larger call the kernel is loaded, but not run.
 _META = torch.device("meta")
+_TUNED_ON = "cuda", "cpu"
 _warmed: dict[int, set[Call]] = {}  # for every M, by the tables' epoch
 
 
-def warm(operands: Operands, m: int | Iterable[int] | None) -> None:
-    """Readies products like these checked operands', with other numbers of rows."""
-    sizes, sample = None if m is None else sizes_of("m", m), call_of(operands)
-    if sample.place == _META or (m is None and sample in _warmed.get(state.epoch, ())):
-        return
-    operands, launched = _as_rows(operands), set()
+class Weight(NamedTuple):
+    """Products like one call, with any number of rows."""
+
+    operands: Operands
+    sample: Call
+    layers: int  # that a model has of this kind
+
+    @classmethod
+    def of(cls, checked: Operands, layers: int = 1) -> "Weight":
+        return cls(_as_rows(checked), call_of(checked), layers)
+
+    def call_at(self, size: int) -> Call:
+        operands, sample, _ = self
+        if sample.grouping:  # Its kernel depends on the size that is expected, and not on the buffers.
+            field: Any = {"k" if sample.problem.op == K_GROUPED else "m": size}
+            return sample._replace(problem=sample.problem._replace(**field))
+        return _with_m_of(size, operands, sample)
+
+
+def warm(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float | None) -> None:
+    """Readies the weights at these sizes, or at all. With a budget it first tunes them, for up to so many seconds."""
+    weights = [weight for weight in weights if weight.sample.place != _META]
+    if budget is not None:
+        started = time.monotonic()
+        if any(weight.sample.place.type == "cuda" and is_capturing(weight.sample.place) for weight in weights):
+            raise RuntimeError("tune=True cannot be used while a graph is being captured; warm up before the capture")
+        tunable = [each for each in weights if all(each.sample.problem[1:3]) and each.sample.place.type in _TUNED_ON]
+        importlib.import_module("..tuner.warmup.caller", __package__).tune(tunable, sizes, budget, started)
+    for weight in weights:
+        if sizes is not None or weight.sample not in _warmed.get(state.epoch, ()):
+            _ready(weight, sizes)
+
+
+def _ready(weight: Weight, sizes: Sequence[int] | None) -> None:
+    (operands, sample, _), launched = weight, set()
 
     def ready(size: int) -> Hashable:
-        call = _call_at(size, operands, sample)
+        call = weight.call_at(size)
         choice = state.select_and_report(call)
         kind = choice.solution, *(each and len(each.strides) for each in call.scales)
         if kind not in launched and not call.grouping and size * sum(call.problem[1:3]) <= _LARGEST_RUN:
@@ -41,18 +76,33 @@ def warm(operands: Operands, m: int | Iterable[int] | None) -> None:
         for size in sizes or ():
             ready(size)
         if sizes is None:
-            _meet_every_choice(ready, state.index().sizes(sample.device, _call_at(2, operands, sample).problem))
+            _meet_every_choice(ready, state.index().sizes(sample.device, weight.call_at(2).problem))
             known = _warmed.get(state.epoch, set())
             _warmed.clear()
             _warmed[state.epoch] = known | {sample}
 
 
-def sizes_of(name: str, m: int | Iterable[int]) -> Sequence[int]:
+def sizes_of(name: str, m: int | Iterable[int] | None) -> Sequence[int] | None:
     """Every M from 1 to `m`, or every M in it."""
+    if m is None:
+        return None
     sizes = list(m) if isinstance(m, Iterable) else [m]
     if not sizes or not all(type(size) is int and size > 0 for size in sizes):
         raise ValueError(f"{name} is {m!r}; expected a positive integer, or several")
     return sizes if isinstance(m, Iterable) else range(1, m + 1)
+
+
+def budget_of(tune: bool, budget: float | None) -> float | None:
+    """The seconds to tune for, or None if there is to be no tuning."""
+    if not isinstance(tune, bool):
+        raise TypeError(f"tune is {tune!r}; expected True or False, and any limit in seconds as budget")
+    if budget is None:
+        return DEFAULT_BUDGET if tune else None
+    if not tune:
+        raise ValueError(f"budget is {budget!r}, but tune is False; expected both, as the budget is for tuning")
+    if isinstance(budget, bool) or not isinstance(budget, int | float) or not 0 < budget < math.inf:
+        raise ValueError(f"budget is {budget!r}; expected a positive number of seconds")
+    return budget
 
 
 def _meet_every_choice(choose: Callable[[int], Hashable], of_rows: set[int]) -> None:
@@ -67,13 +117,6 @@ def _meet_every_choice(choose: Callable[[int], Hashable], of_rows: set[int]) -> 
             middle = (low + high) // 2
             chosen[middle] = choose(middle)
             gaps += (low, middle), (middle, high)
-
-
-def _call_at(size: int, operands: Operands, sample: Call) -> Call:
-    if sample.grouping:  # Its kernel depends on the size that is expected, and not on the buffers.
-        field: Any = {"k" if sample.problem.op == K_GROUPED else "m": size}
-        return sample._replace(problem=sample.problem._replace(**field))
-    return _with_m_of(size, operands, sample)
 
 
 def _with_m_of(size: int, operands: Operands, sample: Call) -> Call:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..core import environment
 from ..core.errors import InputError
+from .rewriting import is_aiters
 
 TABLE_VARIABLES = ("AITER_GEMM_TABLES", "AITER_CONFIG_GEMM_BF16")
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -58,14 +59,26 @@ def recording_folder() -> Path:
     return named_recording_folder() or user_folder("recordings")
 
 
-def environment_paths() -> list[Path]:
-    files = []
+def environment_paths() -> tuple[list[Path], list[Path]]:
+    """The files that go ahead of the user's folder, and those that go behind it.
+
+    Tuning cannot add to a table of aiter's, so one that only aiter's variable names must not hide the rows it makes.
+    """
+    is_behind: dict[Path, bool] = {}
     for variable in TABLE_VARIABLES:
         try:
-            files += expand(environment.path_list(variable))
+            for path in expand(environment.path_list(variable)):
+                is_behind.setdefault(path, variable != TABLE_VARIABLES[0] and _is_aiters(path))
         except InputError as error:
             raise InputError(f"{error} (named in {variable})") from None
-    return list(dict.fromkeys(files))
+    return [path for path in is_behind if not is_behind[path]], [path for path in is_behind if is_behind[path]]
+
+
+def _is_aiters(path: Path) -> bool:
+    try:
+        return is_aiters(path)
+    except InputError:  # Reading it as a table says what is wrong.
+        return False
 
 
 def named_in_environment() -> list[Path]:

@@ -13,7 +13,6 @@ from typing import Annotated, cast
 from typer import Exit, Option
 
 from aiter_gemm.backends import BACKENDS, backend_named
-from aiter_gemm.core import environment
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import InputError
@@ -22,7 +21,6 @@ from aiter_gemm.tables import cells, sources
 from aiter_gemm.tables.aiter import is_aiter_only
 from aiter_gemm.tables.files import is_stream
 from aiter_gemm.tables.read import read_whole_table
-from aiter_gemm.tables.rewriting import is_aiters
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.tables.write import read_existing, require_updatable, update_table
 
@@ -31,6 +29,7 @@ from ..benchmark import bench
 from ..output import leaving_stdout_to, require_writable, say
 from ..table_tools import load_whole
 from ..tuning import compare, tune
+from ..tuning.destination import default_table
 from ..tuning.pool import Local, Pool
 from ..tuning.progress import PROFILE_COLUMNS
 from ..tuning.seeds import Seeded
@@ -180,25 +179,17 @@ def _backends(libtype: str) -> list[Backend]:
 
 
 def _table(output: str | None, device: Device) -> Path:
-    """As in aiter, the default is the table that its variable names, and of a path list the first is written."""
-    if output is not None and not output.strip(os.pathsep + " "):
-        raise InputError("--output is empty; expected a file")
-    listed = environment.path_list("AITER_CONFIG_GEMM_BF16") if output is None else output.split(os.pathsep)
-    own_name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_") + ".csv"
-    if not listed:
-        return sources.user_folder() / own_name
-    first = sources.with_home(next(filter(None, listed)))
+    """As in aiter, of a path list the first is written."""
     if output is None:
-        first = first / own_name if first.is_dir() else first
-        if is_aiters(first):
-            own = sources.user_folder() / own_name
-            say(
-                f"{first}, from AITER_CONFIG_GEMM_BF16, is in aiter's format and stays as it is. The table is {own}; "
-                "name it in AITER_GEMM_TABLES to put it ahead of aiter's rows for the same shapes."
-            )
-            return own
-        say(f"The table is {first}, from AITER_CONFIG_GEMM_BF16.")
-    elif len(listed) > 1:
+        table, remark = default_table(device)
+        if remark:
+            say(remark)
+        return table
+    if not output.strip(os.pathsep + " "):
+        raise InputError("--output is empty; expected a file")
+    listed = output.split(os.pathsep)
+    first = sources.with_home(next(filter(None, listed)))
+    if len(listed) > 1:
         say(f"The table is {first}, the first path of --output.")
     return first
 

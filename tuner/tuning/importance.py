@@ -71,13 +71,13 @@ def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) ->
     sizes, total = sorted(shapes), sum(cost(shape, device) for shape in shapes.values())
     rows = {size for size in sizes if cost(shapes[size], device) >= _OWN_ROW * total > 0} | set(given)
     for size in sizes:
-        low, high = _lenders(shapes[size].problem)
+        low, high = lenders(shapes[size].problem)
         if not any(low <= row <= high for row in rows):
             # The furthest that can serve it also serves the most of those still to come.
             rows.add(sizes[bisect_left(sizes, high + 1) - 1])
     ordered, served = sorted(rows), []
     for size, shape in shapes.items():
-        low, high = _lenders(shape.problem)
+        low, high = lenders(shape.problem)
         at = bisect_left(ordered, size)
         nearby = [row for row in ordered[max(at - 1, 0) : at + 1] if low <= row <= high]
         # As in serving, a group takes the nearest row, and any other product prefers one above.
@@ -86,8 +86,9 @@ def _cover(shapes: dict[int, Shape], given: dict[int, Shape], device: Device) ->
     return served
 
 
-def _lenders(problem: Problem) -> tuple[int, int]:
+def lenders(problem: Problem, steps: Sequence[int] = _STEPS) -> tuple[int, int]:
+    """The least and greatest size of a row that is counted on to serve the problem."""
     low, high = reach(problem)
-    if problem.is_grouped or problem.m > _STEPS[-1]:
+    if problem.is_grouped or problem.m > steps[-1]:
         return low, high
-    return low, min(high, _STEPS[bisect_left(_STEPS, problem.m)])
+    return low, min(high, steps[bisect_left(steps, problem.m)])

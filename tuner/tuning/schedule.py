@@ -45,7 +45,7 @@ class _Task:
     unexplained_faults: int = 0
 
 
-class _Compilers:
+class Compilers:
     """Compiles each distinct binary once, however many shapes use it."""
 
     def __init__(self, count: int, timeout: float) -> None:
@@ -55,14 +55,18 @@ class _Compilers:
         self._queue: deque[tuple[Hashable, Backend, Call, Solution]] = deque()
 
     def request(self, backends: Sequence[Backend], call: Call) -> dict[Solution, Hashable]:
-        builds = {}
+        builds: dict[Solution, Hashable] = {}
         for backend in backends:
-            for solution, key in backend.builds(call).items() if backend.declines(call) is None else ():
-                builds[solution] = key
-                if key not in self.wanted:
-                    self.wanted.add(key)
-                    self._queue.append((key, backend, call, solution))
+            own = backend.builds(call) if backend.declines(call) is None else {}
+            self.enqueue(backend, call, own)
+            builds |= own
         return builds
+
+    def enqueue(self, backend: Backend, call: Call, builds: dict[Solution, Hashable]) -> None:
+        for solution, key in builds.items():
+            if key not in self.wanted:
+                self.wanted.add(key)
+                self._queue.append((key, backend, call, solution))
 
     def advance(self) -> None:
         for worker in self.workers:
@@ -81,7 +85,7 @@ class Scheduler:
         self.upcoming = deque[Shape]()
         self._waiting = deque[_Task]()
         self._places, self._backends = places, backends
-        self._compilers = _Compilers(min(_MAX_COMPILERS, max(1, cores - len(places) - 1)), timeout)
+        self._compilers = Compilers(min(_MAX_COMPILERS, max(1, cores - len(places) - 1)), timeout)
         self._workers = [Worker(timeout) for _ in places]
 
     @property

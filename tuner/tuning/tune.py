@@ -25,6 +25,9 @@ from . import importance, progress
 from .pool import Pool
 from .schedule import Compiled, Event, Finished
 
+# The column and the cell that mark a row which had only a few rivals. A whole search replaces it.
+BY_WARMUP = "tuned_by", "warmup"
+
 
 def tune(
     listed: Sequence[Shape],
@@ -49,7 +52,8 @@ def tune(
     existing = [row for row in read_existing(table).rows if row.device == device]
     output.require_writable(table, "the table")
     # Of two rows with one key, serving takes the first.
-    saved = {row.problem: row for row in reversed([] if again else pool.ask(_current, existing))}
+    searched = [] if again else [row for row in existing if BY_WARMUP not in row.extras]
+    saved = {row.problem: row for row in reversed(pool.ask(_current, searched) if searched else [])}
     planned = _plan(listed, counted, existing, device, is_ordered=bool(counted) or budget is not None)
     costs = importance.totals(planned, device)
     rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
@@ -67,7 +71,8 @@ def tune(
         with contextlib.closing(pool.tune(wanted, backends, timeout)) as steps, _bar() as bar:
             for event in _finished(steps, deadline, bar, len(wanted)):
                 if isinstance(event.outcome, Row):
-                    update_table(table, Table("", [event.outcome]))
+                    # A row inherits the cells that it lacks from the one that it replaces.
+                    update_table(table, Table("", [event.outcome._replace(extras=((BY_WARMUP[0], ""),))]))
                     rows[event.shape.problem] = event.outcome
                 if profile is not None:
                     progress.append_profile(profile, device, event)

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from ...core.errors import PatchWarning
 from ...ops import linear
-from ...ops.warmup import sizes_of
+from ...ops.warmup import Weight, budget_of, sizes_of, warm
 from . import classes
 from .forward import why_not_routed
 
@@ -21,16 +21,20 @@ _NAMES_SHOWN = 3
 _MULTIPLIES = re.compile("Linear|Experts|Router")
 
 
-def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
+def patch(
+    model: Model, *, warmup: int | Iterable[int] | None = None, tune: bool = False, budget: float | None = None
+) -> Model:
     """Routes the linear layers of `model` through `tgemm.mm`, in place, and returns it. No weight is copied.
 
     One warning names the layers that stay with torch, and why. Patching again is harmless.
 
     Args:
         warmup: Also readies each layer's kernels for every M if True, for each up to a number, or for each in a list.
+        tune: First tunes those shapes that have no row, as `tgemm.warmup` does. Alone, it implies `warmup=True`.
+        budget: The most seconds that tuning may take for the whole model. The default is 60.
     """
     _require_module(model)
-    sizes = None if warmup is None or warmup is True else sizes_of("warmup", warmup)
+    sizes, seconds = None if warmup is True else sizes_of("warmup", warmup), budget_of(tune, budget)
     bypassed = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     left: dict[str, list[str]] = {}
     routed = []
@@ -48,8 +52,8 @@ def patch(model: Model, *, warmup: int | Iterable[int] | None = None) -> Model:
             left.setdefault(reason, []).append(name or type(layer).__name__)
     if left or not routed:
         warnings.warn(_summary(len(routed), left), PatchWarning, stacklevel=2)
-    if warmup is not None:
-        _warm((layer for layer in routed if not parametrize.is_parametrized(layer)), sizes)
+    if warmup is not None or tune:
+        warm(_kinds(layer for layer in routed if not parametrize.is_parametrized(layer)), sizes, seconds)
     return model
 
 
@@ -92,9 +96,9 @@ def _summary(routed: int, left: dict[str, list[str]]) -> str:
     return "\n".join(lines)
 
 
-def _warm(layers: Iterable[nn.Module], sizes: Iterable[int] | None) -> None:
+def _kinds(layers: Iterable[nn.Module]) -> list[Weight]:
     """A model has many layers, but few kinds of them."""
-    seen = set()
+    kinds: dict[tuple[Any, ...], Weight] = {}
     for layer in layers:
         weights, bias = classes.operands_of(layer)
         kind = (
@@ -106,6 +110,6 @@ def _warm(layers: Iterable[nn.Module], sizes: Iterable[int] | None) -> None:
             weights.data_ptr() & 15,
             bias is None,
         )
-        if kind not in seen:
-            seen.add(kind)
-            linear.warmup(weights, bias, m=sizes)
+        known = kinds.get(kind)
+        kinds[kind] = known._replace(layers=known.layers + 1) if known else linear.weight_of(weights, bias)
+    return list(kinds.values())
