@@ -21,6 +21,8 @@ from .. import machine, shapes, table_tools
 from ..benchmark import bench
 from ..doctor.examine import examine
 from ..output import leaving_stdout_to, require_writable, say
+from ..selftest import page as selftest_page
+from ..selftest.run import selftest
 from . import aiter_flags, model_options
 from .explain_command import explain_command
 from .options import DeviceName, Files, Inputs, Suites, Tables, output_path
@@ -96,6 +98,23 @@ def doctor_command(
 ) -> None:
     """Show the device, libraries and tables, and check every back end. The report suits a bug tracker."""
     if not examine(machine.places(device)[0], timeout):
+        raise Exit(1)
+
+
+@app.command("selftest")
+def selftest_command(
+    target: Annotated[
+        Path, Option("-o", "--output", callback=output_path, help="The report, which holds nothing private.")
+    ] = Path("aiter-gemm-selftest.md"),
+    device: DeviceName = None,
+    timeout: Annotated[float, Option(min=1, help="Seconds after which a check counts as hung.")] = 120,
+) -> None:
+    """Check every operation on every back end, time a short suite, and write one file to attach to an issue."""
+    place = machine.places(device)[0]
+    require_writable(target, "--output", opening=selftest_page.TITLE)
+    with leaving_stdout_to(target):
+        is_well = selftest(place, timeout, target)
+    if not is_well:
         raise Exit(1)
 
 
