@@ -8,6 +8,7 @@ import re
 import struct
 import sys
 
+import amd_assembly
 import torch
 
 from aiter_gemm.backends.triton import backend as triton_gemm
@@ -25,14 +26,17 @@ from aiter_gemm.kernels.shared.arguments import must_decode
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 
-UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1201": 64}
+UNITS = {"sm90": 132, "gfx90a": 110, "gfx942": 304, "gfx950": 256, "gfx1100": 96, "gfx1201": 64}
 
 
 def report(call, solution, **changes):
     solution = solution or triton_gemm.TritonGemm().default(call)
     return {
         "name": f"{call.problem}: {solution}",
-        "dtype": "fp16" if must_decode(call) else call.problem.dtype,
+        "dtype": "mx" if call.is_microscaled else "fp16" if must_decode(call) else call.problem.dtype,
+        "has_fp4": "fp4" in call.features,
+        "has_scales_in_loop": bool(call.problem.blocks or call.zeros),
+        "is_default": solution == triton_gemm.TritonGemm().default(call),
         "kernel": solution.kernel,
         "params": dict(solution.params),
         **machine_code(triton_gemm.describe(call, solution)._replace(**changes), call.device),
@@ -55,6 +59,8 @@ def machine_code(described, device):
         "rounding": [getattr(kernel.metadata, name, False) for name in ("enable_fp_fusion", "allow_flush_denorm")],
         "packed": [struct.calcsize(each.code) for each in _parameters(described, binary_of(described, device))],
         "declared": declared_sizes(code, device),
+        "warps": kernel.metadata.num_warps,
+        **({} if device.is_nvidia else amd_assembly.facts(code)),
         "idle_barriers": idle_barriers(kernel.asm["ttgir"]),
     }
 
@@ -82,7 +88,7 @@ def cases(device):
         yield Problem(m, 2112, 7168, bias=True), None
     yield Problem(16, 2112, 7168, "fp16", "fp16", "fp32", preshuffled=True), None
     yield Problem(4096, 2112, 7168, preshuffled=True), None
-    yield Problem(1, 256, 7168), Solution.of("triton", "gemv")
+    yield Problem(1, 64 if device.is_amd else 256, 7168), None if device.is_amd else Solution.of("triton", "gemv")
     yield Problem(16, 32, 7168), Solution.of("triton", "split_k", block_n=16, block_k=256, split=8, warp_k=1)
     if device.has_fp8_units:
         fp8 = native_fp8(device.arch)
@@ -106,6 +112,10 @@ def quantized_cases(device):
     yield Problem(16, 2112, 7168, fp8, fp8, scale=blocks, preshuffled=True, s_major="mn"), None
     yield Problem(4096, 2112, 7168, fp8, fp8, scale=blocks), None
     yield Problem(16, 2112, 7168, "e4m3fn", "fp4", scale="1x128/1x32/ue8m0"), None
+    if device.is_amd:
+        for m in (16, 128, 4096):
+            yield Problem(m, 4096, 7168, "fp4", "fp4", scale="1x32/1x32/ue8m0"), None
+            yield Problem(m, 4096, 7168, fp8, "fp4", scale="1x128/1x32"), None
     for dtype, solution in (("fp16", None), ("bf16", None), ("fp16", Solution.of("triton", "awq", split=4))):
         yield Problem(16, 4096, 4096, dtype, "int4", dtype, scale="none/1x128", op="awq"), solution
     if device.has_fp8_units:

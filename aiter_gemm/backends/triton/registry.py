@@ -8,7 +8,7 @@ from ...core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
 from ...core.elements import cdiv
 from ...core.problem import GROUPED, MASKED, Problem, Solution
 from .configs import amd, awq, dense, grouped, hopper, nvidia
-from .configs.common import Params, gemv_tiles
+from .configs.common import Params
 from .modules import kernels
 from .transposing import TRANSPOSED, k_major
 
@@ -83,7 +83,7 @@ _KERNELS = (
             "pdl": _FLAG,  # also fetches the block's weights into L2 while the previous kernel ends
             "waves": _AMD_OPTIONS["waves"],
         },
-        dense.gemv_defaults, nvidia.gemv, gemv_tiles,
+        dense.gemv_defaults, nvidia.gemv, amd.gemv,
     ),
     Kernel(
         "split_k", "portable.split_k", ("gemm",),
@@ -93,6 +93,7 @@ _KERNELS = (
             "block_k": (32, 64, 128, 256, 512, 1024),
             "split": range(1, 129),
             "warp_k": _FLAG,  # each warp takes its own slice of a step, for tiles too small to share
+            "stream": _FLAG,  # On AMD the weights, which are read once, are not kept in the caches.
             **_MAINLOOP,
         },
         dense.split_k_defaults, nvidia.split_k, amd.split_k,

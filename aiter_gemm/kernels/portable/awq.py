@@ -31,13 +31,16 @@ def _dequantized_tile(
     w: tl.tensor, scales: tl.tensor, zeros: tl.tensor, strides: tl.tuple, k_start: tl.tensor, n_start: tl.tensor,
     K: tl.tensor, N: tl.tensor, BLOCK_K: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`[BLOCK_K, BLOCK_N]`, and zero outside the weights. `strides` has two for each of the three tensors."""
+    """`[BLOCK_K, BLOCK_N]`, and zero outside the weights.
+
+    `strides` has two for each of the three tensors, and then N / 8, whose own multiple lets the loads be wide.
+    """
     k = k_start + tl.arange(0, BLOCK_K)[:, None]
     n = n_start + tl.arange(0, BLOCK_N)[None, :]
     word = n_start // 8 + tl.arange(0, BLOCK_N // 8)[None, :]
     GROUPS: tl.constexpr = 1 if GROUP % BLOCK_K == 0 else BLOCK_K
     first = k_start + tl.arange(0, GROUPS)[:, None]
-    group, word_inside = (first // GROUP).to(tl.int64), word < N // 8
+    group, word_inside = (first // GROUP).to(tl.int64), word < strides[6]
     words = tl.load(w + k.to(tl.int64) * strides[0] + word.to(tl.int64) * strides[1], (k < K) & word_inside, 0)
     scale = tl.load(scales + group * strides[2] + n.to(tl.int64) * strides[3], (first < K) & (n < N), 0.0)
     zero = tl.load(zeros + group * strides[4] + word.to(tl.int64) * strides[5], (first < K) & word_inside, 0)
@@ -93,7 +96,9 @@ def awq_launch(
     """The arguments of `_awq`."""
     assert call.scale_b and call.zeros
     launch = split_k_launch(kernel, call, block, split, warps, stages, 0, amd)
-    launch.arguments.update(awq_strides=(*call.w.strides, *call.scale_b.strides, *call.zeros.strides))
+    launch.arguments.update(
+        awq_strides=(*call.w.strides, *call.scale_b.strides, *call.zeros.strides, call.problem.n // 8)
+    )
     launch.constants.update(GROUP=call.problem.group_size)
     return launch
 
@@ -109,5 +114,5 @@ def dequantize(w: Operand, scales: Operand, zeros: Operand, y: Operand, k: int, 
     block_k, block_n, warps = 32, 256, 4
     blocks = triton.cdiv(k, block_k) * triton.cdiv(n, block_n)
     tensors = {"w": w, "scales": scales, "zeros": zeros, "y": y}
-    sizes = {"K": k, "N": n, "strides": (*w.strides, *scales.strides, *zeros.strides)}
+    sizes = {"K": k, "N": n, "strides": (*w.strides, *scales.strides, *zeros.strides, n // 8)}
     return pass_launch(_dequantize, blocks, warps, tensors, sizes, BLOCK_K=block_k, BLOCK_N=block_n, GROUP=group)

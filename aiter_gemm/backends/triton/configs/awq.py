@@ -11,7 +11,12 @@ from .hopper import HALF_SHARED_BYTES
 
 
 def defaults(call: Call) -> Iterator[Params]:
-    yield split_k_tile(call)
+    tile = split_k_tile(call)
+    if call.device.is_amd:  # With 128 columns, a row of the tile is 64 bytes, which threads load 16 at a time.
+        block_m = min(tile["block_m"], 64 if call.device.lanes == 64 else 16)
+        (split,) = splits_for(call, call.problem.tiles(block_m, 128), call.problem.k // 512, (1,), 128 // block_m)
+        tile = {"block_m": block_m, "block_n": 128, "block_k": 2 * call.device.lanes, "split": split}
+    yield tile
 
 
 def candidates(call: Call) -> Iterator[Params]:

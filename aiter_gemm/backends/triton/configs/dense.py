@@ -8,7 +8,7 @@ from .common import Params, split_k_tile
 
 
 def gemv_defaults(call: Call) -> Iterator[Params]:
-    if few_rows.applies(call) and (params := few_rows.gemv(call)):
+    if params := amd.gemv_default(call) if call.device.is_amd else few_rows.applies(call) and few_rows.gemv(call):
         yield params
 
 
@@ -16,7 +16,7 @@ def split_k_defaults(call: Call) -> Iterator[Params]:
     if few_rows.applies(call) and not few_rows.gemv(call):
         yield few_rows.split_k(call)
     if not _is_large(call):
-        yield _for_vendor(call, split_k_tile(call))
+        yield amd.split_k_default(call) if call.device.is_amd else _for_nvidia(call, split_k_tile(call))
     elif "fp4" in call.features and call.device.has_hopper_features:
         yield nvidia.LARGE_FP4
 
@@ -24,19 +24,20 @@ def split_k_defaults(call: Call) -> Iterator[Params]:
 def tiled_defaults(call: Call) -> Iterator[Params]:
     if not _is_large(call):
         return
+    if call.device.is_amd:
+        yield amd.tiled_default(call)
+        return
     tile = {"block_m": 128, "block_n": 64, "block_k": 128 // call.x.dtype.itemsize}
-    if call.problem.blocks and call.device.is_amd:
-        tile["warps"] = 8  # for the second accumulator
-    elif call.problem.tiles(128, 128) >= call.device.cu_num and not call.problem.blocks:
+    if call.problem.tiles(128, 128) >= call.device.cu_num and not call.problem.blocks:
         tile |= {"block_n": 128, "warps": 8}
     if call.device.has_hopper_features:
-        yield _for_vendor(call, tile) | {"tma": 1}
-    yield _for_vendor(call, tile)
+        yield _for_nvidia(call, tile) | {"tma": 1}
+    yield _for_nvidia(call, tile)
 
 
 def _is_large(call: Call) -> bool:
     return call.problem.m > 64 and call.problem.tiles(128, 64) > call.device.cu_num
 
 
-def _for_vendor(call: Call, tile: Params) -> Params:
-    return tile | (amd if call.device.is_amd else nvidia).default_for(call, tile)
+def _for_nvidia(call: Call, tile: Params) -> Params:
+    return tile | nvidia.default_for(call, tile)

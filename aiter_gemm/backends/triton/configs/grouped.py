@@ -101,13 +101,13 @@ def on_nvidia(call: Call) -> Iterator[Params]:
 
 
 def _amd_default(call: Call) -> Params:
-    size, is_scaled = call.x.dtype.itemsize, bool(call.problem.blocks)
     if _has_few_rows(call):
-        tile = {**_for_few_rows(call), "block_n": 64, "block_k": 128}
-        return {**tile, **amd.default_for(call, tile), "xcds": 0}
-    is_wide = _is_large(call) and not is_scaled
-    tile = {"block_m": 128, "block_n": 128 if is_wide else 64, "block_k": 128 // size}
-    return {**tile, **amd.default_for(call, tile), "warps": 8 if is_wide or is_scaled else 4}
+        few = _for_few_rows(call)
+        return {**amd.tile_of(call, few["block_m"], 64, 256 if call.device.lanes == 64 else 128), **few, "xcds": 0}
+    is_wide = _is_large(call) and not call.problem.blocks
+    if call.device.lanes == 32:  # A wave has half as many registers for the same tile.
+        return amd.tile_of(call, 128 if is_wide else 64, 64, 64)
+    return amd.tile_of(call, 128, 128 if is_wide else 64, 128)
 
 
 def on_amd(call: Call) -> Iterator[Params]:
@@ -116,6 +116,7 @@ def on_amd(call: Call) -> Iterator[Params]:
         few = _for_few_rows(call)
         for block_n, row_bytes in itertools.product((32, 64, 128), (128, 256, 512)):
             warps = min(4, few["block_m"] * block_n // 256)
+            row_bytes = min(row_bytes, 256) if call.is_microscaled else row_bytes
             yield from ({**each, **few} for each in amd.variants(call, few["block_m"], block_n, row_bytes, warps))
         return
     for block_m, block_n in ((256, 256), (256, 128), (128, 256), (128, 128), (128, 64), (64, 128)):
