@@ -11,6 +11,7 @@ from aiter_gemm import load_tables
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core import scratch
 from aiter_gemm.core.device import identify
+from aiter_gemm.core.errors import Stale
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.read import read_whole_table
 from aiter_gemm.tables.rows import Shape
@@ -95,13 +96,13 @@ def test_the_recorded_layout_is_the_one_timed():
 def test_shapes_that_cannot_run_are_skipped_with_a_reason(tmp_path, capsys):
     shapes = [
         Shape(Problem(2**20, 2**20, 2**20)),
-        Shape(Problem(4, 8, 16, bias=True, batch=3)),
+        Shape(Problem(4, 8, 16, scale="tensor", batch=3)),
         Shape(Problem(4, 8, 16)),
     ]
     assert not tune(shapes, Local([CPU]), [BACKENDS["torch"]], tmp_path / "t.csv")
     messages = capsys.readouterr().err
     assert "Skipped 1048576x1048576x1048576 bf16: it cannot fit in memory" in messages
-    assert "Skipped 4x8x16 B=3 bf16 bias: batches are only for" in messages
+    assert "Skipped 4x8x16 B=3 bf16 scale=tensor: batches are" in messages
     assert len(read_whole_table(tmp_path / "t.csv").rows) == 1
 
 
@@ -128,6 +129,20 @@ def test_earlier_shapes_graphs_do_not_use_up_the_counters(monkeypatch):
     assert are_reserved() == [True, True, False]
     list(search(Shape(Problem(1, 8, 16)), CPU, [], {}))
     assert are_reserved() == [True, True, False]
+
+
+def test_a_winner_that_fails_its_trial_gives_way(monkeypatch):
+    tried = []
+
+    def prove_here(row, call):
+        tried.append(row.solution)
+        if len(tried) == 1:
+            raise Stale("wrong at another M")
+
+    monkeypatch.setattr("aiter_gemm.tuner.tuning.search.prove_here", prove_here)
+    *events, row = search(Shape(Problem(2, 8, 16)), CPU, [BACKENDS["torch"]], {})
+    assert row.solution == tried[1] != tried[0]
+    assert [each.solution for each in events if getattr(each, "verdict", "") == "wrong"] == tried[:1]
 
 
 def test_several_workers_share_the_shapes():

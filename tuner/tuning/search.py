@@ -10,11 +10,11 @@ from aiter_gemm.backends import BACKENDS, running_versions
 from aiter_gemm.backends.pytorch.ops import is_native, may_round_twice
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
-from aiter_gemm.core.errors import Declined, Unavailable
+from aiter_gemm.core.errors import Declined, Stale, Unavailable
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.core.scratch import reclaim_counters
-from aiter_gemm.dispatch.select import by_default
+from aiter_gemm.dispatch.select import by_default, prove_here
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.index import reach
 from aiter_gemm.tables.rows import Evidence, Row, Shape
@@ -139,6 +139,16 @@ class _Search:
         row = self._judge(trials, dict(zip(entrants, times, strict=False)), times[0 if incumbent_is_torch else -1])
         if incumbent_is_torch and row.solution != self.baseline:
             row = row._replace(min_m=(yield from self._least_m(row.solution)))
+        yield Running(row.solution)
+        try:
+            prove_here(row, self.call)
+        except Stale as error:  # A server would retire the row, so the others race again.
+            trials[row.solution] = Trial(row.solution, "wrong", str(error))
+            yield trials[row.solution]
+            yield from self.run(trials)
+            return
+        except Declined:  # There is no verdict, and the server holds the trial itself.
+            pass
         yield row
 
     def _least_m(self, winner: Solution) -> Generator[Running, None, int]:

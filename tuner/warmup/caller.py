@@ -31,7 +31,7 @@ from .shortlist import Shortlisted, wins_near
 from .sizes import missing
 
 _WIND_DOWN_SECONDS = 2  # of the budget, in which the child ends its workers and so frees the device's memory
-_HUNG_AFTER = 10, 120  # seconds, at least and at most; between them, a third of the budget
+_HUNG_AFTER = 20, 120  # seconds, at least and at most; between them, a third of the budget
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {child.__name__} import main; main()"
 
 # The budget that each shape has had. A model's layers would otherwise each spend one on what the first left undone.
