@@ -36,6 +36,14 @@ def library_versions(place: torch.device) -> dict[str, str]:
     return {name: version for name in BACKENDS if (version := running_version(name, place))}
 
 
+def torch_platform() -> str:
+    """What torch was built for. HIP has version numbers of its own, and an older torch records only those."""
+    if hip := torch.version.hip:
+        rocm = getattr(torch.version, "rocm", None)
+        return f"ROCm {rocm} (HIP {hip})" if rocm else f"HIP {hip}"
+    return f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPUs only"
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -3,12 +3,14 @@
 import functools
 import os
 import platform
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from . import environment
 from .elements import native_fp8
 
 # The architecture of a table row that does not say which AMD GPU it is for, as aiter's older ones do not.
@@ -36,6 +38,15 @@ class Device(NamedTuple):
     def lanes(self) -> int:
         """Threads in a warp, which AMD calls a wave."""
         return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
+    def processors(self) -> int:
+        """What torch calls multiprocessors by default. On a Radeon each is a pair of compute units, a WGP."""
+        return self.cu_num // 2 if _pairs_units(self.arch) else self.cu_num
+
+    def has_units(self, count: int) -> bool:
+        """Whether a row's `cu_num` fits this device. aiter's tuner writes torch's count, as ours once did."""
+        return count in (0, self.cu_num, self.processors)
 
     @property
     def has_fp8_units(self) -> bool:
@@ -77,10 +88,27 @@ def identify(place: torch.device) -> Device:
         card = torch.cuda.get_device_properties(place)
         # ROCm appends feature flags, as in "gfx942:sramecc+:xnack-".
         arch = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"
-        return Device(arch, card.multi_processor_count, " ".join(card.name.split()))
+        units = card.multi_processor_count * (2 if _pairs_units(arch) and _is_in_wgp_mode() else 1)
+        return Device(arch, units, " ".join(card.name.split()))
     if place.type == "cpu":
         return Device(platform.machine().lower(), os.cpu_count() or 1, _cpu_name())
     return Device(place.type, 1, place.type)
+
+
+def xnack_mode(place: torch.device) -> str:
+    """Of an AMD GPU that has one, "xnack+" or "xnack-". Code is built for each apart."""
+    flags = torch.cuda.get_device_properties(place).gcnArchName.split(":") if place.type == "cuda" else ()
+    return next((flag for flag in flags if flag.startswith("xnack")), "")
+
+
+def _pairs_units(arch: str) -> bool:
+    """RDNA 1 to 4. HIP counts single units again from gfx1250."""
+    return arch.startswith(("gfx10", "gfx11", "gfx120"))
+
+
+def _is_in_wgp_mode() -> bool:
+    """HIP's own switch, which is on unless it is set to something other than "true" or a non-zero number."""
+    return bool(re.match(r"$|true$|[+-]?0*[1-9]", environment.text("GPU_ENABLE_WGP_MODE")))
 
 
 def as_current(place: torch.device) -> AbstractContextManager[Any]:

@@ -21,6 +21,7 @@ from aiter_gemm.dispatch import recording, state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_table
 
+from ..machine import torch_platform
 from ..output import show
 from ..tuning.workers import Ended, Worker, wait_for_any
 from . import checkup
@@ -30,6 +31,7 @@ from .checkup import Finding
 _VARIABLES = (
     "AITER_", "HIPBLASLT_", "ROCBLAS_", "TENSILE_", "PYTORCH_TUNABLEOP_", "TORCH_BLAS_", "TRITON_INTERPRET",
     "HSA_OVERRIDE_GFX_VERSION", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
+    "HSA_XNACK", "GPU_ENABLE_WGP_MODE",
 )  # fmt: skip
 
 
@@ -65,11 +67,11 @@ def _installed(*distributions: str) -> str:
 
 
 def _show_machine(place: torch.device) -> None:
-    hip, cuda = torch.version.hip, torch.version.cuda
+    hip = torch.version.hip
     show("Machine")
     _line("aiter_gemm", _installed("aiter-gemm"))
     _line("Python", f"{platform.python_version()} on {platform.platform()}")
-    _line("torch", f"{torch.__version__}, for {f'ROCm {hip}' if hip else f'CUDA {cuda}' if cuda else 'CPUs only'}")
+    _line("torch", f"{torch.__version__}, for {torch_platform()}")
     _line("Triton", _installed("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"))
     _line("Device", identify(place))
     _line("GPUs", torch.cuda.device_count())

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from .search import summary
 
 # A new worker may first have to import torch, which is not the job's fault.
@@ -48,6 +50,15 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
+def _context() -> Any:
+    if torch.version.hip:  # HIP can fail to allocate in a child of a process that has merely loaded it.
+        return multiprocessing.get_context("spawn")
+    # A fork server imports torch once, so that workers start and restart quickly, with no GPU state.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch", "triton"])
+    return context
+
+
 class Worker:
     """A job is a generator function. What it yields comes back from `events`, followed by one `Ended`."""
 
@@ -62,9 +73,7 @@ class Worker:
     def submit(self, task: Any, job: Callable[..., Any], *arguments: Any) -> None:
         if self._process is None or not self._process.is_alive():
             self.stop()
-            # A fork server imports torch once, so that workers start and restart quickly, with no GPU state.
-            context = multiprocessing.get_context("forkserver")
-            context.set_forkserver_preload(["torch", "triton"])
+            context = _context()
             self._connection, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, self._background), daemon=True)
             process.start()

@@ -23,7 +23,9 @@ from .spans import owners, spans
 from .sums import CHUNK_ELEMENTS, cut
 
 _MAX_GROUPS = 1023
-_WITH_A_KERNEL = ("sm90", "sm100", "gfx942", "gfx950")  # On other GPUs torch loops, and reads the ends on the host.
+# On other GPUs torch reads the ends on the host, which stalls the stream and cannot be captured in a graph. On ROCm
+# it does so even for its optional Composable Kernel product.
+_WITH_A_KERNEL = ("sm90", "sm100")
 
 
 def runs_on(device: Device, groups: int) -> bool:
