@@ -30,6 +30,12 @@ def small_like(call: Call) -> Call:
     return _resized(call, min(m, 256 + m % 256), min(n, 256 + n % 256), k)
 
 
+def stand_ins_for(call: Call) -> list[Call]:
+    """From `small_like` up to the call's own sizes."""
+    small, (m, n, k) = small_like(call), call.problem[:3]
+    return list(dict.fromkeys([small, _resized(call, m, small.problem.n, k), _resized(call, m, n, k)]))
+
+
 def _resized(call: Call, m: int, n: int, k: int) -> Call:
     problem = call.problem._replace(m=m, n=n, k=k, batch=min(call.problem.batch, 2))
 

@@ -3,17 +3,22 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from ..backends import BACKENDS, running_version
+from ..backends.vendor.proofs.admission import admit
+from ..backends.vendor.proofs.trial import steps_of
+from ..backends.vendor.rocm import RocmBackend
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.errors import BelowMinM, Declined, NotDuringCapture, Stale, Unavailable
+from ..core.errors import BelowMinM, Declined, InputError, NotDuringCapture, Stale, Unavailable
 from ..core.problem import Solution
+from ..tables import sources
 from ..tables.aiter import is_aiter_only
-from ..tables.index import Index
+from ..tables.index import Index, reach
 from ..tables.rows import Row
 from . import rule
 
@@ -92,9 +97,34 @@ def prepare_row(row: Row, call: Call) -> Plan:
     if reason := staleness(row, call.place):
         raise Stale(reason)
     backend = BACKENDS[row.solution.backend]
+    if isinstance(backend, RocmBackend) and not backend.declines(call):
+        admit(backend, call, row.solution, _sizes_served(row, call), _folder_of_verdicts())
     plan, _ = prepare(backend, call, row.solution)
     backend.confirm(call, row.solution, row.libver)
     return plan
+
+
+def prove_here(row: Row, call: Call) -> None:
+    """For a process that may crash. It holds the row's trial itself, which spares a server that. Raises `Declined`."""
+    if isinstance(backend := BACKENDS.get(row.solution.backend), RocmBackend):
+        admit(backend, call, row.solution, _sizes_served(row, call), _folder_of_verdicts(), steps_of)
+
+
+def _sizes_served(row: Row, call: Call) -> Iterator[int]:
+    """The other values of M that may take this row, nearest first."""
+    size = row.problem.m
+    for distance in range(1, max(size, call.problem.m)):
+        for m in (call.problem.m - distance, call.problem.m + distance):
+            low, high = reach(problem := call.problem._replace(m=m))
+            if m > 0 and low <= size <= high and not row.turns_away(problem):
+                yield m
+
+
+def _folder_of_verdicts() -> Path | None:
+    try:
+        return sources.user_folder("trials")
+    except InputError:
+        return None
 
 
 def _detached(error: Declined) -> Declined:

@@ -7,6 +7,7 @@ The numbers here are written out on purpose, and share nothing with the code und
 
 import ctypes
 import itertools
+import os
 import re
 from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
 from typing import NamedTuple
@@ -59,6 +60,12 @@ def added(beta, matrix):
 class Library:
     def __init__(self, gpu, real):
         self.gpu, self.real, self.missing = gpu, real, ()
+        self.mishaps = {}  # by index: what is done with the result, a column-major matrix, after each launch
+
+    def launched(self, result, launch):
+        self.gpu.launches.append(launch)
+        if mishap := self.mishaps.get(launch.index):
+            mishap(result)
 
     def __getitem__(self, symbol):
         if any(name in symbol for name in self.missing):
@@ -132,7 +139,7 @@ class TappedLt(Library):
             sums += flat(described[3], LT_TYPES[described[4]], sums.shape[1]).double()[:, None]
         result.copy_(sums)
         index = c_int.from_address(algorithm).value
-        self.gpu.launches.append(Launch("hipblaslt", index, handle, stream or 0, workspace or 0, size))
+        self.launched(result, Launch("hipblaslt", index, handle, stream or 0, workspace or 0, size))
 
     def check_launch(self, *arguments):
         pass
@@ -146,6 +153,8 @@ class Kernel(NamedTuple):
     shuffled: bool = False
     workspace: int = 0
     max_m: int = 2**31
+    min_m: int = 0
+    ops: tuple[int, int] = (112, 111)
 
 
 def _kernels(dtype):
@@ -158,11 +167,18 @@ def _kernels(dtype):
         yield base._replace(name="GSU8_GSUASB_atomic")
 
 
+def _kernels_for_other_majors(dtype):
+    """More than the heuristic is asked for."""
+    for ops, number in itertools.product([(111, 111), (111, 112), (112, 112)], range(20)):
+        yield Kernel(dtype, f"GSU1_GSUAMB_tile{number}", ops=ops)
+
+
 class ModelLt(TappedLt):
     def __init__(self, gpu, real):
         super().__init__(gpu, real)
         dtypes = [torch.bfloat16, torch.half, torch.float32, LT_TYPES[1000 if gpu.arch == "gfx942" else 28]]
         self.kernels = [kernel for dtype in dtypes for kernel in _kernels(dtype)]
+        self.kernels += [kernel for dtype in dtypes[:3] for kernel in _kernels_for_other_majors(dtype)]
         self.version, self.handles, self.resident, self.allocations = 100100, 0, set(), set()
 
     @takes("p")
@@ -200,7 +216,8 @@ class ModelLt(TappedLt):
 
     @takes("p" + "i" * 8 + "p")
     def getAllAlgos(self, handle, kind, op_a, op_b, a, b, c, d, compute, vector):
-        self._fill(vector, [at for at, kernel in enumerate(self.kernels) if kernel.dtype == LT_TYPES[a]])
+        wanted = LT_TYPES[a], (op_a, op_b)
+        self._fill(vector, [at for at, kernel in enumerate(self.kernels) if (kernel.dtype, kernel.ops) == wanted])
 
     @takes("ppp")
     def getAlgosFromIndex(self, handle, indices, vector):
@@ -242,7 +259,8 @@ class ModelLt(TappedLt):
         return (
             (kernel.dtype, kernel.scaled, kernel.shuffled) == (a["dtype"], any(map(described.get, (5, 6))), 3 in a)
             and (kernel.bias or 2 not in described)
-            and b["shape"][1] <= kernel.max_m
+            and kernel.ops == (described[0], described[1])
+            and kernel.min_m <= b["shape"][described[1] == 111] <= kernel.max_m
         )
 
     def _results(self, indices):
@@ -290,16 +308,19 @@ class TappedRocblas(Library):
         right = column_major(b, ROCBLAS_TYPES[b_type], *((n, k) if op_b == 112 else (k, n)), ldb)
         sums = c_float.from_address(alpha).value * operand(left, op_a) @ operand(right, op_b)
         sums += added(beta, column_major(c, ROCBLAS_TYPES[c_type], m, n, ldc))
-        column_major(d, ROCBLAS_TYPES[d_type], m, n, ldd).copy_(sums)
-        self.gpu.launches.append(
-            Launch("rocblas", index * algorithm, handle, self.streams[handle], *self.workspaces[handle])
-        )
+        result = column_major(d, ROCBLAS_TYPES[d_type], m, n, ldd).copy_(sums)
+        launch = Launch("rocblas", index * algorithm, handle, self.streams[handle], *self.workspaces[handle])
+        self.launched(result, launch)
 
 
 class ModelRocblas(TappedRocblas):
-    """As version 5.2, whose own kernels have negative indices."""
+    """As version 5.2, whose own kernels have negative indices. Positive ones are hipBLASLt's, plus one."""
 
     handles = 0
+
+    def forwards(self, a_type):
+        by_default = self.gpu.arch in ("gfx1200", "gfx1201") or (self.gpu.arch == "gfx950" and a_type != 151)
+        return os.environ.get("ROCBLAS_USE_HIPBLASLT", str(int(by_default)))[:1] == "1"
 
     @takes("p")
     def create_handle(self, out):
@@ -313,7 +334,11 @@ class ModelRocblas(TappedRocblas):
 
     @takes(_PRODUCT + "ipp")
     def gemm_ex_get_solutions(self, handle, op_a, op_b, m, n, k, alpha, a, a_type, *rest):
-        indices = [-a_type, 0, 1000 + a_type, *([-1000 - a_type] if n <= 64 else [])]
+        indices = [-a_type, 0, -2000 - a_type, *([-1000 - a_type] if n <= 64 else [])]
+        if self.forwards(a_type):
+            wanted = ROCBLAS_TYPES[a_type], (op_a, op_b), False
+            kernels = enumerate(self.gpu.lt.kernels)
+            indices = [at + 1 for at, each in kernels if (each.dtype, each.ops, each.shuffled) == wanted]
         if rest[-2]:
             (c_int * len(indices)).from_address(rest[-2])[:] = indices
         c_int.from_address(rest[-1]).value = len(indices)

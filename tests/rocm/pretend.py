@@ -2,7 +2,12 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
+import signal
+import threading
+import time
+import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +17,8 @@ import library_models
 from aiter_gemm.backends import plans
 from aiter_gemm.backends.pytorch import sums as torch_sums
 from aiter_gemm.backends.vendor import backend, handles, rocblas, rocm
-from aiter_gemm.core import device, libraries, scratch, torch_internals
+from aiter_gemm.backends.vendor.proofs import admission, child
+from aiter_gemm.core import device, libraries, scratch, threads, torch_internals, trials
 
 # `scripts/check-rocm` sets these. Without them, models take the libraries' place.
 REAL_LIBRARIES = os.environ.get("STAND_IN_LIBRARIES")
@@ -25,6 +31,7 @@ class Gpu:
         self.stream, self.free_bytes = 0, 1 << 36
         self.captures = {}  # by stream
         self.launches = []  # of library_models.Launch
+        self.children = 0  # that were started for trials
         self.faults = []  # what would have crashed the process or spoilt a result
         if REAL_LIBRARIES:
             self.hip, lt, blas = (ctypes.CDLL(_real(stem)) for stem in ("libamdhip64", "libhipblaslt", "librocblas"))
@@ -32,6 +39,7 @@ class Gpu:
             self.hip = lt = blas = None
             (kernel_folder / f"TensileLibrary_lazy_{arch}.dat").touch()
             monkeypatch.setenv("ROCBLAS_TENSILE_LIBPATH", str(kernel_folder))
+        monkeypatch.setenv("ROCBLAS_USE_HIPBLASLT", "0")  # so that rocBLAS has its own kernels on every card
         self.lt = (library_models.TappedLt if lt else library_models.ModelLt)(self, lt)
         self.blas = (library_models.TappedRocblas if blas else library_models.ModelRocblas)(self, blas)
         self.loaded = {"libhipblaslt": self.lt, "librocblas": self.blas}
@@ -61,6 +69,7 @@ class Gpu:
 
     @staticmethod
     def forget():
+        child.stop()
         device.identify.cache_clear()
         rocblas._lacks_kernels.cache_clear()
 
@@ -85,8 +94,56 @@ class Gpu:
             patch(module, name, {})
         patch(backend, "_confirmed", {})
         patch(rocm, "_launched", set())
+        patch(admission, "_verdicts", {})
+        patch(admission, "_obstacles", {})
+        patch(child, "_spawn", self._fork)
+        patch(threads, "threading", SimpleNamespace(Thread=ThreadThatEnds))
+        patch(trials, "verdicts", dict(trials.verdicts))
         patch(torch_sums, "_widening", {})
         patch(torch.cuda, "empty_cache", lambda: None)
+
+    def _fork(self, descriptor, output):
+        """A copy of this process has the same models, damaged or not, and starts far sooner than a new one."""
+        self.children += 1
+        return Forked(self, descriptor, output)
+
+
+class ThreadThatEnds(threading.Thread):
+    """A joined thread still has to clean up in the CPU's BLAS, and a fork made meanwhile hangs in its first product."""
+
+    def join(self):
+        super().join()
+        while os.path.exists(f"/proc/self/task/{self.native_id}"):
+            time.sleep(1e-4)
+
+
+class Forked:
+    """What `proofs.child` asks of a `subprocess.Popen`."""
+
+    def __init__(self, gpu, descriptor, output):
+        self.returncode, self.pid = None, os.fork()
+        if not self.pid:
+            try:
+                faulthandler.disable()
+                torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
+                os.dup2(output.fileno(), 2)
+                gpu.stream = 0
+                gpu.captures.clear()
+                gpu._tell_the_runtime()
+                child.serve(descriptor)
+            except BaseException:
+                os.write(2, traceback.format_exc().encode())
+            finally:
+                os._exit(1)
+
+    def kill(self):
+        if self.returncode is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self, seconds):
+        if self.returncode is None:
+            self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+        return self.returncode
 
 
 class KernelLaunch(ctypes.Structure):

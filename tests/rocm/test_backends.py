@@ -132,22 +132,22 @@ def test_a_row_that_does_not_hold_here_is_refused(gpu, tmp_path, name, fault):
 
 @both
 @pytest.mark.parametrize("libver", ["{}-1", ""])
-def test_a_row_from_another_build_is_checked_once_and_then_serves(gpu, tmp_path, name, libver):
+def test_a_row_from_another_build_is_tried_once_and_then_serves(gpu, tmp_path, name, libver):
     solution = listed(name, plain())[0]
     serve(tmp_path, row_for(PROBLEM, solution)._replace(libver=libver.format(name)))
     before = len(gpu.launches)
     for m in (16, 9):
         checked_mm(*plain(m))
-    assert [each[:2] for each in gpu.launches[before:]] == [(name, index_of(solution))] * (1 + 4)
+    assert [each[:2] for each in gpu.launches[before:]] == [(name, index_of(solution))] * 4
+    assert gpu.children == 1
 
 
 @both
-def test_a_row_from_another_build_that_fails_its_check_is_stale(gpu, tmp_path, monkeypatch, name):
-    path = serve(tmp_path, row_for(PROBLEM, listed(name, plain())[0])._replace(libver=f"{name}-1"))
-    monkeypatch.setattr(
-        "library_models.operand", lambda matrix, op: (matrix if op == 111 else matrix.mT).double().abs()
-    )
-    with pytest.warns(TableWarning, match=f"wrong results with this build of {name}"):
+def test_a_row_from_another_build_that_fails_its_trial_is_stale(gpu, tmp_path, name):
+    solution = listed(name, plain())[-1]
+    path = serve(tmp_path, row_for(PROBLEM, solution)._replace(libver=f"{name}-1"))
+    gpu.loaded[BACKENDS[name].stem].mishaps[index_of(solution)] = lambda result: result.abs_()
+    with pytest.warns(TableWarning, match=f"{name} .* gave a wrong result, so the row is retired"):
         checked_mm(*plain())
     assert (aiter_gemm.stats()["backends"], check([path], CPU)) == ({"torch": 2}, False)
 
@@ -291,6 +291,14 @@ def test_any_majors_factors_and_addend(gpu, monkeypatch, name, majors, outdtype)
     operands = operands_for(CPU, 24, 64, 256, "fp16", outdtype, a_major=majors[0], b_major=majors[1], accumulate=True)
     for each in (operands, operands._replace(alpha=0.3, beta=-2.0), operands._replace(addend=None, alpha=4.0)):
         checked(each, served_by=name)
+
+
+@pytest.mark.parametrize("majors", [("k", "k"), ("k", "mn"), ("mn", "mn"), ("mn", "k")], ids="".join)
+def test_hipblaslt_lists_all_its_solutions_for_any_majors(gpu, majors):
+    call = call_of(operands_for(CPU, 512, 512, 512, "fp16", a_major=majors[0], b_major=majors[1]))
+    product, listed = LT._product(call), LT.candidates(call)
+    assert set(listed) == set(LT._usable(product, LT._heuristic(product, 10000)))
+    assert len(listed) > 16 or majors == ("k", "k")
 
 
 def test_batches_go_to_hipblaslt_and_not_rocblas(gpu, monkeypatch):

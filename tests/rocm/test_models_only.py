@@ -1,15 +1,21 @@
 """What Debian's builds cannot show: gfx942's and gfx950's formats, other versions, and libraries that misbehave."""
 
+import contextlib
+import multiprocessing
+import threading
+
 import pytest
 import torch
 
 import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
-from aiter_gemm.backends.vendor import rocblas
+from aiter_gemm.backends.vendor import backend, binding, rocblas
+from aiter_gemm.backends.vendor.backend import VendorBackend
+from aiter_gemm.backends.vendor.proofs import admission, child
 from aiter_gemm.core import libraries
 from aiter_gemm.core.elements import native_fp8
-from aiter_gemm.core.errors import Declined, TableWarning
+from aiter_gemm.core.errors import Declined, Stale, TableWarning
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
@@ -180,14 +186,104 @@ def test_versions(gpu):
         ("rocblas/library/gfx942/TensileLibrary_gfx942.dat", True),
         ("rocblas/5.0/library/TensileLibrary_lazy_gfx942.dat", True),
         ("rocblas/library/TensileLibrary_lazy_gfx90a.dat", False), ("hipblaslt/library/TensileLibrary.dat", False),
+        ("rocblas/library/gfx942-xnack-/TensileLibrary_lazy_gfx942.dat", True),
+        ("rocblas/library/gfx942-xnack+/TensileLibrary_lazy_gfx942.dat", False),
+        ("../Tensile/library/TensileLibrary_lazy_gfx942.dat", True),
+        ("rocblas/library/gfx942-xnack-/other rocblas/library/gfx942/TensileLibrary_lazy_gfx942.dat", False),
     ],
 )  # fmt: skip
 def test_rocblas_kernel_files_are_looked_for_beside_the_library(monkeypatch, tmp_path, file, is_found):
     monkeypatch.delenv("ROCBLAS_TENSILE_LIBPATH", raising=False)
     monkeypatch.setattr(libraries, "loaded_path", lambda stem: tmp_path / "torch/lib/librocblas.so")
-    (path := tmp_path / "torch/lib" / file).parent.mkdir(parents=True)
-    path.touch()
-    assert (rocblas._lacks_kernels.__wrapped__("gfx942") is None) == is_found
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    for each in file.split():
+        (path := tmp_path / "torch/lib" / each).parent.mkdir(parents=True)
+        path.touch()
+    assert (rocblas._lacks_kernels.__wrapped__("gfx942", "xnack-") is None) == is_found
+
+
+def test_rocblas_kernel_files_are_looked_for_in_the_cards_own_xnack_mode(gpu, monkeypatch, tmp_path):
+    (tmp_path / f"{gpu.arch}-xnack+").mkdir()
+    (tmp_path / f"TensileLibrary_lazy_{gpu.arch}.dat").rename(tmp_path / f"{gpu.arch}-xnack+/TensileLibrary.dat")
+    call = mm_call(*inputs_for(CPU, 16, 64, 256))
+    monkeypatch.setattr(rocblas, "xnack_mode", lambda place: "xnack-")
+    with pytest.raises(Declined, match="no kernel files"):
+        BACKENDS["rocblas"].candidates(call)
+    monkeypatch.setattr(rocblas, "xnack_mode", lambda place: "xnack+")
+    assert BACKENDS["rocblas"].candidates(call)
+
+
+@pytest.mark.parametrize("gpu", [("gfx942", 304), ("gfx950", 256), ("gfx1100", 96), ("gfx1201", 64)], indirect=True)
+@pytest.mark.parametrize("setting", [None, "0", "1"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_rocblas_is_used_only_where_its_indices_mean_its_own_kernels(gpu, monkeypatch, setting, dtype):
+    monkeypatch.delenv("ROCBLAS_USE_HIPBLASLT")
+    if setting:
+        monkeypatch.setenv("ROCBLAS_USE_HIPBLASLT", setting)
+    call, blas = mm_call(*inputs_for(CPU, 16, 64, 256, dtype)), BACKENDS["rocblas"]
+    assert ("hands the product to hipblaslt" in str(blas.declines(call))) == (max(blas._indices(call)) > 0)
+
+
+@pytest.mark.parametrize("gpu", [("gfx950", 256)], indirect=True)
+def test_a_rocblas_row_cannot_reach_hipblaslts_atomics(gpu, monkeypatch, tmp_path):
+    monkeypatch.delenv("ROCBLAS_USE_HIPBLASLT")
+    index = next(at for at, kernel in enumerate(gpu.lt.kernels) if kernel.name.endswith("atomic")) + 1
+    row = row_for(Problem(16, 64, 256), Solution.of("rocblas", solidx=index))
+    aiter_gemm.load_tables(write_rows(tmp_path / "table.csv", row))
+    with pytest.warns(TableWarning, match="ROCBLAS_USE_HIPBLASLT=0"):
+        checked_mm(*inputs_for(CPU, 16, 64, 256))
+    assert gpu.launches == []
+
+
+def test_a_renumbered_solution_that_does_not_suit_one_m_is_not_stale(gpu):
+    small, large = (mm_call(*inputs_for(CPU, m, 64, 256)) for m in (16, 100))
+    moved = LT.candidates(small)[2]._replace(params=(("solidx", 0),))
+    with pytest.raises(Declined, match="does not support this call") as raised:
+        LT.prepare(large, moved)
+    assert not isinstance(raised.value, Stale) and LT.prepare(small, moved)
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_solution_for_large_sizes_is_checked_at_one_that_it_takes(gpu, is_right):
+    """This check is cuBLASLt's. The model stands in for that library."""
+    gpu.lt.kernels[1] = gpu.lt.kernels[1]._replace(min_m=512)
+    gpu.lt.mishaps[1] = None if is_right else torch.Tensor.abs_
+
+    def confirm(m):
+        VendorBackend.confirm(LT, mm_call(*inputs_for(CPU, m, 64, 256)), Solution.of("hipblaslt", solidx=1), "other")
+
+    with pytest.raises(Declined, match="could not be checked") as raised:
+        confirm(500)
+    assert not isinstance(raised.value, Stale)
+    for m in (600, 700):
+        with contextlib.nullcontext() if is_right else pytest.raises(Stale, match="wrong results"):
+            confirm(m)
+    assert [each.index for each in gpu.launches].count(1) == 1
+
+
+def test_a_forked_process_does_not_inherit_held_locks(gpu, tmp_path):
+    aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(Problem(1, 64, 256), Solution("hipblaslt"))))
+    inputs, held, forked = inputs_for(CPU, 1, 64, 256), threading.Event(), threading.Event()
+
+    def hold():
+        with binding.LOCK, backend._lock, admission._lock:
+            held.set()
+            forked.wait()
+
+    def multiply():
+        torch.set_num_threads(1)
+        checked_mm(*inputs)
+        child.stop()
+        assert gpu.launches[-1].library == "hipblaslt"
+
+    threading.Thread(target=hold).start()
+    held.wait()
+    process = multiprocessing.get_context("fork").Process(target=multiply)
+    process.start()
+    forked.set()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_row_scales_reach_hipblaslt_by_default(gpu):

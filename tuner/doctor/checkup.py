@@ -122,9 +122,13 @@ def try_features(place: torch.device) -> Iterator[Finding]:
     yield Finding("right", "\n".join(lines))
 
 
-def count_rows(rows: list[Row], place: torch.device) -> Iterator[Finding]:
+def count_rows(rows: list[Row], place: torch.device) -> Iterator[Finding | None]:
     """How a table's rows stand on this device, in words."""
-    device, faults = identify(place), [_why_unused(row, place) for row in rows]
+    device, faults = identify(place), []
+    for row in rows:
+        faults.append(_why_unused(row, place))
+        if device.is_amd:
+            yield None  # A sign of life, as each row may have had a trial.
     counts = Counter(
         fault or ("for this card" if is_same_card(row.device, device) else f"borrowed from {row.device}")
         for row, fault in zip(rows, faults, strict=True)
@@ -138,6 +142,6 @@ def _why_unused(row: Row, place: torch.device) -> str | None:
         return "for kernels that only aiter has"
     if not may_serve(row.device, identify(place)):
         return f"for another card, {row.device}"
-    # Compiling every Triton row would take minutes, and a vendor's library answers at once.
+    # Compiling every Triton row would take minutes, and a vendor's library answers far sooner.
     fault = staleness(row, place) if row.solution.backend == "triton" else fault_of(row, place)
     return "unusable (`aiter-gemm table check` says why)" if fault else None
