@@ -1,0 +1,1 @@
+"""Runs AMD code objects on a CPU, one instruction at a time. docs/rocm-checks.md says how, and what that shows."""

@@ -1,0 +1,76 @@
+"""Arithmetic in the forms that tinygrad gets wrong: with DPP, in 16 bits on gfx9, and fused."""
+
+import operator
+
+import numpy as np
+
+from .lanes import through_dpp
+from .numbers import fused
+from .registry import implements
+
+_TYPES = {
+    "f32": np.float32, "i32": np.int32, "u32": np.uint32, "b32": np.uint32,
+    "f16": np.float16, "i16": np.int16, "u16": np.uint16, "b16": np.uint16,
+}  # fmt: skip
+_OPERATIONS = {
+    "mov": lambda a: a, "add": operator.add, "sub": operator.sub, "subrev": lambda a, b: b - a,
+    "mul": operator.mul, "mul_lo": operator.mul, "max": np.fmax, "min": np.fmin,
+    "and": operator.and_, "or": operator.or_, "xor": operator.xor,
+    "lshlrev": lambda a, b: b << a % (8 * b.itemsize), "lshrrev": lambda a, b: b >> a % (8 * b.itemsize),
+    "ashrrev": lambda a, b: b >> a % (8 * b.itemsize),
+}  # fmt: skip
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_ANY_OPERATION = "|".join(_OPERATIONS)
+
+
+def source(wave, operand, kind, words=None):
+    """An operand's value in each lane, after its modifiers."""
+    dtype = np.dtype(_TYPES[kind])
+    if operand.kind == "constant" and isinstance(operand.value, float) and dtype.itemsize == 2:
+        values = np.full(wave.lanes, operand.value, np.float16).view(dtype)
+    else:
+        words = wave.word(operand) if words is None else words
+        values = (words >> 16 * (operand.half == "h")).astype(f"u{dtype.itemsize}").view(dtype)
+    values = np.abs(values) if operand.absolute else values
+    return -values if operand.negated else values
+
+
+def write_result(wave, instruction, values, lanes=None):
+    """On gfx9, a result of 16 bits clears the upper half."""
+    if instruction.modifiers.keys() & {"clamp", "mul", "div"}:
+        raise NotImplementedError("output modifiers")
+    wave.write(instruction.operands[0], values.view(f"u{values.itemsize}").astype(np.uint32), lanes)
+
+
+@implements(rf"v_({_ANY_OPERATION})(?:_nc|_num)?_([fiub]32)_dpp")
+def with_dpp(wave, instruction, operation, kind):
+    first, *others = instruction.operands[1:]
+    words, lanes = through_dpp(wave, instruction, wave.word(first))
+    values = source(wave, first, kind, words), *(source(wave, each, kind) for each in others)
+    write_result(wave, instruction, _OPERATIONS[operation](*values), lanes)
+
+
+# tinygrad takes v128 and above for the upper halves of other registers here, as they are from gfx11 on.
+@implements(rf"v_({_ANY_OPERATION})_([fiub]16)", "gfx9")
+def in_16_bits(wave, instruction, operation, kind):
+    write_result(
+        wave, instruction, _OPERATIONS[operation](*(source(wave, each, kind) for each in instruction.operands[1:]))
+    )
+
+
+@implements(r"v_cmp_(eq|ne|lt|le|gt|ge)_([iu]16)", "gfx9")
+def compare_16_bits(wave, instruction, relation, kind):
+    target, *sources = instruction.operands
+    wave.set_mask(target.first, _COMPARISONS[relation](*(source(wave, each, kind) for each in sources)) & wave.active)
+
+
+@implements(r"v_cvt_(f16|f32)_(f32|f16|[iu]16)", "gfx9")
+def convert_16_bits(wave, instruction, result, kind):
+    write_result(wave, instruction, source(wave, instruction.operands[1], kind).astype(_TYPES[result]))
+
+
+@implements(r"v_fma(c?)_f32")
+def multiply_add(wave, instruction, accumulates):
+    target, *sources = instruction.operands
+    values = (source(wave, each, "f32") for each in sources + [target] * bool(accumulates))
+    write_result(wave, instruction, fused(*values).astype(np.float32))
