@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from .ops.linear import mm, warmup
+from .ops.linear import check, mm, warmup
+from .ops.operation import operation
+from .ops.path import run
 
 __all__ = ["gemm_a16w16", "tgemm"]
 
@@ -19,6 +21,7 @@ class TunedGemm:
 tgemm = TunedGemm()
 
 
+@operation
 def gemm_a16w16(
     A: Tensor,
     B: Tensor,
@@ -29,4 +32,4 @@ def gemm_a16w16(
     scale_c: Tensor | None = None,
 ) -> Tensor:
     """`tgemm.mm`, with the input named `A` and the weights `B`."""
-    return mm(A, B, bias, otype, scale_a, scale_b, scale_c)
+    return run(check, (A, B, bias, otype, scale_a, scale_b, scale_c, None))

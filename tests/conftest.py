@@ -67,6 +67,7 @@ def fresh_process_state(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     monkeypatch.setattr("aiter_gemm.formats.marks.any_made", False)
+    monkeypatch.setattr("aiter_gemm.formats.marks.any_unshuffled", False)
     state.reset()
     torch.manual_seed(0)
     yield

@@ -13,8 +13,9 @@ from ..core.operands import span
 from .shuffled import USUAL, Order, is_marked, unshuffled
 
 any_made = False  # Until then, plain weights need no watching.
+any_unshuffled = False  # Likewise weights that are said to be shuffled.
 before_first: list[Callable[[], None]] = []
-_ATTRIBUTE = "shuffled_ranges"
+_ATTRIBUTE, _UNSHUFFLED = "shuffled_ranges", "holds_unshuffled_values"
 _PERIOD = 256  # bytes
 
 
@@ -35,7 +36,8 @@ def mark(tensor: Tensor, order: Order, unless_marked: bool = False) -> None:
     global any_made
     if not has_memory(tensor) or (unless_marked and _marks_under(tensor)):
         return
-    known, (start, end) = vars(tensor.untyped_storage()).setdefault(_ATTRIBUTE, {}), _range_of(tensor)
+    vars(tensor.untyped_storage()).pop(_UNSHUFFLED, None)
+    known, (start, end) = notes_of(tensor.untyped_storage()), _range_of(tensor)
     for each in [each for each in known if start <= each[0] and each[1] <= end]:
         del known[each]
     row_bytes = max(tensor.stride()[-2:]) * tensor.itemsize
@@ -45,13 +47,50 @@ def mark(tensor: Tensor, order: Order, unless_marked: bool = False) -> None:
     known[start, end] = _Mark(order, row_bytes, _checksum(_memory(tensor, start, end)) if is_whole else None)
     if not any_made:
         any_made = True
-        for each in before_first:
-            each()
+        _tell_watchers()
+
+
+def notes_of(storage: Any) -> dict[tuple[int, int], _Mark]:
+    return vars(storage).setdefault(_ATTRIBUTE, {})  # type: ignore[no-any-return]
+
+
+def alias_of(storage: Any) -> Any:
+    """Another storage for the same memory and notes. torch's compiler cannot take a wrapper that shares its part's."""
+    alias = storage[0 : storage.nbytes()]
+    setattr(alias, _ATTRIBUTE, notes_of(storage))
+    return alias
+
+
+def mark_unshuffled(tensor: Any) -> None:
+    """For plain values that came from shuffled ones. A caller who thinks in bytes would take them for shuffled."""
+    global any_unshuffled
+    if has_memory(tensor):
+        setattr(tensor.untyped_storage(), _UNSHUFFLED, True)
+        if not any_unshuffled:
+            any_unshuffled = True
+            _tell_watchers()
+
+
+def refuse_unshuffled(w: Tensor) -> None:
+    """For a plain tensor that is about to be read as shuffled."""
+    if has_memory(w) and hasattr(w.untyped_storage(), _UNSHUFFLED):
+        raise ValueError(
+            "the weights are said to be shuffled, but an operation on a shuffled tensor gave them as plain values; "
+            "call shuffle_weight on them, or do that operation before shuffling"
+        )
+
+
+def is_all_marked(tensor: Tensor) -> bool:
+    reach, end = _range_of(tensor)
+    for low, high in sorted(_marks_under(tensor)):
+        reach = max(reach, high) if low <= reach else reach
+    return reach >= end
 
 
 def order_held(tensor: Tensor) -> Order | None:
     """If this plain tensor is said to be shuffled, or its memory still has what was shuffled into it."""
     if is_marked(tensor):
+        refuse_unshuffled(tensor)
         return next((each.order for each in _marks_under(tensor).values()), USUAL)
     for (start, end), (order, row_bytes, checksum) in _marks_under(tensor).items():
         if checksum is not None and torch.equal(_checksum(memory := _memory(tensor, start, end)), checksum):
@@ -74,6 +113,11 @@ def refuse_lost_mark(w: Tensor) -> None:
         raise ValueError("weights has is_shuffled = False, but still holds a result of shuffle_weight; set it to True")
     for each in found:
         getattr(w.untyped_storage(), _ATTRIBUTE).pop(each, None)
+
+
+def _tell_watchers() -> None:
+    for each in before_first:
+        each()
 
 
 def _range_of(tensor: Any) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from ..core.elements import cdiv
 from ..core.operands import Operands, span
 from . import marks
-from .shuffled import K_MULTIPLE, USUAL, Order, Shuffled, shuffled, unshuffled
+from .shuffled import K_MULTIPLE, USUAL, Order, Shuffled, is_marked, shuffled, unshuffled
 from .tensor import FormattedTensor
 
 _RECIPES = "", "1x128/128x128"
@@ -36,7 +36,7 @@ class ShuffledTensor(FormattedTensor):
             self = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=stored.device)
             if marks.has_memory(stored):
                 with no_dispatch():
-                    self.set_(stored.untyped_storage(), offset, shape, strides)
+                    self.set_(marks.alias_of(stored.untyped_storage()), offset, shape, strides)
         self.stored, self.order, self.start = stored, order, start
         self.form = order if self._is_in_order(shape, strides) else None
         return self
@@ -65,7 +65,12 @@ class ShuffledTensor(FormattedTensor):
 
     @is_shuffled.setter
     def is_shuffled(self, value: Any) -> None:
-        """aiter's callers say what they have written. That was converted, so the value is right either way."""
+        """aiter's callers say what they have written. A plain tensor was taken for values, and converted."""
+        if self._was_converted(False) and value:
+            raise ValueError(
+                "is_shuffled is set after a plain tensor was copied in, and shuffled on the way; if that tensor held "
+                "shuffled bytes, set is_shuffled = True on it and copy it again, or else leave the attribute alone"
+            )
         self.is_new = self.is_new and bool(value)
 
     @property
@@ -75,14 +80,28 @@ class ShuffledTensor(FormattedTensor):
     @data.setter
     def data(self, values: Any) -> None:
         if not isinstance(values, ShuffledTensor):
-            order = marks.order_held(values)
-            values = self.around(values.detach().contiguous(), order) if order else self.alike(values.detach())
+            values = self._holding(values.detach(), marks.order_held(values))
         if not isinstance(values, ShuffledTensor):
             raise ValueError(
                 f"a shuffled tensor cannot hold values of shape {list(values.shape)}; make a new parameter"
             )
         Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
         self.stored, self.order, self.start, self.form = values.stored, values.order, values.start, values.form
+
+    def _holding(self, values: Tensor, order: Order | None) -> Tensor:
+        if not values.numel():  # which frees the weights
+            return ShuffledTensor(values.new_empty(0, 0), self.order, values.dtype, values.shape, values.stride(), 0)
+        if order:
+            return self.around(values.contiguous(), order)
+        if isinstance(converted := self._shuffled(values), ShuffledTensor):
+            converted._was_converted(True)
+        return converted
+
+    def _was_converted(self, now: bool) -> bool:
+        """Whether the last copy into this memory was of plain values. From here on the answer is `now`."""
+        notes = vars(self.stored.untyped_storage()) if marks.has_memory(self.stored) else {}
+        before, notes["was_converted"] = notes.get("was_converted", False), now
+        return before
 
     def as_weights(self, operands: Operands) -> Operands | None:
         is_whole = self.form == USUAL and self.dim() == 2 and self.shape[1] % K_MULTIPLE == 0
@@ -111,6 +130,8 @@ class ShuffledTensor(FormattedTensor):
 
     def viewed(self, view: Any, *arguments: Any, **keywords: Any) -> Any:
         stored = self.stored
+        if view is torch.ops.aten.detach.default and _is_within("_save_to_state_dict"):
+            return self.read()  # A checkpoint's writer may go by the address, as safetensors does.
 
         def wrapped(like: Tensor) -> Tensor:
             if like.is_neg() or like.is_conj():
@@ -133,6 +154,19 @@ class ShuffledTensor(FormattedTensor):
         return ShuffledTensor(stored, self.order, stored.dtype, self.shape, self.stride(), 0)
 
     def alike(self, values: Tensor) -> Tensor:
+        flipped = (*self.shape[:-2], *self.shape[:-3:-1]), (*self.stride()[:-2], *self.stride()[:-3:-1])
+        result = self._shuffled(values) if self.form or self._is_in_order(*flipped) else values
+        marks.mark_unshuffled(result)
+        return result
+
+    def note_use(self, operator: Any, others: list[Tensor], results: list[Tensor]) -> None:
+        if any(map(is_marked, others)):
+            raise ValueError(f"{operator} cannot mix a shuffled tensor with a plain one that is marked is_shuffled")
+        for each in results:
+            if each.itemsize == self.itemsize and each.numel() >= self.numel():
+                marks.mark_unshuffled(each)
+
+    def _shuffled(self, values: Tensor) -> Tensor:
         if values.dim() < 2:
             return values
         is_transposed = not values.is_contiguous() and values.mT.is_contiguous()
@@ -146,15 +180,16 @@ class ShuffledTensor(FormattedTensor):
     def copy_to(self, target: Tensor) -> None:
         """A plain tensor gets the bytes, as aiter's callers expect. A layer that loads a checkpoint expects values."""
         source = self if self.itemsize == target.itemsize else self.copied(torch.ops.aten._to_copy, dtype=target.dtype)
-        if _is_loading() or not (isinstance(source, ShuffledTensor) and source._fills(source._groups()[0])):
-            super().copy_to(target)
+        wants_values = not is_marked(target) and _is_within("_load_from_state_dict")
+        if wants_values or not (isinstance(source, ShuffledTensor) and source._fills(source._groups()[0])):
+            marks.mark_unshuffled(target.copy_(self.read()))
         else:
             marks.mark(target.copy_(source.as_bytes()), self.order)
 
     def copy_from(self, source: Tensor) -> None:
-        if not isinstance(source, FormattedTensor) and (order := marks.order_held(source)):
-            source = unshuffled(source, order)
-        super().copy_from(source)
+        order = None if isinstance(source, FormattedTensor) else marks.order_held(source)
+        super().copy_from(unshuffled(source, order) if order else source)
+        self._was_converted(not (order or isinstance(source, FormattedTensor)))
 
     def _width(self) -> int:
         """K, in this view's elements."""
@@ -184,10 +219,10 @@ class ShuffledTensor(FormattedTensor):
         return memory.as_strided(self.shape, self.stride(), memory.storage_offset() + start)
 
 
-def _is_loading() -> bool:
-    """`load_state_dict` copies just as aiter's callers do, so only the caller tells them apart."""
+def _is_within(method: str) -> bool:
+    """A module saves and loads by the same operations as aiter's callers use, so only the caller tells them apart."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_load_from_state_dict":
+    while frame and frame.f_code.co_name != method:
         frame = frame.f_back
     return frame is not None
 

@@ -47,8 +47,11 @@ class FormattedTensor(Tensor):
         raise NotImplementedError
 
     def alike(self, values: Tensor) -> Tensor:
-        """Other values in this format, or as they are if it cannot hold them."""
+        """Values that were joined or picked from such tensors: in this format, if it can hold them."""
         raise NotImplementedError
+
+    def note_use(self, operator: Any, others: list[Tensor], results: list[Tensor]) -> None:
+        """Sees the plain tensors that an operation has read beside this one's values, and those that it gave."""
 
     def copy_to(self, target: Tensor) -> None:
         target.copy_(self.read())
@@ -71,6 +74,10 @@ class FormattedTensor(Tensor):
             source: Any = arguments[1]
             first.copy_from(source) if isinstance(first, FormattedTensor) else source.copy_to(first)
             return first
+        if kind is aten._foreach_copy_:
+            for target, source in zip(arguments[0], arguments[1], strict=True):
+                aten.copy_.default(target, source)
+            return None
         if isinstance(first, FormattedTensor):
             if operator.is_view or kind is aten._unsafe_view:
                 return first.viewed(operator, *arguments[1:], **keywords)
@@ -108,7 +115,7 @@ class FormattedTensor(Tensor):
         return self.read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        raise RuntimeError(f"NumPy cannot hold the format of a {type(self).__name__}; use its dequantize()")
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
@@ -147,4 +154,9 @@ def _on_values(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
                 if isinstance(each, FormattedTensor):
                     each.write(plain[id(each)])
     sources = {id(plain[key]): each for key, each in given.items()}
+    read, made = (
+        [each for each in tree_leaves(some) if isinstance(each, Tensor) and id(each) not in sources]
+        for some in ((others, named), result)
+    )
+    next(iter(given.values())).note_use(operator, read, made)
     return tree_map_only(Tensor, lambda each: sources.get(id(each), each), result)

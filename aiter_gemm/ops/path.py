@@ -69,13 +69,15 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
     call = call_of(operands)
     plan, lasts = state.plan_for(call)
     plan = adapt(plan, call, operands)
-    watched = not call.problem.preshuffled and marks.any_made
+    is_bytes = call.problem.preshuffled
+    watch = _of_bytes if is_bytes else _of_plain
+    watched = (marks.any_unshuffled and not is_formatted) if is_bytes else marks.any_made
     if key and lasts and is_plain(tensors_of(given).values()) and (taking := _for_given(plan, given, operands)):
         if is_formatted and not hasattr(taking, "reads_only_addresses"):
             taking = _after(lambda others: others._replace(w=others.w.as_bytes()), taking)
-        state.keep(key, make_entry(fields, operands, _after(_watched, taking) if watched else taking), began)
+        state.keep(key, make_entry(fields, operands, _after(watch, taking) if watched else taking), began)
     if watched:
-        marks.refuse_lost_mark(given.w)
+        watch(given)
     if out is not None:  # Kernels write behind torch's back, and autograd must learn that a saved tensor has changed.
         torch.autograd.graph.increment_version(out)
     return plan(operands)
@@ -89,8 +91,14 @@ def _as_stored(operands: Any) -> Operands | None:
     return stored if stored and is_plain(tensors_of(stored).values()) else None
 
 
-def _watched(operands: Operands) -> Operands:
+def _of_plain(operands: Operands) -> Operands:
+    marks.refuse_lost_mark(operands.x)
     marks.refuse_lost_mark(operands.w)
+    return operands
+
+
+def _of_bytes(operands: Operands) -> Operands:
+    marks.refuse_unshuffled(operands.w)
     return operands
 
 

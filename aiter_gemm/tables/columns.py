@@ -20,7 +20,7 @@ ALIASES = {alias: name for name, aliases in _NAMES.items() for alias in aliases.
 _MEANINGFUL = re.compile(
     r"trans(pose)?d?[abwx]?|[abwx]trans(pose)?d?|op[ab]|.*layout[abcd]?|.*major|.*dtype.*|.*datatype.*|[cd]type"
     r"|batchsize|bs|(num|n)?(groups|experts)|groupsize|blocksize|(w|weight|num)?bits?|quant(ization|type|mode)?"
-    r"|scal(e[abwx]?|es|ing|etype|emode)|beta|stride[ab]"
+    r"|scal(e[abwx]?|es|ing|etype|emode)|beta|stride[ab]|g|(is|use)?(fp8|fp4|int8|int4|awq|quantized|grouped)"
 )
 
 

@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 import aiter_gemm
 from aiter_gemm import gemm, patch, shuffle_weight, tgemm, unpatch
@@ -105,6 +105,7 @@ def test_a_parameter_is_shuffled_again_after_a_reload():
     parameter.is_shuffled = False
     parameter.data = shuffle_weight(parameter.data)
     assert_means(parameter, new)
+    parameter.data = torch.empty(0)
     parameter.data = w
     assert_means(parameter, w)
     with pytest.raises(ValueError, match="cannot hold values of shape"):
@@ -204,7 +205,7 @@ def test_a_patched_layer_on_every_way_to_its_product(layer, run):
     assert_right(run(layer, x), (x, layer.plain))
 
 
-def test_a_layer_is_cast_compiled_and_trained(layer):
+def test_a_layer_is_compiled_and_trained(layer):
     x, twin = torch.randn(5, 64), nn.Linear(64, 32, bias=False)
     with torch.inference_mode():
         assert_right(layer(x), (x, layer.plain))
@@ -217,8 +218,11 @@ def test_a_layer_is_cast_compiled_and_trained(layer):
             forward(x).square().sum().backward()
             optimizer.step()
     torch.testing.assert_close(layer.weight.grad, twin.weight.grad)
-    torch.testing.assert_close(plain := layer.weight.detach().dequantize(), twin.weight)
-    assert_means(layer.bfloat16().weight, plain.bfloat16())
+    torch.testing.assert_close(layer.weight.detach().dequantize(), twin.weight)
+
+
+def test_a_layer_is_cast(layer):
+    assert_means(layer.bfloat16().weight, layer.plain.bfloat16())
 
 
 def test_checkpoints_hold_the_logical_matrix(layer):
@@ -247,6 +251,76 @@ def test_views_under_autocast_and_shuffling_inside_a_compiled_function():
     of_view = torch.compile(lambda x, w: tgemm.mm(x, w), backend="aot_eager", fullgraph=True)
     for start in (0, 8, 16):
         assert_right(of_view(x, shuffle_weight(w)[start : start + 16]), (x, w[start : start + 16]))
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        lambda w: pad(w, (0, 0, 0, 16)), lambda w: w.repeat(2, 1), lambda w: torch.where(w == -128, 0, w),
+        lambda w: torch.cat([w.flatten(), w.flatten()]).view(-1, 64), lambda w: loaded(w),
+        lambda w: torch.stack([w.view(2, -1)] * 16).view(-1, 64),
+        lambda w: torch.zeros(2, 32, 64).char().index_put_((torch.tensor([1]),), w[None])[1],
+    ],
+)  # fmt: skip
+def test_values_that_came_out_plain_are_never_read_as_bytes(operation):
+    x, w = torch.randint(-9, 9, (2, 32, 64), dtype=torch.int8)
+    one = torch.ones(1)
+    made, wanted = operation(shuffle_weight(w)), operation(w)
+    for _ in range(2):
+        aiter_gemm.gemm_a8w8_bpreshuffle(x, shuffled(wanted), one, one)
+    with pytest.raises(ValueError, match="gave them as plain values"):
+        aiter_gemm.gemm_a8w8_bpreshuffle(x, made, one, one)
+    assert torch.equal(made, wanted)
+
+
+def loaded(w):
+    (module := nn.Module()).register_buffer("weight", torch.empty(w.shape, dtype=w.dtype))
+    module.load_state_dict({"weight": w})
+    return module.weight
+
+
+def test_bytes_and_values_are_never_mixed_up():
+    weights = shuffle_weight(w := torch.randn(32, 64))
+    torch._foreach_copy_([plain := torch.empty(32, 64)], [weights])
+    assert torch.equal(plain, shuffled(w))
+    with pytest.raises(ValueError, match="lacks the attribute"):
+        gemm(plain, w.T)
+    plain.is_shuffled = True
+    with pytest.raises(ValueError, match="cannot mix"):
+        torch.cat([weights, plain])
+    with pytest.raises(RuntimeError, match="use its dequantize"):
+        weights.numpy()
+    weights.data.copy_(shuffled(w))
+    with pytest.raises(ValueError, match="after a plain tensor was copied in"):
+        weights.is_shuffled = True
+
+
+def test_any_modules_checkpoint_has_the_logical_matrix_at_its_address():
+    (layer := nn.Linear(64, 32, bias=False)).weight = nn.Parameter(shuffle_weight(w := torch.randn(32, 64)))
+    stored = layer.state_dict()["weight"]
+    assert type(stored) is torch.Tensor and torch.equal(stored, w)
+
+
+@pytest.mark.parametrize("obstacle", ["a hook", "a live graph"])
+def test_a_parameter_that_cannot_be_wrapped_stays_the_one_that_is_trained(obstacle):
+    layer, x, seen = patch(nn.Linear(64, 32, bias=False)), torch.randn(5, 64), []
+    parameter, w = layer.weight, layer.weight.detach().clone()
+    _held = parameter.register_hook(seen.append) if obstacle == "a hook" else layer(x)
+    parameter.data = shuffle_weight(w)
+    assert torch.equal(layer.state_dict()["weight"], w) and layer.weight is parameter
+    address = parameter.data_ptr()
+    layer.load_state_dict({"weight": -w})
+    assert_right(y := layer(x), (x, -w))
+    y.sum().backward()
+    assert (parameter.data_ptr(), len(seen)) == (address, obstacle == "a hook") and parameter.grad is not None
+    assert_right(layer.bfloat16()(x.bfloat16()), (x.bfloat16(), -w.bfloat16()))
+
+
+def test_a_patched_layer_refuses_weights_that_are_partly_shuffled():
+    layer = patch(nn.Linear(64, 32, bias=False))
+    layer.weight.data[:16].copy_(shuffle_weight(torch.randn(16, 64)))
+    with pytest.raises(ValueError, match="lacks the attribute"):
+        layer(torch.randn(5, 64))
 
 
 @pytest.mark.gpu

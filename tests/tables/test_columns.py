@@ -33,6 +33,7 @@ def test_understood(tmp_path, titles, cells, words):
         ("dtype,data type", "bf16,fp16", "1: column 'data type' could change"),
         ("Datentyp", "fp16", "1: column 'Datentyp' could change"),
         ("layer", "Total", "2: this row adds up the others"),
+        ("is_fp8,G", "1,8", "1: column 'is_fp8', 'G' could change"),
         ("group_size", "64", "1: column 'group_size' could change"),
         ("data type", "fp6", "2: column data type is 'fp6'"),
     ],

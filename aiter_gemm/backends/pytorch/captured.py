@@ -8,6 +8,8 @@ cuBLASLt kernel with a workspace of its own. If there is none, the graphs take t
 import contextlib
 import functools
 import threading
+import time
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -96,13 +98,16 @@ def _sample_like(operands: Operands) -> Operands:
 def _start_blas(place: torch.device) -> None:
     """A thread that ends hands its handle back, and this one then takes it."""
 
-    def start() -> None:
+    def start() -> Path:
         square = torch.zeros((16, 16), dtype=torch.float16, device=place)
         torch.addmm(square[0], torch.mm(square, square), square)
         wait_for_stream(place)
+        return Path(f"/proc/self/task/{threading.get_native_id()}")
 
     if str(place) not in vars(_started):
-        aside(place, start)
+        task = aside(place, start)
+        while task.exists():  # Joining a thread does not wait for its C++ destructors.
+            time.sleep(1e-4)
         vars(_started)[str(place)] = True
 
 

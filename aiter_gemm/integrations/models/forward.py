@@ -49,7 +49,14 @@ def _check(given: Operands) -> Operands | Plan:
     is_direct = is_dynamo_compiling() or compiles_callees() or isinstance(weights, FormattedTensor)
     if is_direct or is_plain(tensors_of(given).values()):
         return operands
-    return linear_plan if _is_all_torch(operands) else _as_mm
+    if not _is_all_torch(operands):
+        return _as_mm
+    return _outside_graphs if x.is_cuda else linear_plan
+
+
+def _outside_graphs(given: Operands) -> Tensor:
+    """`F.linear` itself is not safe to capture; see `backends.pytorch.captured`."""
+    return _as_mm(given) if torch.cuda.is_current_stream_capturing() else linear_plan(given)
 
 
 def _as_mm(given: Operands) -> Tensor:
