@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import aiter_gemm
+from aiter_gemm.ops.batched_gemm_op_a8w8 import batched_gemm_a8w8_mxscale, batched_gemm_a8w8_mxscale_bpreshuffle
 from aiter_gemm.ops.shuffle import shuffle_scale, shuffle_weight
 from aiter_gemm.ops.triton import batched_gemm_a8w8, batched_gemm_bf16, gemm_a8w8, gemm_a8w8_blockscale, gemm_a16w16
 from aiter_gemm.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4, gemm_afp4wfp4_preshuffle
@@ -158,17 +159,22 @@ def batched_rows(place, m, n, k, variant, count=3):
     return case(answer + added, batched_gemm_a8w8.batched_gemm_a8w8, x, w, xs, ws, bias, F16)
 
 
-def expanded(factors, rows, k, height):
-    return factors.repeat_interleave(height, -2)[..., :rows, :].repeat_interleave(128, -1)[..., :k]
+def expanded(factors, rows, k, height, depth=128):
+    return factors.repeat_interleave(height, -2)[..., :rows, :].repeat_interleave(depth, -1)[..., :k]
 
 
-@named()
-def mxscale(place, m, n, k, count=3):
-    (x, a), (w, b), across = small(place, FP8, m, count, k), small(place, FP8, count, n, k), -(-k // 128)
+@named("plain", "by_rows", "bytes", "ours")
+def mxscale(place, m, n, k, variant, count=3):
+    height, depth = {"plain": (128, 128), "by_rows": (1, 32), "bytes": (32, 32), "ours": (128, 128)}[variant]
+    (x, a), (w, b), across = small(place, FP8, m, count, k), small(place, FP8, count, n, k), -(-k // depth)
     xs, of_a = powers(place, m, count, across, as_bytes=True)
-    ws, of_b = powers(place, count, -(-n // 128), across, as_bytes=True)
-    answer = torch.einsum("mgk,gnk->mgn", a * expanded(of_a, count, k, 1), b * expanded(of_b, n, k, 128))
-    return case(answer, aiter_gemm.batched_gemm_a8w8_mxscale, x, w, xs, ws.view(E8M0), dtype=F16)
+    ws, of_b = powers(place, count, -(-n // height), across, as_bytes=True)
+    a, b = a * expanded(of_a, count, k, 1, depth), b * expanded(of_b, n, k, height, depth)
+    function = batched_gemm_a8w8_mxscale
+    if variant in ("bytes", "ours"):
+        w = shuffle_weight(w) if variant == "ours" else weight_bytes(w.flatten(0, 1)).view(w.shape)
+        function = batched_gemm_a8w8_mxscale_bpreshuffle
+    return case(torch.einsum("mgk,gnk->mgn", a, b), function, x, w, xs, ws.view(E8M0), dtype=F16)
 
 
 @named("CK", "ck", "triton", "hipb_bytes", "hipb_ours", "hipb_plain")

@@ -11,7 +11,9 @@ from ..core.elements import FLOAT_NAMES, FP8, cdiv
 from ..core.problem import Problem
 from .exponents import as_matrix
 
-MXFP4, BATCHED_MX = "1x32/1x32/ue8m0", "1x128/128x128/ue8m0"
+MXFP4 = "1x32/1x32/ue8m0"
+BATCHED_BLOCKS = (128, 128), (32, 32), (1, 32), (1, 128)  # of a batch's weights. The input's are one row as deep.
+_BATCHED = [f"1x{depth}/{rows}x{depth}/ue8m0" for rows, depth in BATCHED_BLOCKS]
 _SIGN_AND_MANTISSA = ~(255 << 23)
 _FP4_THRESHOLDS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
@@ -103,8 +105,8 @@ def unsupported(problem: Problem) -> str | None:
     if not blocks or not formats <= {*FP8, "fp4"} or formats == {*FP8} or problem.outdtype not in FLOAT_NAMES:
         return f"block scales are for two operands in fp4 or one fp8 format, and a result in {', '.join(FLOAT_NAMES)}"
     is_plain = problem.a_major == problem.b_major == "k" and not problem.accumulate
-    if problem.batch > 1 and not (is_plain and problem.scale == BATCHED_MX and formats <= {*FP8}):
-        return f"batches with block scales are K-major fp8 with the recipe {BATCHED_MX}"
+    if problem.batch > 1 and not (is_plain and problem.scale in _BATCHED and formats <= {*FP8}):
+        return f"batches with block scales are K-major fp8 with a recipe of {' or '.join(_BATCHED)}"
     is_mxfp4 = is_plain and formats == {"fp4"} and problem.scale == MXFP4 and problem.k % 32 == 0
     if (problem.bias or (problem.preshuffled and "fp4" in formats)) and not is_mxfp4:
         return f"with block scales, a bias and shuffled fp4 are only for K-major fp4 with the recipe {MXFP4}"

@@ -105,7 +105,8 @@ class Shuffled(Format):
 
     def check(self, name: str, operands: Operands) -> None:
         _refuse_variants(name, w := operands.w)
-        if w.dim() != 2 or w.shape[0] % GROUP_ROWS or w.shape[1] % K_MULTIPLE:
+        rank = 3 if operands.recipe and w.dim() == operands.x.dim() == 3 else 2  # Only block scales come in batches.
+        if w.dim() != rank or w.shape[-2] % GROUP_ROWS or w.shape[-1] % K_MULTIPLE:
             raise ValueError(
                 f"{name} is shuffled and has shape {list(w.shape)}; "
                 f"expected [N, K] with N a multiple of {GROUP_ROWS} and K of {K_MULTIPLE}"
@@ -114,7 +115,7 @@ class Shuffled(Format):
             raise ValueError(f"{name} is shuffled and has strides {w.stride()}; expected it contiguous")
 
     def rows(self, operands: Operands) -> int:
-        return operands.w.shape[0]
+        return operands.w.shape[-2]
 
     def problem(self, plain: Problem, operands: Operands) -> Problem:
         return plain._replace(preshuffled=True)
@@ -130,9 +131,11 @@ class Shuffled(Format):
 
     def unsupported(self, problem: Problem) -> str | None:
         multiple = K_MULTIPLE * (2 if problem.wdtype == "fp4" else 1)
-        if problem.n % GROUP_ROWS == problem.k % multiple == 0 and problem.b_major == "k" and problem.batch == 1:
+        if problem.is_grouped or (problem.batch > 1 and not problem.blocks):
+            return "shuffled weights are one matrix, or a batch with block scales"
+        if problem.n % GROUP_ROWS == problem.k % multiple == 0 and problem.b_major == "k":
             return None
-        return f"shuffled weights are one contiguous matrix, with N a multiple of {GROUP_ROWS} and K of {multiple}"
+        return f"shuffled weights are contiguous, with N a multiple of {GROUP_ROWS} and K of {multiple}"
 
     def make(self, make: Maker, plain: Operands) -> Operands:
         w = shuffled(plain.w)

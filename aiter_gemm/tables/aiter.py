@@ -36,6 +36,7 @@ class Family(NamedTuple):
     preshuffled: bool | None = False  # None if nothing tells
     op: str = "gemm"
     wdtype: str = ""
+    has_row_major_scales: bool = False  # even with shuffled weights
 
     def is_shuffled(self) -> bool:
         if self.preshuffled is None:
@@ -43,7 +44,7 @@ class Family(NamedTuple):
         return self.preshuffled
 
     def s_major(self, preshuffled: bool) -> str:
-        return "mn" if preshuffled and self.recipe.startswith("1x128/") else "k"
+        return "mn" if preshuffled and self.recipe.startswith("1x128/") and not self.has_row_major_scales else "k"
 
 
 AWQ = Family("fp16", "none/1x128", op="awq", wdtype="int4")
@@ -53,6 +54,7 @@ _ROW_SCALED = Family("", "row")  # Its dtype follows from the layout.
 _FAMILIES = (
     (r"tuned_awq_?gemm|awq_?(gemm_)?(un)?tuned_gemm|awq_?gemm_(un)?tuned", AWQ),
     (r"a4w4|f4gemm", Family("fp4", "1x32/1x32/ue8m0")),
+    (r"^(?=.*(bmm|batched)).*mx(scale|fp8)", Family("fp8", "1x128/128x128/ue8m0", has_row_major_scales=True)),
     (r"^(?=.*a8w8).*mxscale", Family("fp8", "1x128/128x128/ue8m0")),
     (r"^(?=.*(a8w8|fp8gemm)).*(blockscale|_bs_)|mxfp8_128", Family("fp8", "1x128/128x128")),
     (r"i8gemm", Family("int8", "row")),
@@ -69,7 +71,7 @@ def _takes_shuffled(kernel: str) -> bool | None:
     if "preshuf" in kernel:
         return not re.search(r"no_?b?preshuf", kernel)
     # The first have one name for both layouts.
-    return None if "blockscale_cktile" in kernel or not _family(kernel) else "a4w4" in kernel
+    return None if "blockscale_cktile" in kernel or "_bmm_" in kernel or not _family(kernel) else "a4w4" in kernel
 
 
 def is_awq(file: str) -> bool:

@@ -17,11 +17,20 @@ from aiter_gemm.testing import products
 from aiter_gemm.testing.reference import reference
 from aiter_gemm.testing.timer import captured
 from aiter_gemm.tuner.benchmark.public import public_call
-from support import CPU, GPU, TRITON_ROUTES, assert_close, checked, row_for, write_rows
+from support import CPU, GPU, TRITON_ROUTES, assert_close, checked, row_for, swept, write_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::aiter_gemm.core.errors.TableWarning")  # Shipped rows may be stale.
 NEW_TO_KERNELS = [name for name in CASES if name.startswith(("a4w4", "afp4", "batched", "mxscale"))]
 BATCHED = [name for name in CASES if name.startswith(("batched", "mxscale"))]
+COMPILED = (
+    "a4w4-ours",
+    "afp4wfp4-rows",
+    "afp4wfp4_preshuffle-bytes",
+    "batched_rows-out",
+    "mxscale-bytes",
+    "rows-hipb_ours",
+)
+USUAL_ROUTES = [each for each in TRITON_ROUTES if each.values[0].name in ("gemv", "split_k_as_on_amd", "tiled")]
 
 
 def described(call):
@@ -35,11 +44,9 @@ def test_answers(place, name, sizes):
 
 
 @pytest.mark.parametrize("name", NEW_TO_KERNELS)
-@pytest.mark.parametrize(
-    "route", [each for each in TRITON_ROUTES if "tma" not in each.values[0].name], ids=str, indirect=True
-)
+@pytest.mark.parametrize("route", USUAL_ROUTES, ids=str, indirect=True)
 def test_our_kernels(route, name):
-    made = CASES[name](route.place, 35, 144 if name == "mxscale" else 48, 320)
+    made = CASES[name](route.place, 9 if route.name == "gemv" else 35, 144 if name == "mxscale-plain" else 48, 320)
     made.check(made.call())
 
 
@@ -92,7 +99,7 @@ def test_a_call_is_recorded_and_can_be_tuned_and_its_row_serves_it(name, tmp_pat
         assert_close(public_call(operands)(), reference(operands))
 
 
-@every_case
+@pytest.mark.parametrize("name", [*COMPILED, *swept(*(name for name in CASES if name not in COMPILED))])
 def test_compiled_once_for_any_m(place, name):
     torch.compiler.reset()
     graphs, counts = [], []
@@ -134,7 +141,9 @@ def test_gfx950_gets_its_scaled_instructions(name):
     assert (call.scale_a.dtype == call.scale_b.dtype == torch.int32) == (name == "afp4wfp4-rows")
 
 
-@pytest.mark.parametrize("name", ["batched_halves-out", "batched_rows-CK", "mxscale", "a4w4-bytes", "afp4wfp4-columns"])
+@pytest.mark.parametrize(
+    "name", ["batched_halves-out", "batched_rows-CK", "mxscale-plain", "a4w4-bytes", "afp4wfp4-columns"]
+)
 def test_a_back_end_must_name_the_new_features(name):
     call = described(CASES[name](CPU, 8, 64, 256).call)
     reason = call.beyond("it", "batches", "row scales", "block scales", "shuffled weights", "fp4")

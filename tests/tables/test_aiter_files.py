@@ -83,6 +83,8 @@ def test_whose_kernel_a_row_names(tmp_path, cells, solution):
         ("a4w4_blockscale_tuned_gemm", f"M,N,K,{KERNEL_COLUMNS}", "f4gemm_bf16_per1x32Fp4_noBpreShuffle_256x256",
          "fp4>bf16 scale=1x32/1x32/ue8m0"),
         ("batched_gemm_a8w8_blockscale_mxscale_untuned", "B,M,N,K", "", "B=4 fp8>bf16 scale=1x128/128x128/ue8m0"),
+        ("batched_gemm_a8w8_blockscale_mxscale_bpreshuffle_tuned", f"B,M,N,K,{KERNEL_COLUMNS}", "opus_bmm_a8w8_mxscale",
+         "B=4 fp8>bf16 scale=1x128/128x128/ue8m0 preshuffled"),
         ("bf16_tuned_batched_gemm", f"gfx,cu_num,B,M,N,K,{KERNEL_COLUMNS}", "", "B=4 bf16"),
         ("a8w8_untuned_batched_gemm", "B,M,N,K", "", "B=4 int8>bf16 scale=row"),
         ("renamed", f"M,N,K,{KERNEL_COLUMNS}", "a8w8_blockscale_1x128x128_256", "fp8>bf16 scale=1x128/128x128"),

@@ -75,6 +75,7 @@ def _dense_plan(call: Call, kernel: str) -> Plan:
 def _dequantized(call: Call, problem: Problem) -> Call:
     """The call once its weights are a new dense matrix."""
     w = Operand(STORED_TYPES[problem.wdtype], (problem.k, 1) if problem.b_major == "k" else (1, problem.n))
+    w = w._replace(batch_stride=problem.n * problem.k * (problem.batch > 1))
     return call._replace(problem=problem, w=w, scale_b=None if call.problem.is_packed else call.scale_b, zeros=None)
 
 

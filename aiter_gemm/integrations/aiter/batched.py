@@ -8,10 +8,9 @@ from torch import Tensor
 from ...core import checks
 from ...core.operands import Operands
 from ...formats import exponents, shuffled
+from ...formats.blocks import BATCHED_BLOCKS
 from ...ops.operation import operation
 from ...ops.path import run
-
-_BLOCK = 128
 
 
 @operation
@@ -59,15 +58,31 @@ def batched_gemm_a8w8_mxscale(
 
     Args:
         x, wo_a: fp8, `[M, G, K]` and `[G, N, K]`.
-        x_scale, w_scale: E8M0 bytes, `[M, G, ceil(K / 128)]` and `[G, ceil(N / 128), ceil(K / 128)]`.
+        x_scale, w_scale: E8M0 bytes, `[M, G, ceil(K / depth)]` and `[G, ceil(N / rows), ceil(K / depth)]`. The shape of
+            `w_scale` tells its blocks: 128x128, 32x32, 1x32 or 1x128.
     """
-    if not (isinstance(x, Tensor) and isinstance(wo_a, Tensor) and x.dim() == wo_a.dim() == 3):
-        checks.require_tensors({"x": x, "wo_a": wo_a})
-        checks.require_rank("x", x, (3,), "[M, G, K]")
-        checks.require_rank("wo_a", wo_a, (3,), "[G, N, K]")
-    y = x.new_empty((*x.shape[:2], wo_a.shape[1]), dtype=checks.result_type("dtype", dtype, "", None, torch.bfloat16))
-    run(_by_blocks, (x, wo_a, None, None, x_scale, w_scale, None, y))
+    y = _token_major(x, wo_a, dtype)
+    run(_by_blocks, (x, wo_a, None, None, x_scale, w_scale, None, y), (False,))
     return y
+
+
+@operation
+def batched_gemm_a8w8_mxscale_bpreshuffle(
+    x: Tensor, wo_a: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype = torch.bfloat16
+) -> Tensor:
+    """`batched_gemm_a8w8_mxscale` for weights from `shuffle_weight`, marked or not. The scales are not shuffled."""
+    y = _token_major(x, wo_a, dtype)
+    run(_by_blocks, (x, wo_a, None, None, x_scale, w_scale, None, y), (True,))
+    return y
+
+
+def _token_major(x: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
+    """The result, which plans write through its transpose."""
+    if not (isinstance(x, Tensor) and isinstance(w, Tensor) and x.dim() == w.dim() == 3):
+        checks.require_tensors({"x": x, "wo_a": w})
+        checks.require_rank("x", x, (3,), "[M, G, K]")
+        checks.require_rank("wo_a", w, (3,), "[G, N, K]")
+    return x.new_empty((*x.shape[:2], w.shape[1]), dtype=checks.result_type("dtype", dtype, "", None, torch.bfloat16))
 
 
 def of_halves(given: Any, out_name: str = "out") -> Operands:
@@ -92,6 +107,7 @@ def _batch(given: Any, out_name: str) -> Operands:
     x, w, bias, out = given.x, given.w, given.bias, given.out
     checks.require_rank("XQ", x, (3,), "[B, M, K]")
     _require_weights("XQ", x, "WQ", w, x.shape[0])
+    shuffled.refuse_marks({"WQ": w}, "plain matrices")
     if bias is not None:
         checks.require_dtype("bias", bias, checks.FLOATS)
         bias = _vectors("bias", bias, w.shape[:2], 2)
@@ -100,20 +116,30 @@ def _batch(given: Any, out_name: str) -> Operands:
     return given._replace(bias=bias, otype=checks.result_type("dtype", given.otype, out_name, out, torch.bfloat16))
 
 
-def _by_blocks(given: Any) -> Operands:
+def _by_blocks(given: Any, is_shuffled: bool) -> Operands:
     x, w, _, _, x_scale, w_scale, _, y = given[:8]
     checks.require_tensors({"x": x, "wo_a": w, "x_scale": x_scale, "w_scale": w_scale})
     checks.require_dtype("x", x, checks.FP8_TYPES)
-    m, groups, k = x.shape
+    checks.require_dtype("x_scale", x_scale, exponents.BYTE_TYPES)
+    checks.require_dtype("w_scale", w_scale, exponents.BYTE_TYPES)
+    m, groups, _ = x.shape
     _require_weights("x", x, "wo_a", w, groups)
-    down, across = (w.shape[1] + _BLOCK - 1) // _BLOCK, (k + _BLOCK - 1) // _BLOCK
-    for name, scales, shape in (("x_scale", x_scale, (m, groups)), ("w_scale", w_scale, (groups, down))):
-        checks.require_dtype(name, scales, exponents.BYTE_TYPES)
-        checks.require_shape(name, scales, (*shape, across), f", for blocks of {_BLOCK}")
-    return given._replace(
-        x=x.transpose(0, 1), otype=y.dtype, out=y.transpose(0, 1), recipe="1x128/128x128",
+    rows, depth = _block_of(w_scale, *w.shape)
+    checks.require_shape("x_scale", x_scale, (m, groups, w_scale.shape[2]), f", for blocks of 1x{depth}")
+    return shuffled.checked("wo_a", given._replace(
+        x=x.transpose(0, 1), otype=y.dtype, out=y.transpose(0, 1), recipe=f"1x{depth}/{rows}x{depth}",
         scale_a=x_scale.view(torch.uint8).transpose(0, 1), scale_b=w_scale.view(torch.uint8),
-    )  # fmt: skip
+    ), is_shuffled)  # fmt: skip
+
+
+def _block_of(scales: Tensor, groups: int, n: int, k: int) -> tuple[int, int]:
+    for rows, depth in BATCHED_BLOCKS:
+        if tuple(scales.shape) == (groups, (n + rows - 1) // rows, (k + depth - 1) // depth):
+            return rows, depth
+    raise ValueError(
+        f"w_scale has shape {list(scales.shape)}; expected a scale for each block of [{groups}, {n}, {k}], "
+        f"with blocks of {' or '.join(f'{rows}x{depth}' for rows, depth in BATCHED_BLOCKS)}"
+    )
 
 
 def _require_weights(x_name: str, x: Tensor, w_name: str, w: Tensor, count: int) -> None:
@@ -123,7 +149,7 @@ def _require_weights(x_name: str, x: Tensor, w_name: str, w: Tensor, count: int)
             f"{w_name} has shape {list(w.shape)}; expected [{count}, N, {x.shape[2]}] "
             f"for {x_name} of shape {list(x.shape)}"
         )
-    shuffled.refuse_marks({x_name: x, w_name: w}, "plain matrices")
+    shuffled.refuse_marks({x_name: x}, "a plain input")
 
 
 def _vectors(name: str, tensor: Tensor, sizes: torch.Size, axis: int) -> Tensor:

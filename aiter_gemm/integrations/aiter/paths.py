@@ -32,6 +32,7 @@ MODULES: dict[str, Functions] = {
     ),
     "ops.batched_gemm_op_a8w8": (
         batched.batched_gemm_a8w8, batched.batched_gemm_a8w8_CK, batched.batched_gemm_a8w8_mxscale,
+        batched.batched_gemm_a8w8_mxscale_bpreshuffle,
     ),
     "ops.batched_gemm_op_bf16": (batched.batched_gemm_bf16, batched.batched_gemm_bf16_CK),
     "ops.gradlib": (hipb.hipb_mm, hipb.hipb_create_extension, hipb.hipb_destroy_extension),
