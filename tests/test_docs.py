@@ -6,7 +6,9 @@ import pytest
 from support import HAS_GPU, ROOT, run_python
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/operations.md", "docs/grouped.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/models.md", "docs/operations.md", "docs/grouped.md", "docs/warmup-tuning.md"]
+)
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     done = run_python("-c", "\n".join(examples))

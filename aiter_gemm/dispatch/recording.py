@@ -179,18 +179,22 @@ def asking_variable() -> str | None:
     return next(filter(environment.is_on, ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM")), None)
 
 
+def shape_of(call: Call) -> Shape:
+    problem = call.problem
+    sides = (call.x, problem.a_major, problem.dtype), (call.w, problem.b_major, problem.wdtype)
+    lda, ldb = (
+        # The strides of 4-bit values count the integers that hold them.
+        matrix.strides[major == "mn"] if matrix.strides[major != "mn"] == 1 and dtype not in ("fp4", "int4") else 0
+        for matrix, major, dtype in sides
+    )
+    return Shape.laid_out(problem, lda, ldb)
+
+
 def counting(plan: Plan, call: Call) -> Plan:
     """`plan`, counted by the recordings that are on. Plans are made anew when one starts or ends."""
     if not all(call.problem[:3]):
         return plan
-    problem = call.problem
-    strides = (
-        matrix.strides[major == "mn"] if matrix.strides[major != "mn"] == 1 else 0
-        for matrix, major in ((call.x, problem.a_major), (call.w, problem.b_major))
-    )
-    lda, ldb = strides
-    # The strides of 4-bit values count the integers that hold them.
-    shape = Shape.laid_out(problem, lda * (problem.dtype != "fp4"), ldb * (problem.wdtype not in ("fp4", "int4")))
+    shape = shape_of(call)
 
     def counted(operands: Operands) -> torch.Tensor:
         for recorder in tuple(active):

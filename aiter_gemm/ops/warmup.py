@@ -131,7 +131,8 @@ def _as_rows(operands: Operands) -> Operands:
     """With all the leading dimensions of a linear layer's input as one."""
     if operands.groups or operands.w.dim() == 3 or operands.x.dim() == 2:
         return operands
-    changes = {name: each.reshape(-1, each.shape[-1]) for name, each in _with_m(operands).items()}
+    rows = math.prod(operands.x.shape[:-1])
+    changes = {name: each.reshape(rows, each.shape[-1]) for name, each in _with_m(operands).items()}
     return operands._replace(**changes)  # type: ignore[arg-type]
 
 
@@ -155,7 +156,7 @@ def _resized(operands: Operands, m: int, place: torch.device) -> Operands:
 
 
 def _with_rows(tensor: Tensor, rows: int, place: torch.device) -> Tensor:
-    """A matrix, or a batch of them, in the same order and with the same kind of padding."""
+    """A matrix, or a batch of them, with the same order, alignment and kind of padding."""
     *batch, height, width = tensor.shape
     down, across = tensor.stride()[-2:]
     if down == 1 and across != 1:
@@ -166,5 +167,6 @@ def _with_rows(tensor: Tensor, rows: int, place: torch.device) -> Tensor:
         down = max(down, width * across) if height > 1 else width * across
         size = down * rows
     strides = *[size * bool(step) for step in tensor.stride()[:-2]], down, across
-    memory = torch.zeros(size * max([1, *batch]) * tensor.itemsize, dtype=torch.uint8, device=place)
-    return memory.view(tensor.dtype).as_strided((*batch, rows, width), strides)
+    start = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+    memory = torch.zeros((start + size * max([1, *batch])) * tensor.itemsize, dtype=torch.uint8, device=place)
+    return memory.view(tensor.dtype).as_strided((*batch, rows, width), strides, start)

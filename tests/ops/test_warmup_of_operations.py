@@ -57,3 +57,12 @@ def test_a_block_scaled_weight_compiles_nothing_at_a_new_m(monkeypatch):
     for m in range(1, 601):
         deep_gemm.fp8_gemm_nt(deep_gemm.per_token_cast_to_fp8(x[:m], False), b, d[:m].fill_(torch.nan))
         assert deep_gemm.testing.calc_diff(d[:m], x[:m].float() @ w.T) < 2e-3
+
+
+def test_the_samples_alignment_is_kept_and_odd_calls_are_taken(monkeypatch):
+    met, select = [], state.select_and_report
+    monkeypatch.setattr(state, "select_and_report", lambda call: met.append(call.x.aligned) or select(call))
+    aiter_gemm.gemm_a16w16.warmup(torch.ones(3, 9)[:, 1:], torch.ones(4, 8), m=2)
+    aiter_gemm.patch(torch.nn.Linear(8, 8), warmup=False)
+    assert met == [False, False]
+    tgemm.mm.warmup(torch.ones(2, 3, 0), torch.ones(4, 0), m=2)

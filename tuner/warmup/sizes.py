@@ -9,6 +9,7 @@ from aiter_gemm.core.call import EXACT_UP_TO_M, Call
 from aiter_gemm.core.errors import Declined, Stale
 from aiter_gemm.core.problem import BY_IDS, K_GROUPED, Problem
 from aiter_gemm.dispatch import state
+from aiter_gemm.dispatch.recording import shape_of
 from aiter_gemm.dispatch.select import prepare_row, staleness
 from aiter_gemm.ops.warmup import Weight
 from aiter_gemm.tables.index import family_and_size
@@ -28,7 +29,7 @@ def missing(weights: Sequence[Weight], sizes: Sequence[int] | None) -> list[Shap
         for call in _without_rows(weight, _usual(weight.sample) if sizes is None else sorted(set(sizes))):
             problem = call.problem
             for_a_token = importance.estimate(problem, call.device) / family_and_size(problem)[1]
-            worth[_shape_of(call)] += weight.layers * for_a_token * prospects.odds(problem)
+            worth[shape_of(call)] += weight.layers * for_a_token * prospects.odds(problem)
     # Two layouts of one problem would share a row.
     shapes: dict[Problem, Shape] = {}
     for shape in sorted(worth, key=lambda shape: -worth[shape]):
@@ -75,16 +76,3 @@ def _is_stale(row: Row, call: Call) -> bool:
     except Declined as error:
         return isinstance(error, Stale)
     return False
-
-
-def _shape_of(call: Call) -> Shape:
-    problem = call.problem
-    lda, ldb = (
-        # The strides of 4-bit values count the integers that hold them.
-        matrix.strides[major == "mn"] if matrix.strides[major != "mn"] == 1 and dtype not in ("fp4", "int4") else 0
-        for matrix, major, dtype in (
-            (call.x, problem.a_major, problem.dtype),
-            (call.w, problem.b_major, problem.wdtype),
-        )
-    )
-    return Shape.laid_out(problem, lda, ldb)

@@ -34,7 +34,7 @@ def patch(
         budget: The most seconds that tuning may take for the whole model. The default is 60.
     """
     _require_module(model)
-    sizes, seconds = None if warmup is True else sizes_of("warmup", warmup), budget_of(tune, budget)
+    sizes, seconds = None if isinstance(warmup, bool) else sizes_of("warmup", warmup), budget_of(tune, budget)
     bypassed = {each.out_proj for each in model.modules() if isinstance(each, nn.MultiheadAttention)}
     left: dict[str, list[str]] = {}
     routed = []
@@ -52,7 +52,7 @@ def patch(
             left.setdefault(reason, []).append(name or type(layer).__name__)
     if left or not routed:
         warnings.warn(_summary(len(routed), left), PatchWarning, stacklevel=2)
-    if warmup is not None or tune:
+    if tune or not (warmup is None or warmup is False):
         warm(_kinds(layer for layer in routed if not parametrize.is_parametrized(layer)), sizes, seconds)
     return model
 
