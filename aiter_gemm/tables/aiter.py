@@ -98,6 +98,8 @@ class Families:
         kernel = kernel.lower()
         family = _family(kernel) or self._family
         shuffled = self._shuffled if (own := _takes_shuffled(kernel)) is None else own
+        if shuffled is None and "_bmm_" in kernel:  # aiter keeps the shuffled ones in a file whose name says so.
+            shuffled = False
         if family is None and is_a8w8:
             family, shuffled = _ROW_SCALED, bool(shuffled)
         if family is None:
