@@ -234,6 +234,15 @@ def test_an_index_that_crashes_when_it_is_looked_up(gpu, monkeypatch, tmp_path):
 
 
 @one_card
+def test_a_row_cannot_start_a_library_whose_self_test_crashes(gpu, tmp_path):
+    gpu.blas.mishaps[0] = aborts
+    rows = (row_for(PROBLEM._replace(m=m), Solution.of("rocblas", solidx=-m)) for m in (16, 168))
+    aiter_gemm.load_tables(write_rows(tmp_path / "table.csv", *rows))
+    with pytest.warns(TableWarning, match="starting rocblas ended its process"):
+        assert (backends_at(16, 168), gpu.children) == (["torch"] * 2, 1)
+
+
+@one_card
 def test_a_row_is_not_blamed_for_the_damage_of_the_one_before(gpu, tmp_path):
     first, second = BACKENDS["hipblaslt"].candidates(mm_call(*plain()))[1:]
     rows = row_for(PROBLEM, first), row_for(PROBLEM._replace(m=40), second)

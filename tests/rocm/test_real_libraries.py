@@ -1,12 +1,14 @@
 """What only the real libraries can show. `scripts/check-rocm` runs these, over `stand_in_hip.c`."""
 
 import ctypes
+import os
 import struct
 import subprocess
 import sys
 
 import pytest
 
+import aiter_gemm
 from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.errors import Declined, TableWarning
@@ -95,6 +97,20 @@ support.checked_mm(*inputs)
 print([each.kernel.decode() for each in kernels_of(gpu, lambda: tgemm.mm(*inputs))], tgemm.explain(*inputs).source)
 """
     assert here and in_a_new_process(program, AITER_GEMM_TABLES=str(table)).strip() == f"{here} exact"
+
+
+@working
+def test_a_trial_covers_a_rows_borrowers_and_keeps_a_crash_from_the_server(gpu, tmp_path, name):
+    solution = BACKENDS[name].candidates(mm_call(*inputs_for(CPU, 16, 256, 1024)))[-3]
+    rows = (row_for(Problem(16, n, 1024), solution) for n in (256, 512))
+    aiter_gemm.load_tables(write_rows(tmp_path / "table.csv", *rows))
+    mishaps = gpu.loaded[BACKENDS[name].stem].mishaps
+    mishaps[dict(solution.params)["solidx"]] = lambda result: result.shape[1:] == (512, 13) and os.abort()
+    with pytest.warns(TableWarning, match="in a trial of 13x512x1024"):
+        checked_mm(*inputs_for(CPU, 16, 512, 1024))
+    for m in (16, 13, 9):
+        checked_mm(*inputs_for(CPU, m, 256, 1024))
+    assert (aiter_gemm.stats()["backends"], gpu.children) == ({"torch": 2, name: 6}, 2)
 
 
 @working
