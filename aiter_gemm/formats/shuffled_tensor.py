@@ -17,7 +17,7 @@ from . import marks
 from .shuffled import K_MULTIPLE, USUAL, Order, Shuffled, is_marked, shuffled, unshuffled
 from .tensor import FormattedTensor
 
-_RECIPES = "", "1x128/128x128"
+_READ_IN_PLACE = ("", None, None), ("1x128/128x128", None, None), ("1x32/1x32", 1, 1)  # recipes, and fp4's pairs
 
 
 class ShuffledTensor(FormattedTensor):
@@ -26,7 +26,7 @@ class ShuffledTensor(FormattedTensor):
     stored: Tensor  # [..., N, K], contiguous
     order: Order
     start: int  # of the view within `stored`, in the view's elements
-    form: Order | None  # the order, if the view is whole groups of rows
+    form: tuple[Order, int, int]  # with K, and where the view starts within a group of rows
     is_new: bool = False  # straight from `shuffle_weight`
 
     def __new__(cls, stored: Tensor, order: Order, dtype: torch.dtype, shape: Any, strides: Any, start: int) -> Any:
@@ -38,7 +38,8 @@ class ShuffledTensor(FormattedTensor):
                 with no_dispatch():
                     self.set_(marks.alias_of(stored.untyped_storage()), offset, shape, strides)
         self.stored, self.order, self.start = stored, order, start
-        self.form = order if self._is_in_order(shape, strides) else None
+        width = self._width()
+        self.form = order, width, start % max(1, order.rows * width)
         return self
 
     def __init__(self, *arguments: Any) -> None:
@@ -104,9 +105,12 @@ class ShuffledTensor(FormattedTensor):
         return before
 
     def as_weights(self, operands: Operands) -> Operands | None:
-        is_whole = self.form == USUAL and self.dim() == 2 and self.shape[1] % K_MULTIPLE == 0
-        is_linear = operands.addend is None and operands.alpha == 1 and operands.recipe in _RECIPES
-        if not (is_whole and is_linear) or operands.format or (operands.x_pairs, operands.w_pairs) != (None, None):
+        is_batch = self.dim() == 3 and bool(operands.recipe) and operands.groups is None and self.is_contiguous()
+        is_whole = (self.dim() == 2 or is_batch) and self._is_in_order(self.shape, self.stride())
+        kind = operands.recipe, operands.x_pairs, operands.w_pairs
+        is_read = self.order == USUAL and (is_batch or kind in _READ_IN_PLACE)
+        is_linear = operands.addend is None and operands.alpha == 1 and is_read
+        if not (is_whole and is_linear) or operands.format or self.shape[-1] % K_MULTIPLE:
             return None
         return operands._replace(w=self.as_bytes(), format=Shuffled.name)
 
@@ -116,6 +120,12 @@ class ShuffledTensor(FormattedTensor):
         if (self.dtype, self.shape, self.stride()) == (stored.dtype, stored.shape, stored.stride()):
             return stored
         return self._placed(stored.view(-1).view(self.dtype), self.start)
+
+    def for_foreign_operator(self) -> Tensor:
+        """The bytes. The engines call aiter's functions inside their own operators, and say that they are shuffled."""
+        memory = self.as_bytes().detach()
+        memory.is_shuffled = self.is_shuffled  # type: ignore[attr-defined]
+        return memory
 
     def read(self) -> Tensor:
         groups, start = self._groups()
@@ -155,7 +165,8 @@ class ShuffledTensor(FormattedTensor):
 
     def alike(self, values: Tensor) -> Tensor:
         flipped = (*self.shape[:-2], *self.shape[:-3:-1]), (*self.stride()[:-2], *self.stride()[:-3:-1])
-        result = self._shuffled(values) if self.form or self._is_in_order(*flipped) else values
+        is_whole = self._is_in_order(self.shape, self.stride()) or self._is_in_order(*flipped)
+        result = self._shuffled(values) if is_whole else values
         marks.mark_unshuffled(result)
         return result
 

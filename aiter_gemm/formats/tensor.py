@@ -12,6 +12,7 @@ from ..core.operands import Operands
 aten = torch.ops.aten
 _COPIES = aten.clone, aten._to_copy, aten._pin_memory
 _JOINS = aten.cat, aten.stack, aten.index, aten.index_select
+_ON_VALUES = "aten", "prim", "c10d", "_c10d", "_dtensor", "fsdp", "inductor", "quantized", "mkl", "onednn", "aiter_gemm"
 _ABOUT_MEMORY = aten.record_stream, aten.is_pinned
 
 
@@ -53,6 +54,10 @@ class FormattedTensor(Tensor):
     def note_use(self, operator: Any, others: list[Tensor], results: list[Tensor]) -> None:
         """Sees the plain tensors that an operation has read beside this one's values, and those that it gave."""
 
+    def for_foreign_operator(self) -> Tensor:
+        """What an operator gets whose namespace starts with none of `_ON_VALUES`."""
+        return self.read()
+
     def copy_to(self, target: Tensor) -> None:
         target.copy_(self.read())
 
@@ -70,6 +75,9 @@ class FormattedTensor(Tensor):
         # In inference mode, operations such as `reshape` and `to` arrive whole.
         if (result := operator.decompose(*arguments, **keywords)) is not NotImplemented:
             return result
+        if not operator.namespace.startswith(_ON_VALUES):
+            others, named = tree_map_only(FormattedTensor, lambda t: t.for_foreign_operator(), (arguments, keywords))
+            return operator(*others, **named)
         if kind is aten.copy_:
             source: Any = arguments[1]
             first.copy_from(source) if isinstance(first, FormattedTensor) else source.copy_to(first)

@@ -55,7 +55,9 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
         return operands(given)
     is_formatted = isinstance(operands.w, FormattedTensor)
     if is_formatted and (stored := _as_stored(operands)):
-        key, given, operands = key if given.w is operands.w else None, given._replace(w=stored.w), stored
+        is_view = isinstance(given.w, FormattedTensor) and given.w.data_ptr() == stored.w.data_ptr()
+        as_given = stored.w if given.w is operands.w or not is_view else given.w.as_bytes()  # type: ignore[attr-defined]
+        key, given, operands = key if is_view else None, given._replace(w=as_given), stored
     if not is_plain(tensors_of(operands).values()):
         if check is not operator.dispatched:
             if is_in_memory([given.w]) and marks.any_made and not (operands.format or is_marked(given.w)):

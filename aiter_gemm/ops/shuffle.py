@@ -41,7 +41,7 @@ def shuffle_weight(
         raise ValueError("x is already shuffled; if plain weights have been loaded into it, set is_shuffled = False")
     if is_guinterleave:
         raise ValueError("is_guinterleave is an order that only aiter's own kernels read; use aiter's shuffle_weight")
-    if not (isinstance(layout, tuple | list) and len(layout) == 2 and all(type(n) is int and n > 0 for n in layout)):
+    if not (isinstance(layout, (tuple, list)) and len(layout) == 2 and all(type(n) is int and n > 0 for n in layout)):
         raise ValueError(f"layout is {layout!r}; expected two positive integers, such as (16, 16)")
     if type(pad_k_to) is not int or pad_k_to < 0:
         raise ValueError(f"pad_k_to is {pad_k_to!r}; expected a positive integer, or 0")

@@ -16,6 +16,7 @@ from ..core.elements import cdiv
 from ..core.operands import ALIGNMENT, Operands
 from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED
 from ..dispatch import state
+from ..formats import exponents
 from .describe import adapt, call_of
 
 DEFAULT_BUDGET = 60  # seconds
@@ -148,7 +149,9 @@ def _resized(operands: Operands, m: int, place: torch.device) -> Operands:
         for name, each in _with_m(operands).items()
     }
     if (scale := operands.scale_a) is not None:
-        if operands.recipe:
+        if exponents.are_shuffled(scale):
+            changes["scale_a"] = exponents.zeros_for(m, scale, place)
+        elif operands.recipe:
             changes["scale_a"] = _with_rows(scale, cdiv(m, int(operands.recipe.partition("x")[0])), place)
         elif scale.numel() > 1 or (scale.dim() > 1 and len(operands.x) == 1):
             changes["scale_a"] = torch.zeros(m, dtype=torch.float32, device=place)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..core.problem import Solution
 
 # Columns under aiter's names, by their `column_key`. They stand in only where ours is absent.
-ALIASES = {"soltimes": "us", "qdtypew": "dtype"}
+ALIASES = {"soltimes": "us", "qdtypew": "dtype", "wscaleblock": "w_scale_block"}
 _LIBTYPES = ("asm", "ck", "cktile", "flydsl", "gluon", "opus", "skinny")
 # What aiter writes as the kernel's name, where a back end has just one.
 _PLACEHOLDERS = ("default", "native", "torch", "rocblas")

@@ -20,13 +20,14 @@ T = TypeVar("T")
 _REQUIRED: Any = object()
 _KIND_COLUMNS = (
     "format", "op", "B", "bias", "dtype", "wdtype", "outdtype", "scaleAB", "recipe", "amajor", "bmajor", "smajor",
-    "tf32", "accumulate", "bpreshuffle", "lda", "ldb", "group_size", "bits",
+    "tf32", "accumulate", "bpreshuffle", "lda", "ldb", "group_size", "bits", "w_scale_block",
 )  # fmt: skip
-_KEY_COLUMNS = _KIND_COLUMNS[1:-2]
+_KEY_COLUMNS = _KIND_COLUMNS[1:-3]
 _NO_FAMILY = (
     "this is one of aiter's quantized or batched tables, but nothing says which; give it aiter's name for it, such as "
     "a8w8_blockscale_tuned_gemm.csv, or add a dtype column"
 )
+_SCALE_BLOCKS = "128x128", "32x32", "1x32", "1x128"  # of the weights, in aiter's tables for E8M0 scales
 _DEVICE_COLUMNS = ("gfx", "cu_num", "device")
 _SOLUTION_COLUMNS = ("libtype", "kernelName", "solidx", "params", "libver", "min_M")
 _TABLE_COLUMNS = ("format", "libtype")
@@ -186,6 +187,8 @@ class _Parser:
             return aiter.Family()
         if (family := self._families.of(self._kernel(row), self._has_weight_type)) is None:
             raise _BadRow(_NO_FAMILY)
+        if block := self._cell(row, "w_scale_block", lambda cell: cells.one_of(cell, _SCALE_BLOCKS), ""):
+            return family._replace(recipe=f"1x{block.partition('x')[2]}/{block}/ue8m0")
         if not self._is_awq:
             return family
         self._cell(row, "bits", lambda cell: cells.integer(cell, self.sheet.delimiter, 4, 4), 4)

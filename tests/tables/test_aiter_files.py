@@ -117,6 +117,15 @@ def test_a_tables_meaning_is_in_its_kernels_whatever_its_name(tmp_path, name, ke
     assert [str(shape.problem) for shape in read_shapes(path)] == expected
 
 
+def test_the_blocks_of_a_batchs_scales(tmp_path):
+    path = tmp_path / "batched_gemm_a8w8_blockscale_mxscale_tuned.csv"
+    rows = [f"gfx950,2,1,1024,4096,{block},opus,8001,1\n" for block in ("32x32", "128x128", "")]
+    path.write_text("".join(["gfx,b,m,n,k,w_scale_block,libtype,kernelId,splitK\n", *rows]))
+    recipes = ["1x32/32x32/ue8m0", "1x128/128x128/ue8m0", "1x128/128x128/ue8m0"]
+    assert [row.problem.scale for row in read_whole_table(path).rows] == recipes
+    assert {shape.problem.scale for shape in read_shapes(path)} == {*recipes}
+
+
 def test_a_layout_that_nothing_tells_is_asked_for(tmp_path):
     with pytest.raises(InputError, match="add a bpreshuffle column"):
         read_shapes(write(tmp_path / "mine.csv", f"M,N,K,{KERNEL_COLUMNS}", {"kernelName": EITHER}))

@@ -13,7 +13,7 @@ def bf16_terms(call: Call) -> int:
     With a power of two for a scale, bf16 holds a value exactly. Otherwise it is the sum of two, which keep 16 bits.
     That is more than fp8 units keep of a sum, but too few for fp4, which is multiplied exactly.
     """
-    if all(each and each.dtype == torch.int32 for each in call.scales[:2]):
+    if all(each and each.dtype in (torch.int32, torch.uint8) for each in call.scales[:2]):
         return 1
     return 3 if call.problem.dtype in FP8 and call.problem.wdtype in FP8 else 0
 
