@@ -25,6 +25,18 @@ def test_scales_in_the_types_that_checkpoints_use(place, dtype):
         assert (tgemm.mm(ones, ones, None, d.dtype, a, b, b) == 2048 * first).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.bfloat16])
+def test_the_scale_helpers_take_those_types_too(place, dtype):
+    scales, codes = torch.randint(-9, 9, (6, 4), device=place).exp2(), torch.full((6, 64), 0x21, device=place).char()
+    for helper in (
+        deep_gemm.get_mn_major_tma_aligned_tensor,
+        deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor,
+        deep_gemm.pack_ue8m0_to_int,
+        lambda sf: deep_gemm.cast_back_from_fp4(codes, sf, 32),
+    ):
+        assert torch.equal(helper(scales.to(dtype)), helper(scales))
+
+
 def test_a_narrow_scale_has_a_gradient():
     scale = torch.full((3,), 2.0).bfloat16().requires_grad_()
     tgemm.mm(torch.ones(3, 8), torch.ones(4, 8), scale_a=scale).sum().backward()

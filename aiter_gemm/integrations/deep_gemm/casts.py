@@ -52,9 +52,9 @@ def cast_back_from_fp4(packed: Tensor, sf: Tensor, gran_k: int = 128, use_packed
     _check_fp4("packed", packed)
     checks.require_positive("gran_k", gran_k)
     why = f", because use_packed_ue8m0 is {use_packed_ue8m0}"
-    checks.require_dtype("sf", sf, (torch.int32 if use_packed_ue8m0 else torch.float32,), why)
+    checks.require_dtype("sf", sf, (torch.int32,) if use_packed_ue8m0 else checks.SCALE_TYPES, why)
     require_scales("sf", sf, packed.shape[0], 2 * packed.shape[1], (1, gran_k))
-    return _from_fp4(packed, sf, gran_k)
+    return _from_fp4(packed, sf if use_packed_ue8m0 else sf.float(), gran_k)
 
 
 def transpose_packed_fp4(a: Tensor) -> Tensor:
@@ -75,10 +75,10 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 def pack_ue8m0_to_int(x: Tensor) -> Tensor:
     """Four powers of two to an int32 along the last dimension."""
     checks.require_tensors({"x": x})
-    checks.require_dtype("x", x, (torch.float32,))
+    checks.require_dtype("x", x, checks.SCALE_TYPES)
     if x.dim() == 0 or x.shape[-1] % 4:
         raise ValueError(f"x has shape {list(x.shape)}; expected a last dimension that 4 divides")
-    return _packed(x)
+    return _packed(x.float())
 
 
 def unpack_ue8m0_from_int(packed_sf: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def get_tma_aligned_size(x: int, element_size: int) -> int:
 
 def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
     """The same scales, with each column dense and a multiple of 16 bytes from the next. `sf` itself, if they are so."""
-    _check(sf)
+    sf = _checked(sf)
     strides = scale_layouts.mn_major_strides(sf.shape)
     if sf.stride() == strides:
         return sf
@@ -50,7 +50,7 @@ def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor
 
     With a `psum_layout`, the rows between groups may hold anything. They are packed too, and no product uses them.
     """
-    _check(sf)
+    sf = _checked(sf)
     return _mn_major_packed(sf, psum_layout is not None)
 
 
@@ -69,12 +69,12 @@ def get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(
     lengths = checked_lengths(either("ks", ks, ks_cpu), layout, use_psum_layout)
     alignment = get_mk_alignment_for_contiguous_layout()
     alignment = alignment if k_alignment is None else checked_alignment("k_alignment", k_alignment)
-    checks.require_dtype("sf", sf, (torch.float32,))
+    checks.require_dtype("sf", sf, checks.SCALE_TYPES)
     checks.require_rank("sf", sf, (2,), "[sum(ks) / gran_k, mn]")
     if not use_psum_layout:
         checks.require_shape("sf", sf, (columns_for(lengths, gran_k), sf.shape[1]), ", for these ks")
     words = columns_for(lengths, 4 * gran_k) if lengths else (sf.shape[0] + 3 * layout.shape[0]) // 4
-    return _k_grouped_packed(sf, layout, words, gran_k, alignment if use_psum_layout else 0)
+    return _k_grouped_packed(sf.float(), layout, words, gran_k, alignment if use_psum_layout else 0)
 
 
 def transform_sf_into_required_layout(
@@ -95,7 +95,8 @@ def transform_sf_into_required_layout(
     return get_mn_major_tma_aligned_tensor(sf) if sf.dtype == torch.float32 and block[0] == 1 else sf
 
 
-def _check(sf: Tensor) -> None:
+def _checked(sf: Tensor) -> Tensor:
     checks.require_tensors({"sf": sf})
-    checks.require_dtype("sf", sf, (torch.float32,))
+    checks.require_dtype("sf", sf, checks.SCALE_TYPES)
     checks.require_rank("sf", sf, (2, 3), "[mn, s] or [G, mn, s]")
+    return sf.float()
