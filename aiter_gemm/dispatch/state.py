@@ -71,7 +71,7 @@ def select_and_report(call: Call) -> Choice:
     for miss in choice.misses:
         if not isinstance(miss.error, BelowMinM):
             _report(miss, call, choice)
-    if choice.row is not None and choice.row.device.cu_num not in (0, call.device.cu_num):
+    if choice.row is not None and not call.device.has_units(choice.row.device.cu_num):
         warn_once(
             (choice.row.file, choice.row.device),
             f"{choice.row.where}: using rows tuned for {choice.row.device} on {call.device}; tune for this card",

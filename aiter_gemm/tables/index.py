@@ -38,7 +38,7 @@ def is_same_card(row_device: Device, device: Device) -> bool:
     """Whatever a row leaves unsaid about its card matches."""
     return (
         (row_device.arch == device.arch or (row_device.arch == ANY_AMD and device.is_amd))
-        and row_device.cu_num in (0, device.cu_num)
+        and device.has_units(row_device.cu_num)
         and row_device.name.lower() in ("", device.name.lower())
     )
 

@@ -10,11 +10,12 @@ from aiter_gemm import tgemm
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.pytorch import fp8_on_rocm, grouped_mm, scaled_mm
 from aiter_gemm.core.device import Device, identify, xnack_mode
-from aiter_gemm.core.problem import BY_ENDS, Problem
+from aiter_gemm.core.problem import BY_ENDS, Problem, Solution
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tuner import machine
 from aiter_gemm.tuner.benchmark import baseline
 from aiter_gemm.tuner.tuning import workers
+from aiter_gemm.tuner.tuning.destination import default_table
 from support import CPU, GPU, call_on, checked_mm, inputs_for, mm_call, operands_for, row_for, write_rows
 
 on_a_radeon = pytest.mark.parametrize("gpu", [("gfx1201", 64)], indirect=True)
@@ -84,14 +85,22 @@ def test_compute_units_are_counted_singly(monkeypatch, name, reported, mode, uni
 
 
 @on_a_radeon
-@pytest.mark.filterwarnings("ignore:.*tune for this card")
 @pytest.mark.parametrize("units", [32, 64])
 def test_a_radeons_row_serves_with_either_count(gpu, tmp_path, units):
     inputs = inputs_for(CPU, 16, 64, 256)
     solution = BACKENDS["hipblaslt"].candidates(mm_call(*inputs))[1]
     aiter_gemm.load_tables(write_rows(tmp_path / "t.csv", row_for(Problem(16, 64, 256), solution, cu_num=units)))
     checked_mm(*inputs)
-    assert tgemm.explain(*inputs).solution == solution
+    assert (tgemm.explain(*inputs).solution, tgemm.explain(*inputs).source) == (solution, "exact")
+
+
+@on_a_radeon
+def test_a_radeons_table_keeps_its_name_and_prefers_the_newer_count(gpu, tmp_path):
+    kernels = {32: "swap", 64: "fp32"}
+    rows = [row_for(Problem(16, 64, 256), Solution("torch", kernels[units]), cu_num=units) for units in kernels]
+    path = write_rows(default_table(identify(CPU))[0], *rows)
+    assert path.name == "gfx1201_32_pretend.csv"
+    assert tgemm.explain(*inputs_for(CPU, 16, 64, 256)).solution.kernel == "fp32"
 
 
 @pytest.mark.parametrize(

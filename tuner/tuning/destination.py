@@ -11,7 +11,7 @@ from aiter_gemm.tables.rewriting import is_aiters
 
 def default_table(device: Device) -> tuple[Path, str | None]:
     """As in aiter, it is the first that aiter's variable names. With a remark, if that variable had a say."""
-    name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.cu_num} {device.name}".lower()).strip("_") + ".csv"
+    name = re.sub(r"[^a-z0-9]+", "_", f"{device.arch} {device.processors} {device.name}".lower()).strip("_") + ".csv"
     if not (listed := environment.path_list("AITER_CONFIG_GEMM_BF16")):
         return sources.user_folder() / name, None
     first = sources.with_home(listed[0])
