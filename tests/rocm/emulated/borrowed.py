@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import importlib
 import operator
 import os
 import re
@@ -18,7 +19,8 @@ VARIABLE = "TINYGRAD_DIR"
 _FAMILIES = {"gfx9": "cdna", "gfx11": "rdna3", "gfx12": "rdna4"}
 _TABLE = "aiter_gemm_instructions"
 _ONLY_OURS = re.compile("mfma|wmma|dpp|permlane|_(fp|bf)[468]|^s_(buffer|store|atomic|setreg)")
-_CONDITION_CODE, _COUNTER = 253, 256
+_LIKE_NAMES = re.compile("_(e32|e64|sdwa|b32)|(fma|mad)(?=_mix)")
+_CONDITION_CODE = 253
 # By their operand numbers, from 128 and from 240.
 _INTEGERS = np.array([*range(65), *range(-1, -17, -1)], np.int32)
 _FLOATS = np.array([0.5, -0.5, 1, -1, 2, -2, 4, -4, 0.5 / np.pi], np.float32)
@@ -34,12 +36,10 @@ def why_absent():
 
 
 @functools.cache
-def _emulator():
+def _module(name="test.mockgpu.amd.emu"):
     os.environ["DEV"] = "CPU"
     sys.path.insert(0, os.environ[VARIABLE])
-    from test.mockgpu.amd import emu
-
-    return emu
+    return importlib.import_module(name)
 
 
 @functools.cache
@@ -49,7 +49,7 @@ def _fingerprint():
 
 
 def prepare(wave):
-    """Lays out the wave as tinygrad's functions expect. Returns its program counter, as a list of one."""
+    """Lays out the wave as tinygrad's functions expect."""
     wave.s[128 : 128 + len(_INTEGERS)] = _INTEGERS
     wave.s[240 : 240 + len(_FLOATS)] = _FLOATS.view(np.uint32)
     wave.s[_CONDITION_CODE] = 0
@@ -57,7 +57,6 @@ def prepare(wave):
         wave.s[124] = 0  # null
     addresses = wave.s.ctypes.data, wave.v.ctypes.data, 0, 0, 0, wave.v[ACCUMULATORS:].ctypes.data
     wave.pointers = [ctypes.c_uint64(each) for each in addresses]
-    return memoryview(wave.s[_COUNTER : _COUNTER + 2].view(np.uint64))
 
 
 def _refusal(instruction, arch):
@@ -82,32 +81,29 @@ class _Forms:
     """
 
     def __init__(self, family, mnemonic, size):
-        from tinygrad.helpers import diskcache_get
-
+        self._helpers = _module("tinygrad.helpers")
         self._family, self._key = family, f"{_fingerprint()} {family} {mnemonic} {size}"
-        self._stored = diskcache_get(_TABLE, self._key) or []
+        self._stored = self._helpers.diskcache_get(_TABLE, self._key) or []
         self._loaded = [self._load(*each) for each in self._stored]
 
     def step(self, address, bits):
         for base, mask, step in self._loaded:
             if bits & mask == base:
                 return step
-        from tinygrad.helpers import diskcache_put
-
-        runner, _ = _emulator()._decode_at(address, self._family)
+        runner, _ = _module()._decode_at(address, self._family)
         base, mask = next(
             each[1:3]
-            for each in _emulator()._canonical_runner_cache
+            for each in _module()._canonical_runner_cache
             if each[4][1] is runner[1] and bits & each[2] == each[1]
         )
         self._stored.append((base, mask, runner[0].to_elf(), runner[0].arg.globals))
-        diskcache_put(_TABLE, self._key, self._stored)
+        self._helpers.diskcache_put(_TABLE, self._key, self._stored)
         self._loaded.append(self._load(*self._stored[-1]))
         return self._loaded[-1][2]
 
     @staticmethod
     def _load(base, mask, binary, used):
-        loaded = _emulator().Device["CPU"].runtime(binary)
+        loaded = _module().Device["CPU"].runtime(binary)
         pick = operator.itemgetter(*used, 0)  # One too many, so that it always gives a tuple.
         return base, mask, lambda wave: loaded.fxn(*pick(wave.pointers))
 
@@ -120,8 +116,8 @@ def _family(arch):
 
 
 def decoded(address, arch):
-    """The name and size of an instruction that LLVM's disassembler does not know, being older than Triton's LLVM."""
-    found = _emulator().decode_inst(ctypes.string_at(address, 16), _family(arch))
+    """An instruction's name and size, as tinygrad reads them."""
+    found = _module().decode_inst(ctypes.string_at(address, 16), _family(arch))
     return found.op.name.lower(), found.size()
 
 
@@ -129,6 +125,8 @@ def step_for(instruction, address, size, arch):
     """`step(wave)`, which also moves the program counter on."""
     if reason := _refusal(instruction, arch):
         raise NotImplementedError(reason)
-    _emulator()
+    # It decodes all of CDNA as gfx950, which gave some of gfx90a's numbers to other instructions.
+    if arch == "gfx90a" and _LIKE_NAMES.sub("", decoded(address, arch)[0]) != _LIKE_NAMES.sub("", instruction.name):
+        raise NotImplementedError(f"it would be taken for {decoded(address, arch)[0]}")
     bits = int.from_bytes(ctypes.string_at(address, size), "little")
     return _forms(_family(arch), instruction.text.partition(" ")[0], size).step(address, bits)

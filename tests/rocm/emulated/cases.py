@@ -87,6 +87,10 @@ def in_every_type(like, m, n, k):
         "mxfp8-by-mxfp4": dense(like, m, n, k, "e4m3fn", wdtype="fp4", scale=MICRO),
         "mxfp8": dense(like, m, n, k, "e4m3fn", scale=MICRO),
         "mxfp4": dense(like, m, n, k, "fp4", scale=MICRO),
+        "mxfp4-shuffled": dense(like, m, n, k, "fp4", scale=MICRO, preshuffled=True, bias=True),
+        "batched-bias": dense(like, m, n, k // 2, batch=2, bias=True),
+        "batched-int8-rows": dense(like, m, n, k, "int8", scale="row", batch=2, bias=True),
+        "batched-bytes": dense(like, m, n, k + 64, "fp8", scale=f"{BLOCKS}/ue8m0", batch=2),
     }
 
 
@@ -115,6 +119,7 @@ FAMILIES = {
         "warp_k": dense(triton("split_k", block_m=16, block_n=16, block_k=256, split=3, warp_k=1), 5, 40, 1360),
     },
     "gemv": {
+        "default": dense(None, 3, 21, 2320),
         "bf16": dense(triton("gemv"), 1, 37, 2320, bias=True),
         "fp16-odd": dense(triton("gemv", block_m=4, block_n=4, block_k=512), 3, 18, 601, "fp16"),
         "fp32": dense(triton("gemv", block_m=2, block_n=4, block_k=512), 2, 18, 656, "fp32"),

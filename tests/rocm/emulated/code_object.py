@@ -68,24 +68,12 @@ class CodeObject:
             each for each in self._notes.split("\n  - ") if re.search(rf"\.symbol: +'?{re.escape(name)}\.kd", each)
         )
         arguments = [Argument(int(offset), int(size), kind) for offset, size, kind in _ARGUMENT.findall(notes)]
-        size, threads = (
+        size, most = (
             int(re.search(rf"\.{key}_size: +(\d+)", notes)[1]) for key in ("kernarg_segment", "max_flat_workgroup")
         )
         preloaded = range(preload >> 7, (preload >> 7) + preload % 128)
-        return Kernel(
-            name,
-            self,
-            base + at + distance,
-            lines,
-            arguments,
-            size,
-            lds,
-            scratch,
-            resources,
-            properties,
-            preloaded,
-            threads,
-        )
+        entry = base + at + distance
+        return Kernel(name, self, entry, lines, arguments, size, lds, scratch, resources, properties, preloaded, most)
 
     def _read_by(self, *command):
         with tempfile.NamedTemporaryFile() as file:

@@ -33,23 +33,29 @@ def _runtime(arch):
     return Runtime(arch)
 
 
+@pytest.fixture
+def allocations(monkeypatch):
+    """For each address that has been taken of a tensor, the memory from its first element to its last."""
+    found = {}
+
+    def data_ptr(tensor):
+        start = torch._C.TensorBase.data_ptr(tensor)
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        found[start] = start, start + (last + 1) * tensor.element_size() * bool(tensor.numel())
+        return start
+
+    monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
+    return found
+
+
 @pytest.fixture(params=UNITS)
-def card(request, monkeypatch, tmp_path):
+def card(request, monkeypatch, tmp_path, allocations):
     """Makes the CPU pass for that card, and gives the runtime that executes its kernels."""
     if not IS_COMPILING:
         pytest.skip(why_absent() or "needs Triton's compiler, and so runs only under scripts/check-rocm")
     runtime, gpu = _runtime(request.param), Gpu(monkeypatch, request.param, UNITS[request.param], tmp_path)
     gpu.loaded["libamdhip64"] = runtime
-    runtime.launches, runtime.allocations, runtime.backwards = [], {}, False
-
-    def data_ptr(tensor):
-        """Notes the memory from a tensor's first element to its last, which is all that a kernel may reach."""
-        start = torch._C.TensorBase.data_ptr(tensor)
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        runtime.allocations[start] = start, start + (last + 1) * tensor.element_size() * bool(tensor.numel())
-        return start
-
-    monkeypatch.setattr(torch.Tensor, "data_ptr", data_ptr)
+    runtime.launches, runtime.allocations, runtime.backwards = [], allocations, False
     monkeypatch.setattr(fused, "_IS_ROCM", True)
     # The trial wants a stream of its own. `test_launching` runs its kernel.
     monkeypatch.setitem(trials.verdicts, ("launching through the driver", torch.device("cpu")), None)

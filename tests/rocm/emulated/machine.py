@@ -20,6 +20,19 @@ _PACKET, _ARGUMENTS = 1, 3
 _PRELOADING_BYTES = 256  # of code that loads the arguments where the firmware has not
 
 
+def _with_hidden(kernel, given, grid, block, lds_bytes):
+    """The arguments in memory, with those that the runtime adds."""
+    hidden = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": lds_bytes}
+    for axis, count, size in zip("xyz", grid, block, strict=True):
+        hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
+    # Scalar loads may round their size up.
+    arguments = ctypes.create_string_buffer(given, max(len(given), kernel.argument_bytes) + 64)
+    for offset, size, kind in kernel.arguments:
+        if kind in hidden:
+            arguments[offset : offset + size] = hidden[kind].to_bytes(size, "little")
+    return arguments
+
+
 class Program(dict):
     """A kernel's steps by address, each made when it is first reached."""
 
@@ -28,7 +41,7 @@ class Program(dict):
 
     def __missing__(self, address):
         text, size = self.kernel.lines[address]
-        if text.startswith(".long"):
+        if text.startswith(".long"):  # The disassembler may be older than Triton's compiler.
             text, size = borrowed.decoded(address, self.kernel.code.arch)
         instruction = parse(text)
         pause, own = _PAUSES.get(instruction.name), implementation(instruction.name, self.kernel.code.arch)
@@ -50,7 +63,7 @@ class Program(dict):
     def run(self, grid, block, lds_bytes, arguments, ranges, backwards=False):
         """`ranges` are the addresses that it may reach. With `backwards`, the last workgroup and wave go first."""
         kernel, order = self.kernel, -1 if backwards else 1
-        arguments = ctypes.create_string_buffer(arguments, len(arguments) + 64)  # Scalar loads may round their size up.
+        arguments = _with_hidden(kernel, arguments, grid, block, lds_bytes)
         sizes = (count * size for count, size in zip(grid, block, strict=True))
         packet = ctypes.create_string_buffer(struct.pack("<6H3I", 0, 3, *block, 0, *sizes), 64)
         given = {_ARGUMENTS: arguments, _PACKET: packet}
@@ -74,7 +87,7 @@ class Program(dict):
         kernel = self.kernel
         scratch = np.full((len(threads), kernel.scratch_bytes // 4), GARBAGE, np.uint32)
         wave = Wave(kernel.code.arch, memory, lds, Memory("scratch", scratch))
-        wave.counter = borrowed.prepare(wave)
+        borrowed.prepare(wave)
         wave.counter[0] = kernel.entry + _PRELOADING_BYTES * bool(kernel.preloaded)
         wave.set_mask(EXEC, np.ones(wave.lanes, bool))
         wave.v[0], wave.s[: len(user)] = threads, user

@@ -79,17 +79,11 @@ class Runtime:
         kernel = program.kernel
         if 0 in grid or block[0] * block[1] * block[2] > kernel.most_threads or lds_bytes > self.lds_bytes:
             raise Fault(f"a grid of {grid} blocks of {block}, with {lds_bytes} bytes of LDS, is invalid")
-        hidden = {"hidden_grid_dims": 3, "hidden_dynamic_lds_size": lds_bytes}
-        for axis, count, size in zip("xyz", grid, block, strict=True):
-            hidden |= {f"hidden_block_count_{axis}": count, f"hidden_group_size_{axis}": size}
         arguments = bytearray(kernel.argument_bytes)
         for position, (offset, size, kind) in enumerate(kernel.arguments):
-            if kind.startswith("hidden_"):
-                value = hidden.get(kind, 0).to_bytes(size, "little")
-            else:
-                value = ctypes.string_at(parameters[position], size)
-            arguments[offset : offset + size] = value
-            if kind == "global_buffer" and (pointer := int.from_bytes(value, "little")):
-                ranges.append(self.allocations[pointer])
+            if not kind.startswith("hidden_"):
+                arguments[offset : offset + size] = value = ctypes.string_at(parameters[position], size)
+                if kind == "global_buffer" and any(value):
+                    ranges.append(self.allocations[int.from_bytes(value, "little")])
         self.launches.append(Launched(program, grid))
         program.run(grid, block, lds_bytes, bytes(arguments), ranges, self.backwards)

@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from aiter_gemm.backends.triton import backend
-from aiter_gemm.core import scratch
 from aiter_gemm.core.device import identify
 from aiter_gemm.dispatch import state
 from aiter_gemm.testing.reference import reference
 from support import CPU
 
+from .calls import computed, held_scratch, spoil_workspaces
 from .cases import FAMILIES, dense, triton
-from .test_products import computed
 
 launcher, probe = (pytest.importorskip(f"aiter_gemm.kernels.launching.{name}") for name in ("launcher", "probe"))
 SMALL = triton("tiled", block_m=32, block_n=32, block_k=64, warps=2)
@@ -79,9 +78,9 @@ def test_too_little_lds_is_a_fault(card, monkeypatch):
 def test_a_counter_that_is_not_zero_gives_a_wrong_result(card):
     case = FAMILIES["split_k"]["warp_k"]
     assert error_of(case) <= 1
-    for held in scratch._devices.values():
-        for workspace, counters in held.by_stream.values():
-            workspace[: 1 << 16], counters[0] = torch.nan, 1
+    spoil_workspaces()
+    ((_, counters),) = held_scratch()
+    counters[0] = 1
     assert error_of(case) > 100
 
 

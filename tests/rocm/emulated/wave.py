@@ -6,7 +6,7 @@ import numpy as np
 
 from .assembly import ACCUMULATORS, EXEC
 
-SCALARS = 260  # tinygrad keeps the inline constants and the program counter behind the 128 real ones.
+_SCALARS, _COUNTER = 260, 256  # tinygrad keeps the inline constants and the program counter behind the 128 real ones.
 # What a register or LDS holds before it is written: NaN in fp32, bf16, fp16 and OCP's fp8, and no valid offset.
 GARBAGE = 0xFFFFFFFF
 
@@ -26,7 +26,8 @@ class Wave:
         self.memory, self.lds, self.scratch = memory, lds, scratch
         self.lane = np.arange(self.lanes)
         self.saturates = False
-        self.s = np.full(SCALARS, GARBAGE, np.uint32)
+        self.s = np.full(_SCALARS, GARBAGE, np.uint32)
+        self.counter = memoryview(self.s[_COUNTER : _COUNTER + 2].view(np.uint64))  # the program's, as a list of one
         self.v = np.full((2 * ACCUMULATORS, self.lanes), GARBAGE, np.uint32)
 
     def mask(self, first):

@@ -1,4 +1,4 @@
-"""Arithmetic in the forms that tinygrad gets wrong: with DPP, in 16 bits on gfx9, and fused."""
+"""Arithmetic with DPP or in 16 bits on gfx9, which tinygrad gets wrong, and FMA, which it leaves to clang to fuse."""
 
 import operator
 
@@ -18,6 +18,8 @@ _OPERATIONS = {
     "and": operator.and_, "or": operator.or_, "xor": operator.xor,
     "lshlrev": lambda a, b: b << a % (8 * b.itemsize), "lshrrev": lambda a, b: b >> a % (8 * b.itemsize),
     "ashrrev": lambda a, b: b >> a % (8 * b.itemsize),
+    "add3": lambda *three: np.add.reduce(three, dtype=np.uint32), "or3": lambda *three: np.bitwise_or.reduce(three),
+    "max3": lambda *three: np.fmax.reduce(three), "min3": lambda *three: np.fmin.reduce(three),
 }  # fmt: skip
 _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _ANY_OPERATION = "|".join(_OPERATIONS)
@@ -74,3 +76,15 @@ def multiply_add(wave, instruction, accumulates):
     target, *sources = instruction.operands
     values = (source(wave, each, "f32") for each in sources + [target] * bool(accumulates))
     write_result(wave, instruction, fused(*values).astype(np.float32))
+
+
+@implements(r"v_ma(c|d)_f32", "gfx90a")
+def multiply_then_add(wave, instruction, last):
+    """It rounds twice, and takes subnormal numbers for zero."""
+
+    def flushed(values):
+        return np.where(np.abs(values) < np.finfo(np.float32).tiny, values * 0, values)
+
+    target, *sources = instruction.operands
+    a, b, c = (flushed(source(wave, each, "f32")) for each in sources + [target] * (last == "c"))
+    write_result(wave, instruction, flushed(flushed(a * b) + c))

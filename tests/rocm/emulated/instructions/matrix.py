@@ -22,7 +22,7 @@ def _factor(wave, operand, kind, size):
 def _accumulate(wave, instruction, product, run):
     """Lane `j + size * g` holds column j. The groups g take the rows in turn, `run` at a time."""
     result, _, _, addend = instruction.operands[:4]
-    size = len(product)
+    size = product.shape[1]
     sums = product.reshape(-1, wave.lanes // size, run, size).transpose(0, 2, 1, 3).reshape(-1, wave.lanes)
     if "_i32_" in instruction.name:
         words = (sums.astype(np.int64) + wave.read(addend)).astype(np.uint32)
@@ -33,10 +33,13 @@ def _accumulate(wave, instruction, product, run):
 
 @implements(r"v_mfma_[fi]32_(16|32)x\1x\d+_?(f32|f16|bf16|i8|fp8)(?:_fp8|_1k)?")
 def mfma(wave, instruction, size, kind):
+    """Where the result has several blocks, each group of lanes holds factors of its own, not a run of K."""
     if instruction.modifiers:
         raise NotImplementedError("broadcasts between lanes")
-    a, b = (_factor(wave, each, kind, int(size)) for each in instruction.operands[1:3])
-    _accumulate(wave, instruction, a @ b.T, 4)
+    size = int(size)
+    blocks = instruction.operands[0].count * 64 // size**2
+    a, b = (_factor(wave, each, kind, size).reshape(size, blocks, -1) for each in instruction.operands[1:3])
+    _accumulate(wave, instruction, (a.transpose(1, 0, 2) @ b.transpose(1, 2, 0)).reshape(-1, size), 4)
 
 
 @implements(r"v_mfma_(scale_)?f32_(16|32)x\2x\d+_f8f6f4")

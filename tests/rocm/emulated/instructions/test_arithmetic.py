@@ -63,6 +63,14 @@ def test_dpp_moves_only_the_first_source(name, a, b, expected):
     assert wave.v[0, 0] == expected
 
 
+@pytest.mark.parametrize(("name", "expected"), [("add3_u32", 9), ("or3_b32", -1), ("max3_i32", 7), ("min3_i32", -2)])
+def test_dpp_with_three_sources(name, expected):
+    wave = bench("gfx1201")
+    wave.v[1, 1], wave.s[0], wave.v[2, 0] = 7, 2**32 - 2, 4
+    run(wave, f"v_{name}_e64_dpp v0, v1, s0, v2 row_xmask:1 row_mask:0xf bank_mask:0xf")
+    assert wave.v[0].view(np.int32)[0] == expected
+
+
 @pytest.mark.parametrize("text", ["v_fma_f32 v0, v1, v2, v0", "v_fmac_f32_e32 v0, v1, v2"])
 def test_a_fused_product_is_rounded_once(text):
     wave, step = bench(), 2.0**-23
@@ -71,3 +79,11 @@ def test_a_fused_product_is_rounded_once(text):
     wave.v[0, :2] = bits([-1 - 2 * step, 1 + step])
     run(wave, text)
     assert list(wave.v[0, :2].view(np.float32)) == [step**2, 1 + step]
+
+
+@pytest.mark.parametrize("text", ["v_mad_f32 v0, v1, v2, v0", "v_mac_f32_e32 v0, v1, v2"])
+def test_an_unfused_product_is_rounded_twice_and_flushed(text):
+    wave, step = bench("gfx90a"), 2.0**-23
+    wave.v[:3, :3] = bits([[-1 - 2 * step, 1, 0], [1 + step, 2, 1e-40], [1 + step, 3, 1e30]])
+    run(wave, text)
+    assert list(wave.v[0, :3].view(np.float32)) == [0, 7, 0]

@@ -66,6 +66,18 @@ def test_what_is_too_large_for_fp8_is_nan_until_the_mode_says_to_saturate(arch, 
         run(wave, "s_setreg_imm32_b32 hwreg(HW_REG_MODE, 0, 2), 3")
 
 
+@pytest.mark.parametrize(("name", "dtype"), [("f32", torch.float32), ("f16", torch.float16), ("bf16", torch.bfloat16)])
+def test_every_code_of_fp4_is_widened_from_each_byte(name, dtype):
+    wave, sizes = bench("gfx950"), [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+    wave.v[3] = bits(0.3)  # Only its exponent counts.
+    for byte in range(4):
+        wave.v[2].view(np.uint8)[byte::4][:8] = 0x80 + 0x11 * np.arange(8)
+        target = "v[0:1]" if name == "f32" else "v0"
+        run(wave, f"v_cvt_scalef32_pk_{name}_fp4 {target}, v2, v3 op_sel:[{byte % 2},{byte // 2},0]")
+        result = torch.from_numpy(wave.v[:2].T.copy()).view(dtype)[:8, :2]
+        assert result.tolist() == [[each / 4, -each / 4] for each in sizes]
+
+
 def test_narrowing_to_bf16_rounds_to_even():
     wave = bench("gfx950")
     wave.v[1, :5] = 0x3F808000, 0x3F818000, 0x3F808001, 0x7F7FFFFF, 0x7F800001

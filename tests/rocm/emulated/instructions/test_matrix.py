@@ -77,6 +77,7 @@ def check(wave, name, operands, product, place, rest=""):
     )),
     *((arch, f"f32_{shape}_fp8_fp8", kind) for shape in ("16x16x32", "32x32x16")
       for arch, kind in (("gfx942", "fnuz"), ("gfx950", "ocp"))),
+    ("gfx90a", "f32_16x16x16bf16_1k", "bf16"), ("gfx90a", "f32_32x32x8f16", "f16"),
     ("gfx950", "f32_16x16x128_f8f6f4", "ocp"), ("gfx950", "f32_32x32x64_f8f6f4", "ocp"),
 ])  # fmt: skip
 def test_mfma(arch, name, kind):
@@ -84,6 +85,17 @@ def test_mfma(arch, name, kind):
     wave, (size, depth) = bench(arch), map(int, re.search(r"x(\d+)x(\d+)", name).groups())
     (a, first), (b, second) = (load(wave, at, kind, size, depth, mfma_places(kind, size, depth)) for at in (0, 8))
     check(wave, f"v_mfma_{name}", f"{first}, {second}", a @ b.T, mfma_result(size))
+
+
+@pytest.mark.parametrize("size", [16, 32])
+def test_mfma_in_blocks(size):
+    torch.manual_seed(0)
+    wave, count = bench("gfx90a"), size * size // 64
+    (a, first), (b, second) = (load(wave, at, "bf16", 64, 4, lambda i, k: [(i, k)]) for at in (0, 8))
+    run(wave, f"v_mfma_f32_{size}x{size}x4bf16_1k v[60:{59 + size}], {first}, {second}, 0")
+    for block, i, j in np.ndindex(64 // size, size, size):
+        result = wave.v[60 + block * count :].view(np.float32)[mfma_result(size)(i, j)]
+        assert result == np.float32(a[block * size + i] @ b[block * size + j])
 
 
 @pytest.mark.parametrize(("size", "depth"), [(16, 128), (32, 64)])

@@ -83,6 +83,8 @@ def test_a_buffers_range_is_checked_for_each_word():
     before, wave.v[:4] = wave.memory.bytes.copy(), ~wave.v[:4]
     run(wave, "buffer_store_dwordx4 v[0:3], v8, s[4:7], 0 offen")
     assert list(np.flatnonzero(wave.memory.bytes != before)) == [*range(60, 76), *range(80, 88)]
+    run(wave, "buffer_load_dwordx2 v[0:1], v8, s[4:7], 24 offen")
+    assert list(wave.v[:2, 0]) == [number_at(wave.memory, 84, 4), 0]
 
 
 @pytest.mark.parametrize(("text", "size", "start", "last"), [

@@ -31,8 +31,9 @@ def _in_buffer(wave, instruction, size):
     offsets = np.full(wave.lanes, instruction.modifiers.get("offset", 0))
     if "offen" in instruction.modifiers:
         offsets = (offsets + wave.word(lane_offset)) % 2**32
+    offsets = offsets + wave.number(wave_offset)  # It counts towards the range, and does not wrap.
     ends = offsets[:, None] + np.arange(min(size, 4), size + 1, 4)
-    return (low | (high & 0xFFFF) << 32) + wave.number(wave_offset) + offsets, (ends <= records) & wave.active[:, None]
+    return (low | (high & 0xFFFF) << 32) + offsets, (ends <= records) & wave.active[:, None]
 
 
 def _to_lds(wave, instruction, rows):
