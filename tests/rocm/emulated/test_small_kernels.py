@@ -67,8 +67,7 @@ def test_a_product(card, name, mfma):
     assert torch.equal(run(small_kernels.product, x.to(dtype), w.to(dtype), y, mfma=mfma, K=128).float(), x @ w)
 
 
-@pytest.mark.parametrize("card", ["gfx950"], indirect=True)
-@pytest.mark.parametrize("mfma", [16, 32])
+@pytest.mark.parametrize(("card", "mfma"), [("gfx950", 16), ("gfx950", 32), ("gfx1201", 16)], indirect=["card"])
 @pytest.mark.parametrize("name", ["e2m1", "e4m3"])
 def test_a_scaled_product(card, name, mfma):
     x, w = torch.randint(256, (2, 32, 128), dtype=torch.uint8)
@@ -91,4 +90,5 @@ def test_a_scaled_product(card, name, mfma):
         BYTES=x.shape[1],
     )
     assert torch.equal(y.double(), a @ b.T)
-    assert any(each.startswith(f"v_mfma_scale_f32_{mfma}x") for each in card.launches[0].program.executed)
+    wanted = f"v_mfma_scale_f32_{mfma}x" if card.arch == "gfx950" else "v_wmma"
+    assert any(each.startswith(wanted) for each in card.launches[0].program.executed)

@@ -1,11 +1,11 @@
-"""Arithmetic with DPP or in 16 bits on gfx9, which tinygrad gets wrong, and FMA, which it leaves to clang to fuse."""
+"""Arithmetic with DPP or in 16 bits, which tinygrad gets wrong, and FMA, which it leaves to clang to fuse."""
 
 import operator
 
 import numpy as np
 
 from .lanes import through_dpp
-from .numbers import fused
+from .numbers import bf16_codes, decoded, fused
 from .registry import implements
 
 _TYPES = {
@@ -88,3 +88,15 @@ def multiply_then_add(wave, instruction, last):
     target, *sources = instruction.operands
     a, b, c = (flushed(source(wave, each, "f32")) for each in sources + [target] * (last == "c"))
     write_result(wave, instruction, flushed(flushed(a * b) + c))
+
+
+@implements("v_dot2_bf16_bf16")
+def dot_in_bf16(wave, instruction):
+    """Two pairs, and half of the third source, give half of the result. Triton 3.8 and earlier multiply bf16 so."""
+    if any(each.negated or each.absolute or isinstance(each.value, float) for each in instruction.operands):
+        raise NotImplementedError("modifiers, and constants other than integers")
+    target, *sources = instruction.operands
+    a, b, c = (decoded(wave.bytes_of(each), "bf16", wave.arch) for each in sources)
+    total = (a * b).sum(1) + c[:, int(instruction.bit("op_sel", 2) or sources[2].half == "h")]
+    shift = 16 * (instruction.bit("op_sel", 3) or target.half == "h")
+    wave.write(target, wave.word(target) & 0xFFFF0000 >> shift | bf16_codes(total.astype(np.float32)) << shift)

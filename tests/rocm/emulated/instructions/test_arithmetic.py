@@ -87,3 +87,14 @@ def test_an_unfused_product_is_rounded_twice_and_flushed(text):
     wave.v[:3, :3] = bits([[-1 - 2 * step, 1, 0], [1 + step, 2, 1e-40], [1 + step, 3, 1e30]])
     run(wave, text)
     assert list(wave.v[0, :3].view(np.float32)) == [0, 7, 0]
+
+
+@pytest.mark.parametrize(("text", "expected"), [
+    ("v_dot2_bf16_bf16 v0, v1, v2, 0", 0x123440C0), ("v_dot2_bf16_bf16 v0, v1, v2, v1 op_sel:[0,0,1,1]", 0x41105678),
+    ("v_dot2_bf16_bf16 v0.h, v1, v2, v1.l", 0x40F05678),
+])  # fmt: skip
+def test_a_dot_product_in_bf16(text, expected):
+    wave = bench("gfx1201")
+    wave.v[0], wave.v[1], wave.v[2] = 0x12345678, 0x40403FC0, 0x4040C000  # 1.5 * -2 + 3 * 3
+    run(wave, text)
+    assert (wave.v[0] == expected).all()
