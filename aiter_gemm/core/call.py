@@ -89,7 +89,7 @@ class Call(NamedTuple):
 
     @property
     def is_microscaled(self) -> bool:
-        """Whether Triton's scaled product takes these values and exponents: gfx950 has instructions for it."""
+        """Whether AMD's loop for values with exponents takes these. gfx950 has instructions for it."""
         problem, blocks = self.problem, self.problem.blocks
         if not self.device.is_amd or not blocks:
             return False
@@ -98,7 +98,13 @@ class Call(NamedTuple):
         is_along_k = problem.a_major == problem.b_major == "k" and problem.op != K_GROUPED
         formats = {problem.dtype, problem.wdtype}
         is_wanted = self.device.arch == "gfx950" or "fp4" in formats  # Other cards widen both operands to bf16.
-        return is_packed and has_runs and is_along_k and is_wanted and formats <= {"fp4", "e4m3fn"}
+        return (
+            is_packed
+            and has_runs
+            and is_along_k
+            and is_wanted
+            and (self.device.arch != "gfx950" or "e4m3fnuz" not in formats)
+        )
 
     @property
     def scales(self) -> tuple[Operand | None, ...]:

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,8 @@ PARTS = 7  # One process would spend minutes compiling.
 @pytest.mark.skipif(not (IS_NVIDIA and SANITIZER), reason="needs an NVIDIA GPU and compute-sanitizer")
 def test_no_kernel_reaches_outside_its_tensors():
     # torch's cache would put a small tensor inside a large allocation, where an overrun goes unseen.
-    environment = child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHONPATH=str(ROOT / "tests"))
+    paths = os.pathsep.join(filter(None, (str(ROOT / "tests"), os.environ.get("PYTHONPATH"))))
+    environment = child_environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1", PYTHONPATH=paths)
     command = SANITIZER, "--tool=memcheck", "--padding=4096", "--error-exitcode=9", "--report-api-errors=no"
     program = sys.executable, Path(__file__).with_name("ragged.py")
 

@@ -30,7 +30,7 @@ class Config(NamedTuple):
     tma: bool
     shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
-    first_cache: str  # the cache modifier of the loop's first operand, which for `split_k` is the weights
+    streams: bool  # whether the loop's first operand, which for `split_k` is the weights, is kept out of the caches
 
 
 class Strides(NamedTuple):
@@ -110,8 +110,8 @@ def product_launch(
         arguments["x"] = stacked("operands.x", call.x, call.problem.batch, (m, k), (block_m, depth))
         arguments["w"] = stacked("operands.w", call.w, call.problem.batch, (n, k), (block_n, depth))
     shuffle = ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None
-    cache = ".cg" * amd.get("stream", 0)
-    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), cache)
+    streams = bool(amd.get("stream"))
+    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams)
     return Launch(
         kernel, grid, ("operands", "y", "workspace", "counters"), arguments,
         constants={"C": config, "A": a_scaling, "B": b_scaling},
@@ -168,8 +168,9 @@ def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling,
     if call.is_microscaled:
         if block_k % 128 or tma:
             raise Declined("the scaled matrix instructions need a block_k that 128 divides")
+        names = {"fp4": "e2m1", "e4m3fn": "e4m3"} if call.device.arch == "gfx950" else {}  # as `tl.dot_scaled` has them
         a, b = (
-            Scaling(1, depth, block_k, "microscaled", "e2m1" if dtype == "fp4" else "e4m3", stages)
+            Scaling(1, depth, block_k, "microscaled", names.get(dtype, dtype), stages)
             for depth, dtype in ((blocks.a_depth, problem.dtype), (blocks.b_depth, problem.wdtype))
         )
         return _with_orders(call, a, b)

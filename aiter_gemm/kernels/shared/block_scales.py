@@ -42,7 +42,7 @@ def fp4_as_fp16(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _fp8_as_fp16(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
+def fp8_as_fp16(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
     codes = codes.to(tl.uint16)
     is_nan = codes == 128 if IS_FNUZ else codes & 127 == 127
     bits = tl.where(is_nan, 0x7E00, (codes & 128) << 8 | (codes & 127) << 7)
@@ -52,7 +52,7 @@ def _fp8_as_fp16(codes: tl.tensor, IS_FNUZ: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _load_values(
     operand: tl.tuple, k_start: tl.tensor, K: tl.tensor,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN_K: tl.constexpr, SCALING: tl.constexpr, CACHE: tl.constexpr,
+    ROWS: tl.constexpr, DEPTH: tl.constexpr, EVEN_K: tl.constexpr, SCALING: tl.constexpr, STREAMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """A `[ROWS, DEPTH]` tile, as fp8 if the matrix units take that and otherwise as fp16, which is exact."""
     values, start, rows, stride_row, stride_k = operand[0], operand[1], operand[2], operand[3], operand[4]
@@ -71,7 +71,7 @@ def _load_values(
         else:
             values += row.to(tl.int64) * stride_row + k.to(tl.int64) * stride_k
             values += tl.cast(k_start // ALONG_K, tl.int64) * stride_k
-        tile = load_k(values, row < rows // ALONG_ROWS, k < (K - k_start) // ALONG_K, EVEN_K, CACHE)
+        tile = load_k(values, row < rows // ALONG_ROWS, k < (K - k_start) // ALONG_K, EVEN_K, STREAMS)
     if SCALING.order == "k_pairs":
         tile = tl.interleave(fp4_as_fp16(tile), fp4_as_fp16(tile >> 4))
     elif SCALING.order == "mn_pairs":
@@ -79,7 +79,7 @@ def _load_values(
     elif SCALING.decode == "native":
         tile = tile.to(tl.float16)
     elif SCALING.decode is not None:
-        tile = _fp8_as_fp16(tile, SCALING.decode == "e4m3fnuz")
+        tile = fp8_as_fp16(tile, SCALING.decode == "e4m3fnuz")
     return tile
 
 
@@ -106,8 +106,8 @@ def scaled_loop(
     for step in tl.range(first_step, end_step, num_stages=A.stages):
         for offset in tl.static_range(0, tl.constexpr(C.block_k), DEPTH):
             k = step * C.block_k + offset
-            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, C.first_cache)
-            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, "")
+            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, C.streams)
+            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, False)
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
             acc += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
     return acc

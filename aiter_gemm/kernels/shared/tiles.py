@@ -60,13 +60,17 @@ def masked_unless(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_k(
-    pointers: tl.tensor, rows_inside: tl.tensor, k_inside: tl.tensor, EVEN_K: tl.constexpr, CACHE: tl.constexpr = ""
+    pointers: tl.tensor,
+    rows_inside: tl.tensor,
+    k_inside: tl.tensor,
+    EVEN_K: tl.constexpr,
+    STREAMS: tl.constexpr = False,
 ) -> tl.tensor:
     return tl.load(
         pointers,
         mask=rows_inside if EVEN_K else rows_inside & k_inside,
         other=0 if pointers.dtype.element_ty.is_int() else 0.0,
-        cache_modifier=CACHE,
+        cache_modifier=".cg" if STREAMS else "",
     )
 
 

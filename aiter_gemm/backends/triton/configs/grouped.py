@@ -103,7 +103,8 @@ def on_nvidia(call: Call) -> Iterator[Params]:
 def _amd_default(call: Call) -> Params:
     if _has_few_rows(call):
         few = _for_few_rows(call)
-        return {**amd.tile_of(call, few["block_m"], 64, 256 if call.device.lanes == 64 else 128), **few, "xcds": 0}
+        block_n, row_bytes = (64, 256) if call.device.lanes == 64 else (32 if call.is_microscaled else 64, 128)
+        return {**amd.tile_of(call, few["block_m"], block_n, row_bytes), **few, "xcds": 0}
     is_wide = _is_large(call) and not call.problem.blocks
     if call.device.lanes == 32:  # A wave has half as many registers for the same tile.
         return amd.tile_of(call, 128 if is_wide else 64, 64, 64)
