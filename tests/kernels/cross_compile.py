@@ -113,7 +113,9 @@ def quantized_cases(device):
     yield Problem(4096, 2112, 7168, fp8, fp8, scale=blocks), None
     yield Problem(16, 2112, 7168, "e4m3fn", "fp4", scale="1x128/1x32/ue8m0"), None
     if device.is_amd:
+        yield Problem(4096, 4096, 4096, a_major="mn", b_major="mn"), None
         for m in (16, 128, 4096):
+            yield Problem(m, 4096, 2880, "fp4", "fp4", scale="1x32/1x32/ue8m0", preshuffled=True), None
             yield Problem(m, 4096, 7168, "fp4", "fp4", scale="1x32/1x32/ue8m0"), None
             yield Problem(m, 4096, 7168, fp8, "fp4", scale="1x128/1x32"), None
     for dtype, solution in (("fp16", None), ("bf16", None), ("fp16", Solution.of("triton", "awq", split=4))):

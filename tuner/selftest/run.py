@@ -36,10 +36,12 @@ def selftest(place: torch.device, timeout: float, target: Path) -> bool:
             if outcome.is_fault:  # The terminal gets the whole text, and the file a scrubbed one.
                 say(f"  {page.name_of(outcome.check)}: {outcome.finding.verdict}: {outcome.finding.detail}")
     finally:
-        for each in (worker, *compilers.workers):
-            each.stop()
         seconds = time.monotonic() - started
-        write_file(target, page.text(place, outcomes, len(checks), seconds))
+        try:
+            write_file(target, page.text(place, outcomes, len(checks), seconds))
+        finally:
+            for each in (worker, *compilers.workers):
+                each.stop()
         show(page.verdict(outcomes, len(checks), seconds))
         show(f"The report is {target}. It holds no name, path or variable's value, so you can attach it to an issue.")
     return not any(outcome.is_fault for outcome in outcomes)

@@ -42,7 +42,10 @@ def tune(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, 
     """Tunes as many shapes as fit in `budget` seconds from `started`, and puts their rows in force."""
     for device in dict.fromkeys(weight.sample.device for weight in weights):
         own = [weight for weight in weights if weight.sample.device == device]
-        if _wanted(own, sizes, budget):
+        before = time.monotonic()
+        is_wanted = bool(_wanted(own, sizes, budget))
+        started += time.monotonic() - before  # That readied and tried the rows there are, as any warm-up would.
+        if is_wanted:
             _tune_on_one_card(own, sizes, budget, started)
 
 

@@ -31,6 +31,7 @@ class Config(NamedTuple):
     shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
     streams: bool  # whether the loop's first operand, which for `split_k` is the weights, is kept out of the caches
+    m_multiple: int  # a known factor of M, where that lets an MN-major input's loads be wide
 
 
 class Strides(NamedTuple):
@@ -58,7 +59,7 @@ class Scaling(NamedTuple):
 
     rows: int  # that share a scale
     depth: int  # elements of K that share a scale
-    stretch: int  # elements of K that are multiplied at a time, within a block of both operands
+    stretch: int  # elements of K multiplied at a time, within both operands' blocks; if microscaled, a factor of K
     order: str  # "strided", "tma", "microscaled", or for fp4 "k_pairs" or "mn_pairs"
     decode: str | None  # the format of values that arrive as bytes, or "native" to widen fp8 all the same
     stages: int
@@ -110,8 +111,12 @@ def product_launch(
         arguments["x"] = stacked("operands.x", call.x, call.problem.batch, (m, k), (block_m, depth))
         arguments["w"] = stacked("operands.w", call.w, call.problem.batch, (n, k), (block_n, depth))
     shuffle = ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None
+    is_wanted = call.device.is_amd and call.problem.a_major == "mn" and not call.grouping
+    m_multiple = 16 if is_wanted and m % 16 == 0 else 1
     streams = bool(amd.get("stream"))
-    config = Config(*block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams)
+    config = Config(
+        *block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams, m_multiple
+    )
     return Launch(
         kernel, grid, ("operands", "y", "workspace", "counters"), arguments,
         constants={"C": config, "A": a_scaling, "B": b_scaling},
@@ -170,7 +175,7 @@ def _scalings(call: Call, block_k: int, stages: int, tma: int) -> tuple[Scaling,
             raise Declined("the scaled matrix instructions need a block_k that 128 divides")
         names = {"fp4": "e2m1", "e4m3fn": "e4m3"} if call.device.arch == "gfx950" else {}  # as `tl.dot_scaled` has them
         a, b = (
-            Scaling(1, depth, block_k, "microscaled", names.get(dtype, dtype), stages)
+            Scaling(1, depth, math.gcd(call.sizes[2], 32), "microscaled", names.get(dtype, dtype), stages)
             for depth, dtype in ((blocks.a_depth, problem.dtype), (blocks.b_depth, problem.wdtype))
         )
         return _with_orders(call, a, b)

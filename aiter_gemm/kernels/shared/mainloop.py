@@ -104,6 +104,8 @@ def mainloop(
     A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """One tile of `x @ w.T`, or with `SWAP` of `w @ x.T`, in fp32 or int32, over a range of steps of `C.block_k`."""
+    if C.m_multiple > 1:
+        x = x[0], x[1], x[2] // C.m_multiple * C.m_multiple, x[3], x[4], x[5], x[6], x[7], x[8]
     if SWAP:
         acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, B, A, C)
     elif A is None and C.shuffle is not None:  # That loop takes the weights first.

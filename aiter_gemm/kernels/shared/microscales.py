@@ -25,7 +25,9 @@ def _load_step(
         values += 16 * tl.cast(k_start // PER_BYTE, tl.int64)
     else:
         values += row.to(tl.int64) * stride_row + byte.to(tl.int64) * stride_k
-    tile = load_k(values, row < rows, byte < K // PER_BYTE, C.even_k, STREAMS)
+    # Written so, the bound keeps a multiple that lets the masked loads be wide.
+    end = K // SCALING.stretch * (SCALING.stretch // PER_BYTE)
+    tile = load_k(values, row < rows, byte < end, C.even_k, STREAMS)
 
     run = k_start // 32 + tl.arange(0, C.block_k // 32)[None, :]
     block = run // (SCALING.depth // 32)

@@ -43,7 +43,8 @@ def split_k_default(call: Call) -> Params:
     """Narrow tiles and long steps. Parts of K come last, as their sums must get past a chiplet's cache."""
     problem, units = call.problem, call.device.cu_num
     block_m = min(max(16, power_of_two(problem.m)), 64 if _has_mfma(call.device) else 32)
-    block_n = 64 if problem.tiles(block_m, 64) >= units else 32
+    has_registers = _has_mfma(call.device) or not call.is_microscaled
+    block_n = 64 if problem.tiles(block_m, 64) >= units and has_registers else 32
     tile = tile_of(call, block_m, block_n, (512 if block_m <= 32 else 256) if _has_mfma(call.device) else 128)
     steps = problem.k // max(512, tile["block_k"])
     (split,) = splits_for(call, problem.tiles(block_m, block_n), steps, (1,), 256 // block_m)
