@@ -87,6 +87,8 @@ def in_every_type(like, m, n, k):
         "mxfp8-by-mxfp4": dense(like, m, n, k, "e4m3fn", wdtype="fp4", scale=MICRO),
         "mxfp8": dense(like, m, n, k, "e4m3fn", scale=MICRO),
         "mxfp4": dense(like, m, n, k, "fp4", scale=MICRO),
+        "mxfp4-ragged": dense(like, m, n - 5, k - 22, "fp4", scale=MICRO),
+        "transposed-odd": dense(like, m - 2, n, k // 2, a_major="mn"),
         "mxfp4-shuffled": dense(like, m, n, k, "fp4", scale=MICRO, preshuffled=True, bias=True),
         "batched-bias": dense(like, m, n, k // 2, batch=2, bias=True),
         "batched-int8-rows": dense(like, m, n, k, "int8", scale="row", batch=2, bias=True),
