@@ -23,7 +23,9 @@ def in_new_thread(work: Callable[[], T]) -> T:
     thread.start()
     thread.join()
     if errors:
-        raise errors[0]
+        # Left in the list, it would hold the callers' frames in a cycle. A graph that is then freed by a collection,
+        # during another capture, spoils that capture.
+        raise errors.pop()
     return results[0]
 
 
