@@ -18,6 +18,8 @@ from aiter_gemm.testing.timer import rotation_bytes, timer_for
 
 from .benchmark.baseline import stand_in, torch_side
 
+TRITON_PACKAGES = "triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"
+
 
 def places(device: str | None) -> list[torch.device]:
     """The devices that `--device` names: by default every GPU, or else the CPU."""

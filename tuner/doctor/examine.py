@@ -21,7 +21,7 @@ from aiter_gemm.dispatch import recording, state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_table
 
-from ..machine import torch_platform
+from ..machine import TRITON_PACKAGES, torch_platform
 from ..output import show
 from ..tuning.workers import Ended, Worker, wait_for_any
 from . import checkup
@@ -72,7 +72,7 @@ def _show_machine(place: torch.device) -> None:
     _line("aiter_gemm", _installed("aiter-gemm"))
     _line("Python", f"{platform.python_version()} on {platform.platform()}")
     _line("torch", f"{torch.__version__}, for {torch_platform()}")
-    _line("Triton", _installed("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"))
+    _line("Triton", _installed(*TRITON_PACKAGES))
     _line("Device", identify(place))
     _line("GPUs", torch.cuda.device_count())
     if Path("/dev/kfd").exists() and not (hip and torch.cuda.is_available()):

@@ -12,13 +12,13 @@ import torch
 
 from aiter_gemm.core.device import identify
 
-from ..machine import torch_platform, usable_cores
+from ..machine import TRITON_PACKAGES, torch_platform, usable_cores
 from .checks import PASSES, PRODUCTS, PUBLIC, SPEED, TRIALS, VERSIONS, Check, Outcome
 from .privacy import scrubbed, without_names
 from .timing import AITER
 
 TITLE = "# aiter-gemm selftest"
-_PACKAGES = "aiter-gemm", "triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton", "amd-aiter", "aiter"
+_PACKAGES = "aiter-gemm", *TRITON_PACKAGES, "amd-aiter", "aiter"
 # These change what runs. The report says that one is set, and never to what.
 _VARIABLES = (
     "AITER_GEMM_BACKEND", "AITER_GEMM_TABLES", "AITER_CONFIG_GEMM_BF16", "HSA_OVERRIDE_GFX_VERSION", "HSA_XNACK",

@@ -1,7 +1,6 @@
 """The products that are checked, and the ways to compute them that `doctor` does not try."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ from ..benchmark.baseline import for_timing
 from ..benchmark.public import public_call
 from ..doctor import checkup
 from ..doctor.checkup import Finding
+from ..tuning.narrowed import Narrowed
 
 _BLOCKS = "1x128/128x128"
 # Beyond doctor's: sizes at which the kernels for many rows serve, and the remaining pairs of format and layout.
@@ -49,15 +49,12 @@ def problems(arch: str) -> list[Problem]:
     return list(dict.fromkeys(problem.on(arch) for problem in (*checkup.PROBLEMS, *_MORE)))
 
 
-class Only:
+class Only(Narrowed):
     """A back end with one solution, so that a crash can be laid to one kernel."""
 
     def __init__(self, backend: Backend, solution: Solution) -> None:
-        self._backend, self._solution = backend, solution
-
-    def __getattr__(self, name: str) -> Any:
-        # Unpickling looks for methods before there is a back end to ask.
-        return getattr(object.__getattribute__(self, "_backend"), name)
+        super().__init__(backend)
+        self._solution = solution
 
     def default(self, call: Call) -> Solution:
         return self._solution

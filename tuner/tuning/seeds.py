@@ -1,7 +1,6 @@
 """`aiter-gemm tune --from`: a short search, among the solutions that have won elsewhere."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
@@ -9,22 +8,20 @@ from aiter_gemm.core.problem import Solution
 from aiter_gemm.tables.index import family_and_size
 from aiter_gemm.tables.rows import Row
 
+from .narrowed import Narrowed
+
 _REACH = 2  # times the call's size, either way
 
 
-class Seeded:
+class Seeded(Narrowed):
     """A back end whose candidates are those of some rows for the same weights and a similar M, on any card."""
 
     def __init__(self, backend: Backend, rows: Sequence[Row]) -> None:
-        self._backend = backend
+        super().__init__(backend)
         self._families: dict[Hashable, list[tuple[int, Solution]]] = {}
         for row in rows:
             family, size = family_and_size(row.problem)
             self._families.setdefault(family, []).append((size, row.solution))
-
-    def __getattr__(self, name: str) -> Any:
-        # Unpickling looks for methods before there is a back end to ask.
-        return getattr(object.__getattribute__(self, "_backend"), name)
 
     def _seeds(self, call: Call) -> list[Solution] | None:
         """None where no row is near, so that the shape gets the whole search."""

@@ -3,7 +3,6 @@
 import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
@@ -12,6 +11,7 @@ from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.tables.rows import Row
 
+from ..tuning.narrowed import Narrowed
 from . import prospects
 
 # How many are tried beside the default. rocBLAS lists its solutions by number, so its first are no better than any.
@@ -53,15 +53,12 @@ def best_few(solutions: Sequence[Solution], problem: Problem, wins: Wins) -> lis
     return [first, *sorted(rank, key=rank.__getitem__)[:count]]
 
 
-class Shortlisted:
+class Shortlisted(Narrowed):
     """A back end with only its default and its `best_few` for candidates."""
 
     def __init__(self, backend: Backend, wins: Mapping[Problem, Wins]) -> None:
-        self._backend, self._wins = backend, wins
-
-    def __getattr__(self, name: str) -> Any:
-        # Unpickling looks for methods before there is a back end to ask.
-        return getattr(object.__getattribute__(self, "_backend"), name)
+        super().__init__(backend)
+        self._wins = wins
 
     def candidates(self, call: Call) -> list[Solution]:
         solutions = self._backend.candidates(call)
