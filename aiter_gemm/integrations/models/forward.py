@@ -16,11 +16,16 @@ from ...dispatch import state
 from ...formats import marks
 from ...formats.shuffled import is_marked
 from ...formats.tensor import FormattedTensor
-from ...ops import linear
 from ...ops.describe import adapt, call_of
 from ...ops.entry import PLAIN, is_plain
+from ...ops.linear import check as check_mm
 from ...ops.path import run
 from .weights import wrap_in_place
+
+
+def linear(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, routed."""
+    return run(_check, (x, weights, bias))
 
 
 def linear_forward(self: Any, input: Tensor) -> Tensor:
@@ -39,13 +44,13 @@ def _check(given: Operands) -> Operands | Plan:
     x, weights, bias = given[:3]
     wrap_in_place(weights)
     if isinstance(weights, Tensor) and is_marked(weights):
-        return linear.check(given)
+        return check_mm(given)
     is_dense = type(x) in PLAIN and x.layout is strided and not x.is_nested and (bias is None or type(bias) in PLAIN)
     if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
         if marks.any_made and not is_dynamo_compiling() and marks.has_memory(weights):
             marks.refuse_lost_mark(weights)
         return linear_plan
-    operands = linear.check(given)
+    operands = check_mm(given)
     is_direct = is_dynamo_compiling() or compiles_callees() or isinstance(weights, FormattedTensor)
     if is_direct or is_plain(tensors_of(given).values()):
         return operands
@@ -60,7 +65,7 @@ def _outside_graphs(given: Operands) -> Tensor:
 
 
 def _as_mm(given: Operands) -> Tensor:
-    return run(linear.check, given)
+    return run(check_mm, given)
 
 
 def _is_all_torch(operands: Operands) -> bool:

@@ -1,0 +1,1 @@
+"""What `aiter-gemm run` does inside each Python process of the command."""
