@@ -23,6 +23,7 @@ from .integrations.aiter.hipb import hipb_create_extension, hipb_destroy_extensi
 from .integrations.models import patch, unpatch
 from .ops.awq import awq_dequantize, awq_gemm
 from .ops.general import gemm
+from .ops.grouped import grouped_mm
 from .ops.shuffle import shuffle_weight
 from .ops.transposes import batched_transpose, transpose
 from .tuned_gemm import gemm_a16w16, tgemm
@@ -33,6 +34,6 @@ __all__ = [
     "awq_dequantize", "awq_gemm", "batched_gemm_a8w8", "batched_gemm_a8w8_CK", "batched_gemm_a8w8_mxscale",
     "batched_gemm_bf16", "batched_gemm_bf16_CK", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a4w4",
     "gemm_a8w8", "gemm_a8w8_CK", "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_bpreshuffle",
-    "gemm_a8w8_ck", "gemm_a16w16", "hipb_create_extension", "hipb_destroy_extension", "hipb_mm", "load_tables",
-    "patch", "record", "shuffle_weight", "stats", "tgemm", "transpose", "unpatch",
+    "gemm_a8w8_ck", "gemm_a16w16", "grouped_mm", "hipb_create_extension", "hipb_destroy_extension", "hipb_mm",
+    "load_tables", "patch", "record", "shuffle_weight", "stats", "tgemm", "transpose", "unpatch",
 ]  # fmt: skip

@@ -22,6 +22,8 @@ def result_shape(operands: Operands) -> tuple[int, ...]:
     x, w = operands[:2]
     if operands.groups is not None and operands.out is not None:
         return tuple(operands.out.shape)
+    if operands.groups is not None and operands.groups.op == K_GROUPED and operands.layout is not None:
+        return len(operands.layout), len(x), len(w)
     rows = (2 * x.shape[0],) if operands.x_pairs == 0 else x.shape[:-1]
     if operands.format:
         return *rows, FORMATS[operands.format].rows(operands)
@@ -92,12 +94,12 @@ def _by_rows(operands: Operands) -> Operands:
 
 
 def _grouped_call(operands: Operands, groups: Groups) -> Call:
-    x, w, _, _, _, _, _, out, addend = operands[:9]
-    assert out is not None
-    if out.numel() and interleaves(out):
+    x, w, _, otype, _, _, _, out, addend = operands[:9]
+    if out is not None and out.numel() and interleaves(out):
         raise ValueError(f"d has strides {out.stride()}, so its rows and columns interleave; expected them apart")
-    count = len(w if w.dim() == 3 else out)
-    m, n = out.shape[-2:]
+    shape, otype = result_shape(operands), otype if out is None else out.dtype
+    assert otype is not None
+    count, (m, n) = len(w) if w.dim() == 3 else shape[0], shape[-2:]
 
     def described(tensor: torch.Tensor) -> Operand:
         if tensor.dim() == 1:  # The stride between its rows differs from group to group.
@@ -115,17 +117,20 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
         expected = min(groups.expected_m, m) or cdiv(m, count), n, k
         a_major, b_major = _major(a, operands.x_pairs), _major(b, operands.w_pairs)
     problem = Problem(
-        *expected, *_types(operands), NAMES[out.dtype], scale=_scaling(operands, ())[0] or "none", a_major=a_major,
+        *expected, *_types(operands), NAMES[otype], scale=_scaling(operands, ())[0] or "none", a_major=a_major,
         b_major=b_major, op=groups.op, batch=count, accumulate=addend is not None,
         s_major=_major(scale_a) if scale_a else "k",
+        tf32=x.dtype == torch.float32 and x.is_cuda and reduces_fp32_precision("cuda"),
     )  # fmt: skip
     scale_columns = 0 if operands.scale_a is None else operands.scale_a.shape[-1]
     layout = _vector(operands.layout)
     assert layout is not None
+    y = Operand(otype, (n, 1), True, m * n * (len(shape) == 3 and count > 1)) if out is None else described(out)
     return Call(
-        problem, identify(x.device), x.device, tuple(out.shape), a, b, described(out), scale_a, scale_b,
-        Epilogue(addend=None if addend is None else described(addend)), has_out=True,
+        problem, identify(x.device), x.device, shape, a, b, y, scale_a, scale_b,
+        Epilogue(addend=None if addend is None else described(addend)), has_out=out is not None,
         grouping=Grouping(layout, m, k, groups.alignment, scale_columns), launches=settings.launches,
+        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(),
     )  # fmt: skip
 
 

@@ -75,6 +75,8 @@ class GroupedMm(Backend):
             # A group also takes the padding before it, whose results are dropped.
             y = product(x, a, w, b, torch.add(*spans(layout, m, alignment)).int())
             ids, padding = owners(layout, m, alignment)
+            if out is None:
+                return y.masked_fill_(ids[:, None] < 0, 0)
             return torch.where(ids[:, None] >= 0, y, out.masked_fill_(padding[:, None], 0), out=out)
 
         def by_ids(x: Any, w: Any, a: Any, b: Any, out: Any, layout: Any) -> Tensor:

@@ -25,7 +25,13 @@ grouped_operands = operator.attrgetter("x", "w", "scale_a", "scale_b", "out", "l
 
 
 def grouped_plan(call: Call, grouping: Grouping) -> Plan:
-    return (_by_depth if call.problem.op == K_GROUPED else _by_rows)(call, grouping)
+    plan = (_by_depth if call.problem.op == K_GROUPED else _by_rows)(call, grouping)
+
+    def into_zeros(operands: Operands) -> Tensor:
+        out = operands.x.new_zeros(call.shape, dtype=call.y.dtype)
+        return plan(operands._replace(out=out)) if grouping.k else out
+
+    return plan if call.has_out else into_zeros
 
 
 def _may_read(call: Call) -> bool:

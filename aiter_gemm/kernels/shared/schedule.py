@@ -16,7 +16,7 @@ import triton.language as tl
 
 from ...core.call import FLAT_MULTIPLE, Call
 from ...core.errors import Declined
-from ...core.problem import BY_IDS, K_GROUPED, MASKED
+from ...core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED
 from ..launching.launch import Varying, pointer
 from .tiles import GROUP_M, grouped_tile
 
@@ -36,6 +36,7 @@ class Form(NamedTuple):
     along_k: bool = False
     flat_multiple: int = 0  # of the lengths, if each group of K is a matrix of its own
     scale_span: int = 0  # elements of a group of K for each column of scales
+    clears_rest: bool = False  # whether the rows beyond the last group are padding, as they are in a new result
 
 
 @triton.jit
@@ -99,6 +100,10 @@ def read_groups(layout: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, F: tl.cons
         starts, lengths, alignment = read_spans(layout, lanes, M, sizes, F)
         counts = tl.cdiv(lengths, F.block_m) * n_tiles
         jobs, table = tl.sum(counts, 0), (starts, lengths, tl.cumsum(counts, 0), alignment)  # type: ignore[assignment]
+        if F.clears_rest:
+            used = min(tl.cdiv(tl.max(starts + lengths, 0), alignment) * alignment, M)
+            table = table[0], table[1], table[2], table[3], jobs, used  # type: ignore[assignment]
+            jobs += tl.cdiv(M - used, F.block_m) * n_tiles
     return jobs, table
 
 
@@ -130,12 +135,17 @@ def locate(job: tl.tensor, table: tl.tuple, lanes: tl.tensor, sizes: tl.tuple, F
         is_done = table[2] <= job
         group, within = tl.sum(is_done.to(tl.int32), 0), job - tl.max(tl.where(is_done, table[2], 0), 0)
         start, length = _at(table[0], lanes, group) if F.by_ends else 0, _at(table[1], lanes, group)
+        if F.clears_rest:  # Those rows are dealt out like one more group's.
+            is_rest = job >= table[4]
+            start, length = tl.where(is_rest, table[5], start), tl.where(is_rest, M - table[5], length)
         m_tile, n_tile = grouped_tile(within, tl.cdiv(length, F.block_m), n_tiles, group_m)
         first = start + m_tile * F.block_m
         end = min(first + F.block_m, start + length)
         padded_end = end
         if F.by_ends:
             padded_end = tl.where(end == start + length, min(tl.cdiv(end, table[3]) * table[3], M), end)
+        if F.clears_rest:
+            group, end = tl.where(is_rest, 0, group), tl.where(is_rest, first, end)
     return group, first, end, padded_end, n_tile * F.block_n, depth
 
 
@@ -179,6 +189,7 @@ def form_of(call: Call, block_m: int, block_n: int) -> Form:
         max(block_m, _LEAST_WINDOW) if by_ids else max(32, triton.next_power_of_2(problem.batch)), block_m, block_n,
         by_ids, grouping.alignment > 0, problem.op == MASKED, along_k, FLAT_MULTIPLE * problem.is_flat,
         problem.blocks.a_depth * (4 if is_packed else 1) if along_k and problem.blocks else 0,
+        clears_rest=problem.op == BY_ENDS and not call.has_out,
     )  # fmt: skip
 
 
@@ -189,7 +200,7 @@ def most_jobs(call: Call, form: Form) -> int:
     if form.is_masked or form.along_k:
         runs *= call.problem.batch
     elif form.by_ends:
-        runs += call.problem.batch
+        runs = min(runs + call.problem.batch, m)
     if (jobs := runs * triton.cdiv(n, form.block_n)) >= 2**30:
         raise Declined("the grid is too large")
     return jobs  # type: ignore[no-any-return]

@@ -16,7 +16,7 @@ _LARGE_WITH_TMA = {"block_m": 128, "block_n": 256, "block_k": 64, "warps": 8, "s
 def defaults(call: Call) -> Iterator[Params]:
     portable = _amd_default(call) if call.device.is_amd else _nvidia_default(call)
     if call.device.has_hopper_features:
-        if _is_large(call) and not call.problem.blocks:
+        if _is_large(call) and call.x.dtype.itemsize == 2:
             yield _LARGE_WITH_TMA
         yield {**portable, "tma": 1}
     yield portable
