@@ -8,6 +8,7 @@ that no group has. A call that torch needs to see goes to the operator `aiter_ge
 """
 
 import functools
+from operator import index
 from types import ModuleType
 from typing import Any
 
@@ -122,10 +123,12 @@ def _validate(given: Any, *block: Any) -> str:
 def _validate_scales(given: Any, block: Any) -> str:
     if not (isinstance(block, (tuple, list)) and len(block) == 2):
         raise TypeError(f"block is {block!r}; expected the elements of N and of K that share a scale")
-    rows, depth = checks.positive("block[0]", block[0]), checks.positive("block[1]", block[1])
+    # With `index`, torch.compile takes them as constants.
+    rows, depth = index(checks.positive("block[0]", block[0])), index(checks.positive("block[1]", block[1]))
     (m, k), (count, _, n) = given.x.shape, given.w.shape
     checks.require_tensors({"a": given.x, "scale_a": given.scale_a, "scale_b": given.scale_b})
-    checks.result_type("out_dtype", given.otype or "None", "", None, torch.bfloat16)
+    if given.otype not in FLOATS:
+        raise TypeError(f"out_dtype is {given.otype!r}; expected {checks.listed(FLOATS)}")
     blocks.require_scales("scale_a", given.scale_a, m, k, (1, depth))
     checks.require_rank("scale_b", given.scale_b, (3,), "a matrix for each group")
     blocks.require_scales("scale_b.mT", given.scale_b.mT, n, k, (rows, depth), (count,))

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import registry
+from aiter_gemm.backends.triton.backend import describe
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
 from aiter_gemm.dispatch import state
@@ -15,7 +16,20 @@ from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import groups
 from aiter_gemm.testing.accuracy import poisoned, same_bits
 from grouping import checked_groups, depth_groups, row_groups, with_layout
-from support import CPU, GPU, HAS_GPU, TRITON_PLACE, Route, call_on, column_major, compute, padded
+from support import (
+    CPU,
+    GPU,
+    HAS_GLUON,
+    HAS_GPU,
+    ROOT,
+    TRITON_PLACE,
+    Route,
+    call_on,
+    column_major,
+    compute,
+    padded,
+    run_python,
+)
 
 IS_SM90 = HAS_GPU and torch.cuda.get_device_capability() == (9, 0)
 needs_sm90 = pytest.mark.skipif(not IS_SM90, reason="needs a Hopper GPU")
@@ -218,6 +232,36 @@ def test_the_default_tile_on_hopper_does_not_reach_far_beyond_narrow_weights(n, 
     problem = Problem(512, n, 7168, "e4m3fn", "e4m3fn", scale="1x128/128x128", op=BY_IDS, batch=256)
     call = call_on(Device("sm90", 132, "any"), problem)
     assert next(registry.defaults(call)) == in_gluon(128, block_n)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("rows", [1, 8, 64])
+def test_decoding_starts_no_blocks_for_groups_that_must_be_empty(rows):
+    shape = Shape(Problem(1, 1536, 2048, op=BY_ENDS, batch=128))
+    operands = groups.make_operands(shape, torch.device("meta"), alignment=1, rows=rows)
+    call = call_of(operands._replace(out=None))._replace(device=Device("sm90", 132, ""))
+    solution = BACKENDS["triton"].default(call)
+    assert describe(call, solution).grid[0] == rows * 1536 // dict(solution.params)["block_n"]
+
+
+@pytest.mark.skipif(not HAS_GLUON or bool(torch.version.hip), reason="needs Triton 3.6 or later, built for NVIDIA")
+def test_the_defaults_for_a_new_result_compile_for_hopper_without_spills():
+    program = """
+from compile_gluon import *
+for m, dtype, major in (1, "bf16", "k"), (512, "bf16", "mn"), (40, "fp32", "k"), (512, "fp32", "k"):
+    problem = Problem(m, 1536, 2048, b_major=major, op="m_grouped_psum", batch=128)
+    call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER, has_out=False)
+    if dtype == "fp32":
+        wide = {name: getattr(call, name)._replace(dtype=torch.float32) for name in "xwy"}
+        call = call._replace(problem=problem._replace(dtype=dtype, wdtype=dtype, outdtype=dtype), **wide)
+    solution = triton_gemm.TritonGemm().default(call)
+    launch = triton_gemm.describe(call, solution)
+    remarks = assembler_remarks(compiled(binary_of(launch, HOPPER)).asm["ptx"])
+    print(solution.kernel, launch.constants["F"].clears_rest, *re.findall(r"(\\d+) bytes spill stores", remarks))
+"""
+    done = run_python("-c", program, cwd=ROOT / "tests/kernels")
+    kernels = "grouped", "hopper_grouped", "grouped", "grouped"
+    assert done.stdout.splitlines() == [f"{kernel} True 0" for kernel in kernels], done.stderr
 
 
 def in_gluon(block_m, block_n):

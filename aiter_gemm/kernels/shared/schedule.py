@@ -102,7 +102,7 @@ def read_groups(layout: tl.tensor, lanes: tl.tensor, sizes: tl.tuple, F: tl.cons
         jobs, table = tl.sum(counts, 0), (starts, lengths, tl.cumsum(counts, 0), alignment)  # type: ignore[assignment]
         if F.clears_rest:
             used = min(tl.cdiv(tl.max(starts + lengths, 0), alignment) * alignment, M)
-            table = table[0], table[1], table[2], table[3], jobs, used  # type: ignore[assignment]
+            table += (jobs, used)  # type: ignore[assignment]
             jobs += tl.cdiv(M - used, F.block_m) * n_tiles
     return jobs, table
 

@@ -15,7 +15,7 @@ _LARGE_WITH_TMA = {"block_m": 128, "block_n": 256, "block_k": 64, "warps": 8, "s
 
 def defaults(call: Call) -> Iterator[Params]:
     portable = _amd_default(call) if call.device.is_amd else _nvidia_default(call)
-    if call.device.has_hopper_features:
+    if call.device.has_hopper_features and not _is_full_fp32(call):
         if _is_large(call) and call.x.dtype.itemsize == 2:
             yield _LARGE_WITH_TMA
         yield {**portable, "tma": 1}
@@ -24,6 +24,11 @@ def defaults(call: Call) -> Iterator[Params]:
 
 def _has_few_rows(call: Call) -> bool:
     return call.problem.op != K_GROUPED and call.problem.m <= _FEW_ROWS
+
+
+def _is_full_fp32(call: Call) -> bool:
+    """NVIDIA has no matrix units for it. A thread holds all of a step's operands, and spills if TMA brought them."""
+    return call.problem.dtype == "fp32" and not call.problem.tf32
 
 
 def _is_large(call: Call) -> bool:
@@ -47,7 +52,7 @@ def hopper_defaults(call: Call) -> Iterator[Params]:
     tiles = [(64, 64)] if _has_few_rows(call) else [_largest_tile(call), (128, 128), (128, 64)]
     for block_m, block_n in tiles:
         least = 4 if block_m * block_n > 128 * 128 else 1
-        is_filled = problem.m > block_m // 2 and problem.tiles(block_m, block_n) >= least * call.device.cu_num
+        is_filled = problem.tiles(block_m, block_n) >= least * call.device.cu_num
         pads_little = cdiv(problem.n, block_n) * block_n <= 1.15 * cdiv(problem.n, 128) * 128
         if (is_filled and pads_little) or block_n == 64:
             yield {"block_m": block_m, "block_n": block_n}
@@ -73,6 +78,8 @@ def _nvidia_default(call: Call) -> Params:
         return {**nvidia.LARGE_FP4, "swap": 1, **few}
     if _is_widened(call):
         return {"block_n": 128, "block_k": 128, "stages": 3, "widen": 1, **few}
+    if _is_full_fp32(call):
+        return {"block_n": 64, "block_k": 32, "stages": 3, **({"block_m": 128, "warps": 8} if _is_large(call) else few)}
     if few:
         return {**few, "block_n": 64, "block_k": 256 // size, "stages": 3}
     tile = {"block_m": 128, "block_n": 64, "block_k": 128 // size}
