@@ -12,7 +12,9 @@ import multiprocessing.util
 import os
 import socket
 import threading
+import time
 import uuid
+from pathlib import Path
 
 import torch
 
@@ -27,7 +29,9 @@ from ..tables.files import replace_file
 from ..tables.rows import Shape
 from ..tables.write import recording_text
 
+VARIABLES = "AITER_GEMM_RECORD", "AITER_TUNE_GEMM"
 SAVE_SECONDS = 1.0
+_STARTED = time.time()
 _COUNT_WIDTH = 15  # Counts are padded, so that one can grow without moving the rows below it.
 
 
@@ -176,7 +180,27 @@ def leave(recorder: Recorder) -> None:
 
 def asking_variable() -> str | None:
     """The environment variable that asks for a recording, if any does."""
-    return next(filter(environment.is_on, ("AITER_GEMM_RECORD", "AITER_TUNE_GEMM")), None)
+    return next(filter(environment.is_on, VARIABLES), None)
+
+
+def has_grown(folder: Path, since: float) -> bool:
+    """Whether any process has recorded there since that time."""
+    with contextlib.suppress(InputError, OSError):
+        return any(path.stat().st_mtime >= since for path in sources.files_in(folder))
+    return False
+
+
+def remark_if_empty() -> str | None:
+    """For a process that ends with no product behind it. Its workers may have had them all."""
+    if not (asked := asking_variable()) or multiprocessing.parent_process():
+        return None
+    with contextlib.suppress(InputError):
+        if has_grown(sources.recording_folder(), _STARTED):
+            return None
+    return (
+        f"{asked} is set, but no product was routed, so nothing was recorded. "
+        "Start the program with `aiter-gemm run --record DIR --`, or patch its model."
+    )
 
 
 def shape_of(call: Call) -> Shape:

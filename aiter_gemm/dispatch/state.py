@@ -1,5 +1,6 @@
 """What dispatch keeps for the life of a process: the tables in force and the cache of plans."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -17,11 +18,11 @@ from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
 from ..core.problem import Solution
 from ..core.threads import after_fork
-from ..core.warning import forget_warnings, logger, warn_once
+from ..core.warning import forget_warnings, logger, printable, warn_once
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index
-from . import recording
+from . import recording, tally
 from .layers import Layers
 from .select import AITER_ONLY, Choice, Miss, choose
 
@@ -34,6 +35,7 @@ Entry = Callable[[tuple[Any, ...]], torch.Tensor | None]
 # The cache. A call finds its plan through `entries`, without the lock, so that is always the same dict. When
 # `_plans` is half of the limit it becomes `_older`, and whatever is not called again before the next time is dropped.
 entries: dict[Hashable, tuple[Entry, ...]] = {}
+shortcuts: dict[Hashable, Any] = {}  # for a linear layer's calls that go to torch, and so need no entry
 _plans: dict[Call, Plan] = {}
 _older: dict[Call, Plan] = {}
 epoch = 0  # changes with the tables, so that what was chosen under the old ones is not kept
@@ -46,9 +48,11 @@ _has_read_environment = False
 
 
 @after_fork
-def _renew_lock() -> None:
+def _renew() -> None:
     global _lock
     _lock = threading.Lock()
+    if tally.folder():  # The plans count into the parent's file.
+        drop_plans()
 
 
 def forced() -> Backend | Solution | None:
@@ -106,7 +110,8 @@ def plan_for(call: Call) -> tuple[Plan, bool]:
         choice = select_and_report(call)
         with _lock:
             _counts.update([("sources", choice.source), ("backends", choice.solution.backend)])
-        plan = recording.counting(choice.plan, call) if recording.active else choice.plan
+        plan = tally.counting(choice.plan, choice.solution.backend) if tally.folder() else choice.plan
+        plan = recording.counting(plan, call) if recording.active else plan
         if not all(miss.lasting for miss in choice.misses):
             return plan, False
     with _lock:
@@ -128,11 +133,19 @@ def keep(key: Hashable, entry: Entry, began: int) -> None:
             entries[key] = (*entries.get(key, ())[1 - _ENTRIES_PER_KEY :], entry)
 
 
+def keep_shortcut(key: Hashable, shortcut: Any, began: int) -> None:
+    with _lock:
+        if began == epoch:
+            if len(shortcuts) >= MAX_PLANS:
+                shortcuts.clear()
+            shortcuts[key] = shortcut
+
+
 def drop_plans() -> None:
     global epoch
     with _lock:
         epoch += 1
-        for each in (entries, _plans, _older):
+        for each in (entries, shortcuts, _plans, _older):
             each.clear()
 
 
@@ -162,6 +175,11 @@ def record(folder: str | os.PathLike[str]) -> Iterator[None]:
         drop_plans()
 
 
+def is_recording() -> bool:
+    _record_if_asked()
+    return bool(recording.active)
+
+
 def _record_if_asked() -> None:
     global _has_read_environment
     with _lock:
@@ -182,6 +200,13 @@ def ignore_recording_variables() -> None:
     """For the commands, whose own products would otherwise be added to the recording that they read."""
     global _has_read_environment
     _has_read_environment = True
+
+
+@atexit.register
+def _mention_an_empty_recording() -> None:
+    """`aiter-gemm run` says so itself, once for all its processes."""
+    if not (_has_read_environment or tally.folder()) and (remark := recording.remark_if_empty()):
+        print(f"aiter_gemm: {printable(remark)}", file=sys.stderr)
 
 
 def stats() -> dict[str, Any]:
@@ -228,4 +253,5 @@ def reset() -> None:
     _layers = Layers()
     _counts.clear()
     forget_warnings()
+    tally.forget()
     drop_plans()

@@ -45,18 +45,33 @@ class Weight(NamedTuple):
         return _with_m_of(size, operands, sample)
 
 
+class Start(NamedTuple):
+    """Tuning as part of a program's start. The next start does not spend the same budget on the same shapes."""
+
+    budget: float  # of the whole start
+    own_first: bool  # Whether each weight's own M is one that the program uses.
+
+
 def warm(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float | None) -> None:
     """Readies the weights at these sizes, or at all. With a budget it first tunes them, for up to so many seconds."""
     weights = [weight for weight in weights if weight.sample.place != _META]
     if budget is not None:
-        started = time.monotonic()
-        if any(weight.sample.place.type == "cuda" and is_capturing(weight.sample.place) for weight in weights):
+        if is_being_captured(weights):
             raise RuntimeError("tune=True cannot be used while a graph is being captured; warm up before the capture")
-        tunable = [each for each in weights if all(each.sample.problem[1:3]) and each.sample.place.type in _TUNED_ON]
-        importlib.import_module("..tuner.warmup.caller", __package__).tune(tunable, sizes, budget, started)
+        tune(weights, sizes, budget)
     for weight in weights:
         if sizes is not None or weight.sample not in _warmed.get(state.epoch, ()):
             _ready(weight, sizes)
+
+
+def tune(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, start: Start | None = None) -> None:
+    started = time.monotonic()
+    tunable = [each for each in weights if all(each.sample.problem[1:3]) and each.sample.place.type in _TUNED_ON]
+    importlib.import_module("..tuner.warmup.caller", __package__).tune(tunable, sizes, budget, started, start)
+
+
+def is_being_captured(weights: Sequence[Weight]) -> bool:
+    return any(weight.sample.place.type == "cuda" and is_capturing(weight.sample.place) for weight in weights)
 
 
 def _ready(weight: Weight, sizes: Sequence[int] | None) -> None:

@@ -4,6 +4,7 @@ import json
 import subprocess
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -20,12 +21,13 @@ from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_whole_table
-from aiter_gemm.tables.rows import Row, Table
+from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.write import update_table
 from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.tuner.tuning.destination import default_table
+from aiter_gemm.tuner.tuning.search import Trial
 from aiter_gemm.tuner.tuning.tune import BY_WARMUP
-from aiter_gemm.tuner.warmup import caller
+from aiter_gemm.tuner.warmup import caller, verdict
 from aiter_gemm.tuner.warmup.shortlist import Shortlisted, Wins, best_few, wins_near
 from faulty import Faulty
 from support import CPU, GPU, call_on, checked_mm, inputs_for, operands_for, row_for, run_python, write_rows
@@ -308,3 +310,27 @@ def test_tuning_is_refused_during_a_capture(requests):
     with torch.cuda.graph(graph), pytest.raises(RuntimeError, match="being captured"):
         tgemm.warmup(w, m=1, tune=True)
     assert not requests
+
+
+def test_the_shapes_are_worked_out_once(requests, monkeypatch):
+    calls, missing = [], caller.missing
+    monkeypatch.setattr(caller, "missing", lambda *arguments: calls.append(1) or missing(*arguments))
+    tgemm.warmup(weights(), m=1, tune=True)
+    assert len(calls) == len(requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("defaults", "kept"), [([9, 14] * 8, SWAP), ([11] * 16, Solution("torch"))], ids=["busy", "idle"]
+)
+def test_torch_replaces_the_default_only_if_it_wins_beyond_noise(monkeypatch, defaults, kept):
+    shape, time = Shape(Problem(4, 32, 64)), verdict.timer_for
+    events = [Trial(SWAP, "ok", us=10, err=0.5), row_for(shape.problem, Solution("torch"))]
+
+    def timer_for(*arguments):
+        return SimpleNamespace(load=time(*arguments).load, race=lambda sides, rounds: [defaults, [10] * rounds])
+
+    monkeypatch.setattr(verdict, "search", lambda *arguments: events)
+    monkeypatch.setattr(verdict, "by_default", lambda call: SimpleNamespace(solution=SWAP))
+    monkeypatch.setattr(verdict, "timer_for", timer_for)
+    rows = [each for each in verdict.search_keeping_default(shape, CPU, [], {}) if isinstance(each, Row)]
+    assert [row.solution for row in rows] == [kept]

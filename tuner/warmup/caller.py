@@ -1,5 +1,6 @@
 """The part that runs in the serving process. It touches none of the caller's tensors, and times nothing."""
 
+import math
 import os
 import pickle
 import signal
@@ -15,70 +16,91 @@ import torch
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.backend import Backend
-from aiter_gemm.core.device import Device
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.core.warning import logger, printable, warn_once
-from aiter_gemm.dispatch import layers, state
-from aiter_gemm.ops.warmup import Weight
-from aiter_gemm.tables.rows import Shape
+from aiter_gemm.dispatch import layers, recording, state, tally
+from aiter_gemm.ops.warmup import Start, Weight
+from aiter_gemm.tables.rows import Row, Shape
 from aiter_gemm.tables.write import read_existing, require_updatable
 from aiter_gemm.testing import products
 
 from ..output import require_writable
 from ..tuning.destination import default_table
-from . import child
+from . import attempts, child
 from .shortlist import Shortlisted, wins_near
 from .sizes import missing
 
 _WIND_DOWN_SECONDS = 2  # of the budget, in which the child ends its workers and so frees the device's memory
 _HUNG_AFTER = 20, 120  # seconds, at least and at most; between them, a third of the budget
+# Under `aiter-gemm run`, the tuner would time our hook as torch's function.
+_NOT_INHERITED = tally.FOLDER_VARIABLE, *recording.VARIABLES
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {child.__name__} import main; main()"
 
 # The budget that each shape has had. A model's layers would otherwise each spend one on what the first left undone.
 _tried: dict[tuple[Device, Problem], float] = {}
 
 
-def tune(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, started: float) -> None:
+def tune(
+    weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, started: float, start: Start | None = None
+) -> None:
     """Tunes as many shapes as fit in `budget` seconds from `started`, and puts their rows in force."""
     for device in dict.fromkeys(weight.sample.device for weight in weights):
         own = [weight for weight in weights if weight.sample.device == device]
-        before = time.monotonic()
-        is_wanted = bool(_wanted(own, sizes, budget))
+        before, known = time.monotonic(), _catch_up(device)
+        shapes = _wanted(own, sizes, budget, start)
         started += time.monotonic() - before  # That readied and tried the rows there are, as any warm-up would.
-        if is_wanted:
-            _tune_on_one_card(own, sizes, budget, started)
+        if not shapes:
+            continue
+        place, (table, _) = own[0].sample.place, default_table(device)
+        require_writable(table, "the table")
+        require_updatable(table)
+        undone = _tune_on_one_card(shapes, place, table, known, budget, started, start) if budget > 0 else shapes
+        if start:
+            attempts.note(undone, table, place, start.budget)
 
 
-def _wanted(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float) -> list[Shape]:
+def _catch_up(device: Device) -> list[Row]:
+    """The rows of the table, now in force: another process may have tuned since this one read it."""
+    try:
+        table = default_table(device)[0].resolve()
+        known = read_existing(table).rows
+    except InputError:  # That matters only if there is something to tune.
+        return []
+    in_force = (row for each in state.index().tables if Path(each.file).resolve() == table for row in each.rows)
+    if not set(map(child.identity, known)) <= set(map(child.identity, in_force)):
+        _reread_tables()
+    return known
+
+
+def _wanted(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, start: Start | None) -> list[Shape]:
     device, place = weights[0].sample.device, weights[0].sample.place
     shapes = []
-    for shape in missing(weights, sizes):
+    for shape in missing(weights, sizes, bool(start and start.own_first)):
         if reason := products.unsupported(shape, place):
             warn_once(("tune", reason), f"warm-up cannot tune {shape.problem}: {reason}")
-        elif _tried.get((device, shape.problem), 0) < budget:
+        elif _tried.get((device, shape.problem), -math.inf) < budget:
             shapes.append(shape)
-    return shapes
+    return attempts.untried(shapes, default_table(device)[0], place, start.budget) if start and shapes else shapes
 
 
-def _tune_on_one_card(weights: Sequence[Weight], sizes: Sequence[int] | None, budget: float, started: float) -> None:
-    device, place = weights[0].sample.device, weights[0].sample.place
-    table, _ = default_table(device)
-    require_writable(table, "the table")
-    require_updatable(table)
-    known = read_existing(table).rows
-    _reread_tables()  # Another process may have tuned since this one read them.
-    if not (shapes := _wanted(weights, sizes, budget)):
-        return
+def _tune_on_one_card(
+    shapes: list[Shape], place: torch.device, table: Path, known: list[Row], budget: float, started: float,
+    start: Start | None,
+) -> list[Shape]:  # fmt: skip
+    """Returns the shapes that have had their chance, and have no row."""
+    device = identify(place)
     rows = [row for each in state.index().tables for row in each.rows]
     wins = {shape.problem: wins_near(shape.problem, device, rows) for shape in shapes}
     backends = [cast(Backend, Shortlisted(backend, wins)) for backend in BACKENDS.values()]
-    _say(f"tuning {len(shapes)} shapes for up to {budget:g} s, into {table}")
+    _say(f"tuning {len(shapes)} shapes for up to {round(budget, 1):g} s, into {table}")
     if place.type == "cuda":
         torch.cuda.current_stream(place).synchronize()  # The caller's own work would be timed too.
     with tempfile.TemporaryDirectory(prefix="aiter_gemm_") as folder:
         request = child.Request(
             shapes, place, device, backends, table, known, started + budget - min(_WIND_DOWN_SECONDS, budget / 10),
-            min(max(budget / 3, _HUNG_AFTER[0]), _HUNG_AFTER[1]), Path(folder, "skipped"),
+            min(max(budget / 3, _HUNG_AFTER[0]), _HUNG_AFTER[1]), Path(folder, "skipped"), _unit(place),
         )  # fmt: skip
         request.skipped.touch()
         try:
@@ -87,21 +109,30 @@ def _tune_on_one_card(weights: Sequence[Weight], sizes: Sequence[int] | None, bu
             _reread_tables()
         skipped = request.skipped.read_text(encoding="utf-8").splitlines()
     _tried.update({(device, shape.problem): budget for shape in shapes})
-    done = len(child.new_problems(request).intersection(shape.problem for shape in shapes))
-    rest = "; the next start or a larger budget goes on" if done + len(skipped) < len(shapes) and not failure else ""
+    new = child.new_problems(request)
+    undone = [shape for shape in shapes if shape.problem not in new]
+    how = "a larger --budget" if start else "the next start or a larger budget"
+    rest = f"; {how} goes on" if len(skipped) < len(undone) and not failure else ""
+    done = len(shapes) - len(undone)
     _say(f"{done} of {len(shapes)} shapes have new rows after {time.monotonic() - started:.0f} s{rest}")
     if skipped:
         more = f", and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         warn_once(skipped[0], f"warm-up did not tune {skipped[0]}{more}")
     if failure:
         warn_once(failure, f"warm-up tuning stopped early ({failure}). Shapes with no row follow the default rule.")
+    return [] if failure else undone
+
+
+def _unit(place: torch.device) -> str:
+    """A name for the card that all processes agree on, whichever cards each can see."""
+    return str(torch.cuda.get_device_properties(place).uuid) if place.type == "cuda" else place.type
 
 
 def _run_child(request: child.Request, folder: Path, deadline: float) -> str | None:
     """Returns why it failed, if it did. To run out of time is no failure."""
     (folder / "request").write_bytes(pickle.dumps(request))
     command = [sys.executable, "-c", _BOOTSTRAP, str(folder / "request"), *map(str, sys.path)]
-    environment = dict(os.environ)
+    environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
     if request.place.type == "cpu":  # The winner depends on the number of threads.
         environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     with (folder / "log").open("wb") as log:

@@ -22,17 +22,23 @@ _STEPS = (1, 4, 8, 16, 32, 64, 128, 256)  # fewer than the tuner's; no row is co
 _ROUND_M = 16
 
 
-def missing(weights: Sequence[Weight], sizes: Sequence[int] | None) -> list[Shape]:
-    """Ordered by the time for each token, so that every weight's decoding comes before any long prefill."""
-    worth = defaultdict[Shape, float](float)
+def missing(weights: Sequence[Weight], sizes: Sequence[int] | None, own_first: bool = False) -> list[Shape]:
+    """Ordered by the time for each token, so that every weight's decoding comes before any long prefill.
+
+    With `own_first`, the rows that would serve the samples themselves come before all others.
+    """
+    worth, urgent = defaultdict[Shape, float](float), set()
     for weight in weights:
+        low, high = importance.lenders(weight.sample.problem, _STEPS)
         for call in _without_rows(weight, _usual(weight.sample) if sizes is None else sorted(set(sizes))):
             problem = call.problem
             for_a_token = importance.estimate(problem, call.device) / family_and_size(problem)[1]
             worth[shape_of(call)] += weight.layers * for_a_token * prospects.odds(problem)
+            if own_first and low <= family_and_size(problem)[1] <= high:
+                urgent.add(problem)
     # Two layouts of one problem would share a row.
     shapes: dict[Problem, Shape] = {}
-    for shape in sorted(worth, key=lambda shape: -worth[shape]):
+    for shape in sorted(worth, key=lambda shape: (shape.problem not in urgent, -worth[shape])):
         shapes.setdefault(shape.problem, shape)
     return list(shapes.values())
 

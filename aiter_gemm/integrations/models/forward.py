@@ -1,67 +1,152 @@
-"""What a patched layer computes: `tgemm.mm` where that can improve on `F.linear`, and else `F.linear` itself."""
+"""What a routed linear layer computes: `tgemm.mm` where that can improve on `F.linear`, and else `F.linear` itself."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Linear
 
 from ...backends.pytorch.ops import linear_plan
 from ...core.call import Call, Plan
+from ...core.checks import autocast_type
 from ...core.elements import FLOATS
 from ...core.epilogue import Epilogue
 from ...core.operands import Operand, Operands, tensors_of
-from ...core.torch_internals import compiles_callees, is_transformed
+from ...core.torch_internals import compiles_callees, is_tracing, is_transformed
 from ...dispatch import state
 from ...formats import marks
 from ...formats.shuffled import is_marked
 from ...formats.tensor import FormattedTensor
 from ...ops.describe import adapt, call_of
-from ...ops.entry import PLAIN, is_plain
+from ...ops.entry import PLAIN, _only_adds_attributes, is_in_memory, is_plain
 from ...ops.linear import check as check_mm
 from ...ops.path import run
+from . import gains
+from .leaving import captured_linear, left, to_torch, with_shortcut
 from .weights import wrap_in_place
 
 
-def linear(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, routed."""
-    return run(_check, (x, weights, bias))
-
-
 def linear_forward(self: Any, input: Tensor) -> Tensor:
-    return run(_check, (input, self.weight, self.bias))
+    weights, bias = parameters_of(self, type(self).__base__)
+    return _linear_layer(input, weights, bias)
 
 
 def conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return run(_check, (x, self.weight.t(), self.bias))
+    return _conv1d_layer(x, self.weight.t(), self.bias)
 
 
 # Pickle finds a bound method by its name.
 linear_forward.__name__ = conv1d_forward.__name__ = "forward"
 
 
-def _check(given: Operands) -> Operands | Plan:
+def parameters_of(layer: Any, kind: type | None) -> tuple[Tensor, Tensor | None]:
+    """The weights and the bias. To skip a module's `__getattr__` for both wins back most of what routing costs."""
+    if kind is Linear and not is_dynamo_compiling():  # Another class may compute them.
+        own = layer.__dict__
+        if "weight" not in own and "bias" not in own:
+            held = own["_parameters"]
+            if "weight" in held and "bias" in held:
+                return held["weight"], held["bias"]
+    return layer.weight, layer.bias
+
+
+def _check_linear(given: Operands) -> Operands | Plan:
+    is_formatted = isinstance(given.w, FormattedTensor)
+    if not (is_dynamo_compiling() or is_formatted) and is_tracing():
+        return left("torch.jit is tracing the call")
+    try:
+        operands = _checked(given)
+    except (TypeError, ValueError):
+        if is_formatted or marks.any_made or (isinstance(given.w, Tensor) and is_marked(given.w)):
+            raise
+        return left("only torch takes such arguments")  # Or it raises the error that the program expects.
+    if not isinstance(operands, Operands) or _is_ours_alone(operands):
+        return operands
+    tensors, place = tensors_of(given).values(), operands.x.device
+    if not is_in_memory(tensors):
+        return left("a dispatch mode is on, or a tensor is a negated view")
+    if marks.any_made:  # The call path watches for weights that have lost their mark.
+        return operands
+    if (gain := gains.slack(call_of(operands))) is None:
+        return to_torch(place, captured_linear)
+    backend, slack = gain
+    if is_plain(tensors):
+        is_host_bound = place.type == "cuda" and backend != "triton" and slack < gains.LIBRARY_US
+        return to_torch(place, _as_mm) if is_host_bound else operands
+    has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    if not has_gradient and all(each.dtype == autocast_type(given.x) for each in tensors):
+        return _without_autocast
+    if slack >= gains.OPERATOR_US:
+        return _as_mm
+    return left(f"under {'autograd' if has_gradient else 'autocast'}, a product this small would gain nothing", True)
+
+
+def _check_layer(given: Operands) -> Operands | Plan:
+    """A patched layer also keeps the promises of `tgemm.mm`: it rounds once, and its graphs may run side by side."""
+    operands = _checked(given)
+    if not isinstance(operands, Operands) or _is_ours_alone(operands):
+        return operands
+    if _is_all_torch(operands):
+        # The rows of its gradients count too, and the short key does not say which of those are needed.
+        is_for_the_kind = given.x.is_contiguous() and not torch.is_grad_enabled() and not autocast_type(given.x)
+        return to_torch(operands.x.device, _as_mm, is_for_the_kind)
+    return operands if is_plain(tensors_of(given).values()) else _as_mm
+
+
+# linear(x, weights, bias=None) is `F.linear`, with another route only where that is faster, and no further promise.
+linear = with_shortcut(_check_linear, "F.linear", minds_strides=False)
+_linear_layer = with_shortcut(_check_layer, "Linear", minds_strides=True)
+_conv1d_layer = with_shortcut(_check_layer, "Conv1D", minds_strides=True)
+
+
+def _checked(given: Operands) -> Operands | Plan:
+    """The operands of `tgemm.mm`, or `F.linear` for a call that is not of its kind."""
     x, weights, bias = given[:3]
     wrap_in_place(weights)
     if isinstance(weights, Tensor) and is_marked(weights):
         return check_mm(given)
-    is_dense = type(x) in PLAIN and x.layout is strided and not x.is_nested and (bias is None or type(bias) in PLAIN)
-    if not is_dense or why_not_routed(weights) or is_transformed(x, weights, bias):
+    if reason := _why_left(x, weights, bias):
         if marks.any_made and not is_dynamo_compiling() and marks.has_memory(weights):
             marks.refuse_lost_mark(weights)
-        return linear_plan
-    operands = check_mm(given)
-    is_direct = is_dynamo_compiling() or compiles_callees() or isinstance(weights, FormattedTensor)
-    if is_direct or is_plain(tensors_of(given).values()):
-        return operands
-    if not _is_all_torch(operands):
-        return _as_mm
-    return _outside_graphs if x.is_cuda else linear_plan
+        return left(reason, not marks.any_made and _unusable(weights) is not None)
+    return check_mm(given)
 
 
-def _outside_graphs(given: Operands) -> Tensor:
-    """`F.linear` itself is not safe to capture; see `backends.pytorch.captured`."""
-    return _as_mm(given) if torch.cuda.is_current_stream_capturing() else linear_plan(given)
+def _is_ours_alone(operands: Operands) -> bool:
+    """Whether there is no choice to make: a compiled graph makes it later, and only we read a format."""
+    is_formatted = bool(operands.format) or isinstance(operands.w, FormattedTensor)
+    return is_formatted or is_dynamo_compiling() or bool(compiles_callees())
+
+
+def _why_left(x: Any, weights: Any, bias: Any) -> str | None:
+    for name, each in (("input", x), ("bias", x if bias is None else bias)):
+        if not _is_usual(each):
+            return f"the {name} is of type {type(each).__name__}"
+        if each.layout is not strided or each.is_nested:
+            return f"the {name} is sparse or nested"
+    if held := _unusable(weights):
+        return f"the weights are {held}"
+    return "the call is inside torch.func or forward-mode AD" if is_transformed(x, weights, bias) else None
+
+
+def _is_usual(tensor: Any) -> bool:
+    """Engines keep their weights in subclasses of `Parameter` that only add attributes."""
+    if type(tensor) in PLAIN:
+        return True
+    return isinstance(tensor, Tensor) and not is_dynamo_compiling() and _only_adds_attributes(tensor)
+
+
+def _without_autocast(given: Operands) -> Tensor:
+    """For operands that have had autocast's type, which is not among what the cache compares."""
+    kind = given.x.device.type
+    if torch.get_autocast_dtype(kind) != given.x.dtype:
+        return linear_plan(given)
+    torch.set_autocast_enabled(kind, False)
+    try:
+        return run(_check_linear, given[:3])
+    finally:
+        torch.set_autocast_enabled(kind, True)
 
 
 def _as_mm(given: Operands) -> Tensor:
@@ -76,8 +161,8 @@ def _is_all_torch(operands: Operands) -> bool:
     call = call_of(operands)
     calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]
     is_as_described = adapt(linear_plan, call, operands) is linear_plan
-    plans = (state.plan_for(each)[0] for each in calls)
-    return is_as_described and all(getattr(plan, "eager", plan) is linear_plan for plan in plans)
+    plans = map(state.plan_for, calls)
+    return is_as_described and all(lasts and getattr(plan, "eager", plan) is linear_plan for plan, lasts in plans)
 
 
 def _gradients(call: Call, operands: Operands) -> list[Call]:
@@ -95,12 +180,13 @@ def why_not_routed(weights: Any) -> str | None:
     """Why a patched layer with these weights would call `F.linear`."""
     if weights is None:  # They are computed for each call, so only then can it be known.
         return None
-    if type(weights) not in PLAIN and not isinstance(weights, FormattedTensor):
-        held = f"of type {type(weights).__name__}"
-    elif weights.dtype not in FLOATS or weights.layout is not torch.strided:
-        held = str(weights.layout if weights.dtype in FLOATS else weights.dtype)
-    elif not (weights.is_cuda or weights.is_cpu):
-        held = f"on {weights.device.type}"
-    else:
-        return None
-    return f"for as long as the weights are {held}"
+    held = _unusable(weights)
+    return held and f"for as long as the weights are {held}"
+
+
+def _unusable(weights: Any) -> str | None:
+    if not (isinstance(weights, FormattedTensor) or _is_usual(weights)):
+        return f"of type {type(weights).__name__}"
+    if weights.dtype not in FLOATS or weights.layout is not strided:
+        return str(weights.layout if weights.dtype in FLOATS else weights.dtype)
+    return None if weights.is_cuda or weights.is_cpu else f"on {weights.device.type}"
