@@ -1,6 +1,5 @@
 """Gathers shapes from files, folders and the shipped suites."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -59,12 +58,30 @@ def overridden(
     return changed
 
 
+def layers_of(shapes: Iterable[Shape]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for shape in shapes for name in shape.layers))
+
+
+def layer_cell(shape: Shape) -> str | None:
+    return briefly(shape.layers) or None
+
+
+def briefly(names: Sequence[str], most: int = 3) -> str:
+    """A list may name each block's layer by itself."""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def standing_for(shape: Shape, shapes: Sequence[Shape]) -> Shape:
+    """The shape, with the calls and the layers of them all."""
+    return shape._replace(calls=sum(each.calls for each in shapes), layers=layers_of(shapes))
+
+
 def distinct(shapes: Iterable[Shape]) -> list[Shape]:
     """Each shape once, in order of first appearance, with its calls added up."""
-    calls = Counter[Shape]()
+    alike: dict[object, list[Shape]] = {}
     for shape in shapes:
-        calls[shape._replace(calls=0)] += shape.calls
-    return [shape._replace(calls=count) for shape, count in calls.items()]
+        alike.setdefault(shape[:3], []).append(shape)
+    return [standing_for(each[0], each) for each in alike.values()]
 
 
 def for_device(shapes: Iterable[Shape], arch: str) -> list[Shape]:
@@ -72,7 +89,4 @@ def for_device(shapes: Iterable[Shape], arch: str) -> list[Shape]:
     layouts: dict[object, list[Shape]] = {}
     for shape in distinct(shape._replace(problem=shape.problem.on(arch)) for shape in shapes):
         layouts.setdefault(shape.problem, []).append(shape)
-    return [
-        max(each, key=lambda shape: shape.calls)._replace(calls=sum(shape.calls for shape in each))
-        for each in layouts.values()
-    ]
+    return [standing_for(max(each, key=lambda shape: shape.calls), each) for each in layouts.values()]

@@ -17,6 +17,8 @@ _NAMES = {
 }
 # By `key`.
 ALIASES = {alias: name for name, aliases in _NAMES.items() for alias in aliases.split()}
+# Those of a column that names each shape's layer, the likeliest first.
+LAYER = "layer", "layername", "layers", "module", "modulename", "name"
 _MEANINGFUL = re.compile(
     r"trans(pose)?d?[abwx]?|[abwx]trans(pose)?d?|op[ab]|.*layout[abcd]?|.*major|.*dtype.*|.*datatype.*|[cd]type"
     r"|batchsize|bs|(num|n)?(groups|experts)|groupsize|blocksize|(w|weight|num)?bits?|quant(ization|type|mode)?"

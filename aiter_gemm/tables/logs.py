@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.errors import InputError, TableWarning
+from ..core.wording import counted
 from . import aiter, blas, log_lines, tunableop
 from .aiter_log import Lookup
 from .rows import Shape
@@ -154,7 +155,7 @@ class _Tally:
                 if len(row) == len(header.titles):
                     return blas.from_cells(header.titles, row, header.delimiter)
                 if "inputtype" not in given or len(row) not in blas.OVERRIDE_COLUMNS:
-                    raise ValueError(f"{len(row)} cells where the header has {len(header.titles)}")
+                    raise ValueError(f"{counted(len(row), 'cell')} where the header has {len(header.titles)}")
         if not _BLAS_ROW.match(line):
             return None
         if len(row := _cells(line, ",")) not in blas.OVERRIDE_COLUMNS:

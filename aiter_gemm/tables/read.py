@@ -12,6 +12,7 @@ from ..core.device import ANY_AMD, Device
 from ..core.elements import FLOAT_NAMES, is_scaled_anyway
 from ..core.errors import InputError, TableWarning
 from ..core.problem import Problem, Solution
+from ..core.wording import counted
 from . import aiter, blas, cells, columns, logs
 from .rows import FORMAT_VERSION, OPERATIONS, Evidence, Row, Shape, Table, dense_strides
 from .text import KNOWN_KEYS, MAX_ROWS, NoHeader, Sheet, column_key, read_lines, sheet_of
@@ -69,6 +70,8 @@ class _Parser:
         elif for_shapes:
             self._adopt_users_names()
         self._find_families()
+        own = {columns.key(title): at for title, at in self.extras.items()}
+        self._layer = next((own[name] for name in columns.LAYER if name in own), self.width)
         # Where a kernel's name tells the family, rows that differ in nothing else are of different kinds.
         kind_columns = (*_KIND_COLUMNS, "kernelName") if self._families else _KIND_COLUMNS
         self._sizes, self._evidence = self._getter(("M", "N", "K")), self._getter(Evidence._fields)
@@ -149,7 +152,7 @@ class _Parser:
             try:
                 if len(row) != self.width:
                     if len(row) <= self._last_needed or any(map(str.strip, row[self.width :])):
-                        raise _BadRow(f"{len(row)} cells where the header has {self.width}")
+                        raise _BadRow(f"{counted(len(row), 'cell')} where the header has {self.width}")
                     row = (row + [""] * self.width)[: self.width]
                 row.append("")
                 parsed.append(parse(row, line))
@@ -265,7 +268,9 @@ class _Parser:
         for column, stride, dense in zip(("lda", "ldb"), (kind.lda, kind.ldb), dense_strides(problem), strict=True):
             if 0 < stride < dense:
                 raise _BadRow(f"column {column} is {stride}; expected at least {dense}, or nothing")
-        return Shape.laid_out(problem, kind.lda, kind.ldb)._replace(calls=self._integer(row, "calls", 0, 1))
+        layers = tuple(filter(None, " ".join(cells.text(row[self._layer]).split()).split(", ")))
+        calls = self._integer(row, "calls", 0, 1)
+        return Shape.laid_out(problem, kind.lda, kind.ldb)._replace(calls=calls, layers=layers)
 
 
 def read_table(path: Path) -> Table:

@@ -25,6 +25,7 @@ class Shape(NamedTuple):
     lda: int = 0  # the stride between rows of A (columns, if it is MN-major); 0 when it is dense
     ldb: int = 0
     calls: int = 1
+    layers: tuple[str, ...] = ()  # the names of those that have this shape, if they are known
 
     @classmethod
     def laid_out(cls, problem: Problem, lda: int, ldb: int) -> "Shape":

@@ -56,8 +56,8 @@ def _csv(columns: Sequence[str], records: Iterable[dict[str, Any]], notes: Itera
 
 def shapes_text(shapes: Iterable[Shape]) -> str:
     """A shape list with the usual columns, and any other that some shape needs."""
-    usual = {**_problem_cells(Problem(1, 1, 1), 0, 0), "calls": 1}
-    records = [{**_problem_cells(shape.problem, shape.lda, shape.ldb), "calls": shape.calls} for shape in shapes]
+    usual = {**_problem_cells(Problem(1, 1, 1), 0, 0), "calls": 1, "layer": ""}
+    records = [{**_problem_cells(*each[:3]), "calls": each.calls, "layer": ", ".join(each.layers)} for each in shapes]
     columns = [name for name in usual if name in _ALWAYS_LISTED or any(each[name] != usual[name] for each in records)]
     return _csv(columns, records)
 

@@ -50,7 +50,7 @@ FILES = {
 def test_each_form(tmp_path, name, suffix):
     text, words, calls = FILES[name]
     (path := tmp_path / f"file{suffix}").write_text(text)
-    assert [(str(shape.problem), *shape[1:]) for shape in from_files([path])] == [(f"8x512x256 {words}", 0, 0, calls)]
+    assert [(str(shape.problem), *shape[1:4]) for shape in from_files([path])] == [(f"8x512x256 {words}", 0, 0, calls)]
 
 
 @pytest.mark.parametrize(

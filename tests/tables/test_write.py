@@ -54,7 +54,10 @@ def test_rows_of_every_operation_come_back_as_written(tmp_path_factory, rows):
     assert table_text(table) == path.read_text(encoding="utf-8")
 
 
-@given(shapes=st.lists(st.builds(Shape, PROBLEMS, st.just(0), st.just(2**41), st.integers(0, 9)), max_size=4))
+LAYERS = st.sampled_from([(), ("mlp.up_proj",), ("=1+1", '注意力; "a"')])
+
+
+@given(shapes=st.lists(st.builds(Shape, PROBLEMS, st.just(0), st.just(2**41), st.integers(0, 9), LAYERS), max_size=4))
 def test_shapes_come_back_as_written(tmp_path_factory, shapes):
     path = tmp_path_factory.mktemp("round_trip") / "t.csv"
     path.write_text(shapes_text(shapes))
