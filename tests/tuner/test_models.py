@@ -1,21 +1,25 @@
 """Shapes from a model's config, against transformers' own models and against known figures."""
 
 import json
+import os
 import sys
 from collections import Counter
 
 import pytest
 import torch
 
+from aiter_gemm import grouped_mm, quantized, record, tgemm
 from aiter_gemm.core.device import Device, identify
-from aiter_gemm.core.problem import BY_IDS, MASKED, Problem
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem
 from aiter_gemm.tables.read import read_shapes, read_whole_table
 from aiter_gemm.testing import products
 from aiter_gemm.tuner.models import Serving, shapes_of
-from aiter_gemm.tuner.models.architectures import ARCHITECTURES
 from aiter_gemm.tuner.shapes import for_device
 from aiter_gemm.tuner.tuning import importance
-from support import CPU, ROOT
+from support import CPU, ROOT, run_python
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("transformers.modeling_utils")  # So that it looks for its optional packages before any is hidden.
 
 MODELS = ROOT / "scripts/models"
 SIZES = {
@@ -29,14 +33,23 @@ DEEPSEEK = {
     "kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 20,
 }  # fmt: skip
 PARTICULAR = {
-    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 640, "interleave_moe_layer_step": 2, **EXPERTS},
+    "llama": {"head_dim": 48, "attention_bias": True, "mlp_bias": True},
+    "qwen2": {},
+    "gemma3_text": {"head_dim": 48},
+    "phi3": {},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": {"num_experts": 6, "shared_expert_intermediate_size": 320, "mlp_only_layers": [2], **EXPERTS},
-    "qwen3_moe": {"num_experts": 6, "decoder_sparse_step": 2, **EXPERTS},
     "deepseek_v2": {**DEEPSEEK, "q_lora_rank": None},
-    "deepseek_v3": {**DEEPSEEK, "q_lora_rank": 48},
+    "deepseek_v3": {**DEEPSEEK, "q_lora_rank": 48, "n_group": 2, "topk_group": 1},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
-}
+    "qwen3_next": {
+        "num_experts": 6, "head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 8, **EXPERTS,
+    },
+    "nemotron_h": {
+        "hybrid_override_pattern": "M*-E", "mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8,
+        "n_groups": 2, "head_dim": 24, "n_routed_experts": 4, "moe_shared_expert_intermediate_size": 320, **EXPERTS,
+    },
+}  # fmt: skip
 GPT_OSS = {
     "model_type": "gpt_oss", "num_local_experts": 128, "num_experts_per_tok": 4,
     "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
@@ -60,33 +73,79 @@ def derive(tmp_path):
     return run
 
 
-def matrices_in(model):
-    """Those of transformers' own modules, as problems with three tokens."""
-    found = Counter()
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            for matrix in (module.gate_up_proj, module.down_proj):
-                is_transposed = model.config.model_type in ("gpt_oss", "llama4_text")
-                count, n, k = (matrix.mT if is_transposed else matrix).shape
-                found[str(Problem(-(-3 * 2 // count), n, k, op=MASKED, batch=count))] += 1
-        elif not isinstance(module, torch.nn.Embedding) and getattr(module, "weight", torch.empty(0)).dim() == 2:
-            found[str(Problem(3, *module.weight.shape, bias=getattr(module, "bias", None) is not None))] += 1
+def products_run_by(model, monkeypatch):
+    """Those of a real step of three tokens, with transformers' own calls of F.linear."""
+    found, linear = Counter(), torch.nn.functional.linear
+
+    def counting(x, weight, bias=None):
+        found[str(Problem(x.numel() // x.shape[-1], *weight.shape, bias=bias is not None))] += 1
+        return linear(x, weight, bias)
+
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(torch.nn.functional, "linear", counting)
+        model(torch.tensor([[3, 4, 5]]), use_cache=False)
     return dict(found)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-@pytest.mark.parametrize("given", [{}, SIZES, {**SIZES, "head_dim": 48, "attention_bias": True}], ids=len)
-def test_the_weights_are_those_that_transformers_builds(derive, kind, given):
-    """With no sizes given, this compares the defaults."""
-    transformers = pytest.importorskip("transformers")
-    config = {"model_type": kind, **given, **PARTICULAR.get(kind, {})}
-    if kind == "ministral":
-        config.setdefault("head_dim", 128)  # transformers cannot build it without.
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    expected = matrices_in(model)
-    assert derive(config, forms=["separate"]) == expected
-    assert derive(json.loads(model.config.to_json_string()), forms=["separate"]) == expected
+@pytest.mark.parametrize("kind", PARTICULAR)
+def test_the_dense_products_are_those_that_the_model_runs(derive, monkeypatch, kind):
+    config = {"model_type": kind, **SIZES, "pad_token_id": 0, **PARTICULAR[kind]}
+    built = transformers.AutoConfig.for_model(**config)
+    model = transformers.AutoModelForCausalLM.from_config(built, experts_implementation="batched_mm")
+    dense = {shape: calls for shape, calls in derive(config, forms=["separate"]).items() if BY_ENDS not in shape}
+    assert dense == products_run_by(model, monkeypatch)
+
+
+def recorded(tmp_path, run):
+    with record(tmp_path / "recording"):
+        run()
+    return {str(shape.problem) for path in (tmp_path / "recording").glob("*.csv") for shape in read_shapes(path)}
+
+
+@pytest.mark.parametrize(("kind", "is_transposed"), [("mixtral", False), ("gpt_oss", True), ("llama4_text", True)])
+def test_transformers_experts_have_the_key_of_grouped_mm(derive, tmp_path, kind, is_transposed):
+    config = {"model_type": kind, **SIZES, "num_local_experts": 4, "num_experts_per_tok": 2}
+    ends = torch.tensor([3, 3, 9, 16], dtype=torch.int32)
+
+    def run():
+        for n, k in ((1536, 256), (256, 768)):
+            weights = torch.ones(4, k, n) if is_transposed else torch.ones(4, n, k).mT
+            grouped_mm(torch.ones(16, k).bfloat16(), weights.bfloat16(), ends)
+
+    assert {shape for shape in derive(config, [8], ["separate"]) if BY_ENDS in shape} == recorded(tmp_path, run)
+
+
+def test_gpt2_holds_its_weights_transposed_and_engines_do_not(derive):
+    config = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "vocab_size": 128}
+    assert derive(config, forms=["separate"])["3x192x64 bf16 bias majors=k,mn"] == 2
+    assert derive(config, tp=2).keys() == {
+        f"3x{each}" for each in
+        ("96x64 bf16 bias", "64x32 bf16 bias", "64x32 bf16", "128x64 bf16 bias", "64x128 bf16 bias", "64x128 bf16",
+         "64x64 bf16")
+    }  # fmt: skip
+
+
+def test_a_hybrid_on_more_ranks_than_it_has_key_heads_or_groups(derive):
+    config = {**SIZES, **PARTICULAR["nemotron_h"], "model_type": "nemotron_h", "n_groups": 1, "vocab_size": 1024}
+    # Mamba: z and x of 2 heads of 16, B and C of one group of 8, and a dt for each head. Attention: 2 + 1 + 1 heads.
+    assert derive(config, tp=4) == {
+        "3x82x256 bf16": 1, "3x256x32 bf16": 1, "3x96x256 bf16": 1, "3x256x48 bf16": 1, "3x192x256 bf16": 1,
+        "3x256x192 bf16": 1, "3x4x256 bf16": 1, f"{MASKED} 2x96x256 B=4 bf16": 1, f"{MASKED} 2x256x96 B=4 bf16": 1,
+        "3x80x256 bf16": 1, "3x256x80 bf16": 1, "3x256x256 bf16": 1,
+    }  # fmt: skip
+
+
+def test_a_packed_qkv_repeats_its_key_heads(derive):
+    assert derive({**SIZES, "model_type": "phi3", "pad_token_id": 0}, tp=8)["3x96x256 bf16"] == 4
+
+
+def test_sizes_at_the_top_of_a_multimodal_config_are_its_language_models(derive):
+    assert derive({**SIZES, "model_type": "qwen3_vl", "head_dim": 32})["3x384x256 bf16"] == 4
+
+
+def test_a_model_type_of_the_checkpoints_own(derive):
+    renamed = {**LLAMA, "model_type": "mine", "architectures": ["LlamaForCausalLM"], "auto_map": {"AutoModel": "a.B"}}
+    assert derive(renamed) == derive({"model_type": "my_vision", "llm_config": LLAMA}) == derive(LLAMA)
 
 
 def test_llama_70b_on_eight_ranks(derive):
@@ -144,14 +203,14 @@ def quark(dtype, qscheme):
     [
         ({"quant_method": "fp8", "activation_scheme": "static"}, "3x1536x256 fp8>fp16"),
         ({"quant_method": "fbgemm_fp8"}, "3x1536x256 fp8>fp16 scale=row"),
-        ({"quant_method": "AWQ", "group_size": 64, "version": "GEMM"}, "awq 3x1536x256 fp16*int4 scale=none/1x64"),
         (compressed("float", "channel", "token"), "3x1536x256 fp8>fp16 scale=row"),
         (compressed("int", "tensor", "tensor"), "3x1536x256 int8>fp16 scale=tensor"),
         (compressed("float", "block", "group", block_structure=[128, 128]), "3x1536x256 fp8>fp16 scale=1x128/128x128"),
         (quark("fp8_e4m3", "per_tensor"), "3x1536x256 fp8>fp16"),
         (quark("fp4", "per_group"), "3x1536x256 fp4>fp16 scale=1x32/1x32/ue8m0"),
-        (compressed("int", "channel", None), None),
-        ({"quant_method": "gptq", "bits": 4}, None),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "3x1536x256 fp8>fp16"),
+        ({"quant_method": "modelopt", "quant_algo": "INT8_SQ"}, None),
+        ({"quant_method": "gptq", "bits": 3}, None),
         ({"load_in_8bit": True}, None),
     ],
 )  # fmt: skip
@@ -173,6 +232,70 @@ def test_quantized_checkpoints(derive, capsys, quantization, expected):
 def test_layers_that_a_checkpoint_leaves_unquantized(derive, key, pattern, plain):
     found = derive({**LLAMA, "quantization_config": {"quant_method": "fp8", key: [pattern]}})
     assert (found.get("3x256x768 bf16", 0), found.get("3x256x768 fp8>bf16", 0)) == (plain, 4 - plain)
+
+
+def words(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def halves(*shape):
+    return torch.ones(shape, dtype=torch.float16)
+
+
+def as_bytes(*shape, dtype=torch.uint8):
+    return torch.ones(shape).to(dtype)
+
+
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.mark.parametrize(
+    ("quantization", "load"),
+    [
+        ({"quant_method": "AWQ", "group_size": 64, "version": "GEMM"},
+         lambda: quantized.from_awq(words(768, 32), halves(12, 256), words(12, 32))),
+        ({"quant_method": "gptq", "bits": 8, "group_size": -1},
+         lambda: quantized.from_gptq(words(192, 256), halves(1, 256), words(1, 64))),
+        (compressed("int", "group", None, num_bits=4, group_size=32),
+         lambda: quantized.from_compressed_tensors(words(256, 96), halves(256, 24))),
+        (compressed("float", "group", None, num_bits=4, group_size=32),
+         lambda: quantized.from_mxfp4(as_bytes(256, 384), as_bytes(256, 24), dtype=torch.float16)),
+        (compressed("float", "channel", None),
+         lambda: quantized.from_fp8(as_bytes(256, 768, dtype=E4M3), halves(256, 1), dtype=torch.float16)),
+        (compressed("float", "block", None, block_structure=[128, 128]),
+         lambda: quantized.from_fp8(as_bytes(256, 768, dtype=E4M3), halves(2, 6), dtype=torch.float16)),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"},
+         lambda: quantized.from_nvfp4(as_bytes(256, 384), as_bytes(256, 48, dtype=E4M3), dtype=torch.float16)),
+    ],
+)  # fmt: skip
+def test_low_bit_weights_have_the_key_that_their_product_has(derive, tmp_path, quantization, load):
+    (down,) = recorded(tmp_path, lambda: tgemm.mm(halves(3, 768), load()))
+    assert down.startswith("lowbit")
+    assert derive({**LLAMA, "dtype": "float16", "quantization_config": quantization})[down] == 4
+
+
+def test_mxfp4_experts_in_transformers_are_low_bit_groups(derive, tmp_path):
+    weights = quantized.from_mxfp4(as_bytes(4, 256, 384), as_bytes(4, 256, 24))
+    ends = torch.tensor([3, 3, 4, 6], dtype=torch.int32)
+    (down,) = recorded(tmp_path, lambda: grouped_mm(torch.ones(6, 768).bfloat16(), weights.mT, ends))
+    assert derive({**GPT_OSS, **SIZES, "num_local_experts": 4, "num_experts_per_tok": 2}, forms=["separate"])[down] == 4
+
+
+def test_model_optimizers_own_file(derive, tmp_path):
+    """Its names are the checkpoint's, which transformers changes as it loads them."""
+
+    def with_file(config, **quantization):
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+        return derive(config)
+
+    found = with_file(LLAMA, quant_algo="FP8", exclude_modules=["model.layers.1*"])
+    assert (found["3x256x768 fp8>bf16"], found["3x256x768 bf16"]) == (3, 1)
+    assert with_file(LLAMA, quant_algo=None, kv_cache_quant_algo="FP8")["3x256x768 bf16"] == 4
+    named = {"model.layers.2.block_sparse_moe.experts.0.w2": {"quant_algo": "NVFP4"}, "lm_head": {"quant_algo": "FP8"}}
+    mixtral = {**SIZES, **PARTICULAR["mixtral"], "model_type": "mixtral"}
+    found = with_file(mixtral, quant_algo="MIXED_PRECISION", quantized_layers=named)
+    assert found[f"{BY_ENDS} 2x256x768 B=4 bf16*fp4 scale=none/1x16"] == found["3x1024x256 fp8>bf16"] == 1
+    assert found[f"{MASKED} 2x256x768 B=4 bf16"] == 3
 
 
 def test_the_older_key_of_compressed_tensors(derive):
@@ -214,18 +337,20 @@ def test_tuning_a_model_begins_with_decoding(command, tmp_path):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        ({"model_type": "mamba", "auto_map": {"AutoConfig": "code.Config"}}, "", "AITER_GEMM_RECORD=shapes"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, "", "--trust-remote-code"),
+        ({**LLAMA, "model_type": "mine", "architectures": ["LlamaForCausalLM"], "auto_map": {}, "latent_dim": 8}, "",
+         "would ignore latent_dim"),
         ({"name": "a package"}, "", "has no model_type"),
         ([], "", "expected a JSON object"),
         ("{\n'a': 1}", "", "not JSON (Expecting property name enclosed in double quotes: line 2"),
         ("[" * 100_000, "", "not JSON"),
         ({**LLAMA, "hidden_size": "wide"}, "", 'hidden_size is "wide"; expected an integer'),
-        ({**LLAMA, "num_hidden_layers": 10**9}, "", "num_hidden_layers is 1000000000; expected an integer from 1 to"),
+        ({**LLAMA, "num_hidden_layers": 10**9}, "", "num_hidden_layers is 1000000000; expected an integer from"),
         ({**LLAMA, "num_attention_heads": True}, "", "num_attention_heads is true"),
         ({**LLAMA, "torch_dtype": "int8"}, "", "or give --dtype"),
-        ({**LLAMA, "model_type": "mixtral"}, "", "num_local_experts is missing"),
+        ({**LLAMA, "intermediate_size": "wide"}, "", "intermediate_size"),
         ({**LLAMA, "quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "", "valid patterns"),
-        ({**LLAMA, "quantization_config": {"quant_method": "awq"}}, "--tp 4", "whose group divides K"),
+        ({**LLAMA, "quantization_config": {"quant_method": "awq"}}, "--dtype fp32", "an fp16 or bf16 input"),
         (LLAMA, "--tp 3", "--tp 3 does not divide num_attention_heads, which is 8"),
         (LLAMA, "--tokens 1,x", "--tokens is '1,x'"),
         (LLAMA, "--dtype fp8", "--dtype is 'fp8'"),
@@ -247,13 +372,80 @@ def test_a_config_that_windows_saved(command, tmp_path, encoding):
     assert command("shapes", "--model", "b.json") == command("shapes", "--model", "a.json")
 
 
-def test_a_name_fetches_the_config_alone(command, tmp_path, monkeypatch):
+def test_a_name_fetches_the_configs_alone(command, tmp_path, monkeypatch):
     hub, asked = pytest.importorskip("huggingface_hub"), []
-    monkeypatch.setattr(hub, "hf_hub_download", lambda *what: asked.append(what) or MODELS / "qwen2.5-7b.json")
-    assert "1,4608,3584,True," in command("shapes", "--model", "Qwen/Qwen2.5-7B")[1]
-    assert asked == [("Qwen/Qwen2.5-7B", "config.json")]
-    monkeypatch.setattr(hub, "hf_hub_download", lambda *what: 1 / 0)
+    files = {"config.json": MODELS / "qwen2.5-7b.json"}
+
+    def download(name, file):
+        asked.append((name, file))
+        if file not in files:
+            raise hub.errors.EntryNotFoundError(file)
+        return files[file]
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    _, out, err = command("shapes", "--model", "Qwen/Qwen2.5-7B")
+    assert "1,4608,3584,True,torch.bfloat16" in out and not err
+    assert asked == [("Qwen/Qwen2.5-7B", "config.json"), ("Qwen/Qwen2.5-7B", "hf_quant_config.json")]
+    files["hf_quant_config.json"] = tmp_path / "q.json"
+    files["hf_quant_config.json"].write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "1,4608,3584,True,fp8" in command("shapes", "--model", "Qwen/Qwen2.5-7B")[1]
+    files.clear()
     assert "set HF_TOKEN" in command("shapes", "--model", "a/gated")[2]
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "pip install huggingface_hub" in command("shapes", "--model", "a/b")[2]
     assert "needs --model" in command("shapes", "--suite", "demo", "--tp", "2")[2]
+
+
+def test_without_transformers_the_message_has_the_cure(command, monkeypatch):
+    for name in ("transformers", "huggingface_hub"):
+        monkeypatch.setitem(sys.modules, name, None)
+    for model in ("a/b", MODELS / "llama-3-8b.json"):
+        status, _, err = command("shapes", "--model", model)
+        assert status == 2 and 'pip install "transformers>=5"' in err
+
+
+OWN_CODE = """
+import pathlib
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+pathlib.Path("ran").touch()
+
+class Config(PreTrainedConfig):
+    model_type = "mine"
+
+class Model(PreTrainedModel):
+    config_class = Config
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.experts = nn.ModuleList(
+            nn.ModuleDict({"w1": nn.Linear(32, 48, False), "w3": nn.Linear(32, 48, False)}) for _ in range(4)
+        )
+"""
+
+
+def test_a_models_own_code_runs_only_if_asked(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}, "num_experts_per_tok": 2}
+    for config, status in (
+        ({**LLAMA, **code, "attn_implementation": "someone/kernel", "_attn_implementation_internal": "a/b"}, 0),
+        ({"model_type": "llava", **code, "text_config": {**LLAMA, **code}}, 0),
+        ({"model_type": "mine", **code}, 2),
+    ):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert command("shapes", "--model", ".")[0] == status and not (tmp_path / "ran").exists()
+    status, out, err = command("shapes", "--model", ".", "--trust-remote-code", "--tokens", "8")
+    assert status == 0 and (tmp_path / "ran").exists(), err
+    (tmp_path / "shapes.csv").write_text(out)
+    assert {str(shape.problem): (shape.calls, shape.layers) for shape in read_shapes(tmp_path / "shapes.csv")} == {
+        "4x48x32 bf16": (8, ("w1", "w3")), f"{MASKED} 4x96x32 B=4 bf16": (1, ("gate_up_proj",)),
+    }  # fmt: skip
+
+
+def test_building_a_model_loads_no_kernel_from_the_hub(tmp_path):
+    (tmp_path / "kernels.py").write_text("raise SystemExit('kernels was imported')")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt_neo"}')
+    search = os.pathsep.join([str(tmp_path), str(ROOT)])
+    shown = run_python("-m", "aiter_gemm", "shapes", "--model", tmp_path, "--tokens", "1", PYTHONPATH=search).stdout
+    assert "1,6144,2048" in shown

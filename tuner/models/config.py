@@ -1,4 +1,4 @@
-"""Finds and reads a Hugging Face model's `config.json`. It is only ever data: no weights or code are fetched."""
+"""Finds and reads a Hugging Face model's `config.json` and `hf_quant_config.json`, as data."""
 
 import json
 import os
@@ -8,13 +8,14 @@ from typing import Any
 
 from aiter_gemm.core.errors import InputError
 
+from ..output import say
+
 _MAX_BYTES = 16 << 20
 _MAX_SIZE = 2**24
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-RECORD_INSTEAD = (
-    "Record its products instead: call aiter_gemm.patch(model), run it with AITER_GEMM_RECORD=shapes, and give that "
-    "folder to `aiter-gemm tune -i`."
-)
+_CONFIG, _MODELOPT = "config.json", "hf_quant_config.json"
+_TEXT_KEYS = "text_config", "llm_config", "language_config"
+QUANTIZATION_KEYS = "quantization_config", "compression_config"  # The second is compressed-tensors' old one.
 
 
 class Config:
@@ -23,8 +24,14 @@ class Config:
     def __init__(self, values: dict[str, Any], origin: str, prefix: str = "") -> None:
         self.values, self.origin, self._prefix = values, origin, prefix
 
-    def with_defaults(self, defaults: dict[str, Any]) -> "Config":
-        return Config(defaults | self.values, self.origin, self._prefix)
+    @property
+    def home(self) -> str:
+        """The model's folder, or its name on the Hub."""
+        return os.path.dirname(os.path.abspath(self.origin)) if os.path.exists(self.origin) else self.origin
+
+    def with_text_configs(self) -> list["Config"]:
+        """This one, and then that of the language model if it is nested inside."""
+        return [self, *(self.section(key) for key in _TEXT_KEYS if self.has(key))]
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -69,10 +76,31 @@ def read_config(model: str) -> Config:
     """`model` is the file, its folder, or a name on the Hugging Face Hub."""
     path = Path(os.path.expanduser(model))
     if model and os.path.exists(path):
-        path = path / "config.json" if path.is_dir() else path
-        origin = str(path)
-    else:
-        path, origin = _download(model), model
+        path = path / _CONFIG if path.is_dir() else path
+        return _read(path, str(path))
+    return _read(_download(model), model)
+
+
+def read_modelopt_config(config: Config) -> Config | None:
+    """The file beside the config in which NVIDIA's Model Optimizer says how it quantized the model."""
+    if os.path.exists(config.origin):
+        path = Path(config.origin.removesuffix(_CONFIG) + _MODELOPT)
+        return _read(path, str(path)) if os.path.lexists(path) else None
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        path = Path(hf_hub_download(config.origin, _MODELOPT))
+    except Exception as error:
+        is_absent = isinstance(error, errors.EntryNotFoundError)
+        if isinstance(error, errors.LocalEntryNotFoundError):  # Offline, or from a mirror, whose 404 is its cause.
+            is_absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+        if not is_absent:
+            say(f"{config.origin}: the Hub did not say whether it has an {_MODELOPT}, so it is taken to have none.")
+        return None
+    return _read(path, f"{config.origin}/{_MODELOPT}")
+
+
+def _read(path: Path, origin: str) -> Config:
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -96,10 +124,10 @@ def _download(name: str) -> Path:
         from huggingface_hub import hf_hub_download
     except ImportError:
         raise InputError(
-            f"--model is {name!r}, which is no file or folder. To fetch a config by name, pip install huggingface_hub."
+            f'--model is {name!r}, which is no file or folder. To fetch a config, pip install "transformers>=5".'
         ) from None
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, _CONFIG))
     except Exception as error:  # Its HTTP client's errors have no base in common with its own.
         raise InputError(
             f"--model is {name!r}, which is no file or folder, and the Hugging Face Hub did not give its config.json. "

@@ -8,21 +8,22 @@ import torch
 
 from aiter_gemm.core.elements import cdiv
 from aiter_gemm.core.errors import InputError
-from aiter_gemm.core.problem import BY_IDS, MASKED, Problem
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.groups import ALIGNMENT
 
 from ..output import say
-from ..shapes import distinct
-from .architectures import ARCHITECTURES, FUSED, SEPARATE, Experts, Weight, parts_of
-from .config import RECORD_INSTEAD, Config, read_config
-from .quantization import NoProduct, Quantization, Scheme
+from ..shapes import briefly, distinct
+from .building import build
+from .config import Config, read_config
+from .engines import FUSED, SEPARATE, Rank, Weight, is_split_by_depth
+from .layers import EXPERTS, HEAD, Layers, Matrix, label
+from .quantization import NoProduct, Quantization
 
 # The batch sizes for which vLLM captures graphs by default, and the usual chunks of a prefill.
 CAPTURED = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 PREFILL = (1024, 2048, 4096, 8192)
-_QUANTIZATION_KEYS = "quantization_config", "compression_config"  # The second is compressed-tensors' old one.
 
 
 class Serving(NamedTuple):
@@ -33,48 +34,51 @@ class Serving(NamedTuple):
     tokens: Sequence[int] = ()
     forms: Sequence[str] = (SEPARATE, FUSED)
     dtype: str | None = None
+    may_run_code: bool = False
+
+
+class _Experts(NamedTuple):
+    total: int
+    held: int  # by this rank
+    per_token: int
+    kinds: tuple[tuple[str, Problem], ...]  # in each form
+    is_transposed: bool  # in transformers
+    is_listed: bool
 
 
 class _Product(NamedTuple):
     kind: Problem  # at M = 1
+    label: str
     is_head: bool = False
-    # For experts: how many the model has, how many this rank has, and to how many a token goes.
-    experts: tuple[int, int, int] | None = None
+    experts: _Experts | None = None
 
 
 def shapes_of(model: str, serving: Serving, by_tokens: bool = False) -> list[Shape]:
     """Each shape's calls are those of one step on one rank, or `by_tokens` of as many tokens at every size."""
-    whole = read_config(model)
-    config = _language_model(whole)
-    places = [(each, key) for each in (whole, config) for key in _QUANTIZATION_KEYS if each.has(key)]
-    quantization = Config.section(*places[0]) if places else Config({}, whole.origin)
-    rank = _Rank(serving, serving.dtype or _dtype(config, whole), Quantization(quantization))
-    counts = Counter(product for part in parts_of(config, serving.tp) for product in rank.products_of(part))
-    for note in rank.notes:
-        say(f"{whole.origin}: {note}")
+    config = read_config(model)
+    dtype = serving.dtype or _dtype(*reversed(config.with_text_configs()))
+    layers = Layers(build(config, serving.may_run_code))
+    step = _Step(layers, serving, dtype, Quantization(config, layers.model))
+    try:
+        counts = Counter(step.products())
+    except InputError as error:
+        raise InputError(str(error) if config.origin in str(error) else f"{config.origin}: {error}") from None
+    for note in step.notes():
+        say(f"{config.origin}: {note}")
     shapes, most = [], max(serving.tokens or PREFILL)
     for product, count in counts.items():
         if reason := _unsupported(product.kind):
-            raise InputError(f"{whole.origin}: with --tp {serving.tp} a rank has {product.kind}, but {reason}")
+            raise InputError(
+                f"{config.origin}: with --tp {serving.tp} a rank has {product.kind} for {product.label}, but {reason}"
+            )
         # Only the last token of a prompt needs logits.
         for tokens in serving.tokens or CAPTURED + PREFILL * (not product.is_head):
-            problem, calls = _at(product, tokens)
-            shapes.append(Shape(problem, calls=calls * count * (most // tokens if by_tokens else 1)))
+            times = count * (most // tokens if by_tokens else 1)
+            for problem, calls in _at(product, tokens):
+                shapes.append(Shape(problem, calls=calls * times, layers=(product.label,)))
+    if not shapes:
+        raise InputError(f"{config.origin}: this model has no layer that a product here serves")
     return distinct(shapes)
-
-
-def _language_model(config: Config) -> Config:
-    if config.text("model_type") in ARCHITECTURES:
-        return config
-    if (text := config.section("text_config")).text("model_type") in ARCHITECTURES:
-        say(f"{config.origin}: only the language model's products are listed.")
-        return text
-    if not config.text("model_type"):
-        raise InputError(f"{config.origin}: this has no model_type, so it is not a Hugging Face model's config")
-    raise InputError(
-        f"{config.origin}: the architecture {config.text('model_type')[:80]!r} is not one of "
-        f"{', '.join(ARCHITECTURES)}.\n{RECORD_INSTEAD}"
-    )
 
 
 def _dtype(*configs: Config) -> str:
@@ -87,51 +91,88 @@ def _dtype(*configs: Config) -> str:
     return "bf16"
 
 
-class _Rank:
-    def __init__(self, serving: Serving, dtype: str, quantization: Quantization) -> None:
-        self._serving, self._dtype, self._quantization = serving, dtype, quantization
-        self.notes: dict[str, None] = {}
+class _Step:
+    def __init__(self, layers: Layers, serving: Serving, dtype: str, quantization: Quantization) -> None:
+        self._layers, self._serving, self._dtype, self._quantization = layers, serving, dtype, quantization
+        self._rank = Rank(layers, serving.tp)
+        # Of experts: the K of the last matrix.
+        self._widths = {each.parent: each.k for each in layers.matrices if is_split_by_depth(each)}
+        self._notes: list[str] = []
 
-    def products_of(self, part: Weight | Experts) -> Iterator[_Product]:
-        try:
-            if isinstance(part, Experts):
-                yield from self._experts(part)
-            elif part.form in ("", *self._serving.forms):
-                # Engines keep routers and the head in full precision.
-                scheme = None if part.role else self._quantization.scheme_of(part.name)
-                yield _Product(self._kind(part.n, part.k, part.bias, scheme), part.role == "head")
-        except NoProduct as error:
-            self.notes[f"its quantized layers are left out, as no product here takes their format: {error}."] = None
+    def products(self) -> Iterator[_Product]:
+        for weight in self._rank.weights():
+            if weight.form not in ("", *self._serving.forms):
+                continue
+            try:
+                yield self._experts(weight) if weight.matrix.role == EXPERTS else self._dense(weight)
+            except NoProduct as error:
+                self._notes.append(
+                    f"its quantized layers are left out, as no product here takes their format: {error}."
+                )
 
-    def _kind(self, n: int, k: int, bias: bool, scheme: Scheme | None) -> Problem:
-        plain = Problem(1, n, k, self._dtype, self._dtype, self._dtype, bias)
+    def notes(self) -> Iterator[str]:
+        if not self._layers.is_whole:
+            yield "only the language model's products are listed."
+        if self._layers.unread:
+            yield f"these are no linear layers, and are left out: {_listed(self._layers.unread)}."
+        if self._rank.unsplit:
+            yield f"nothing says how ranks split these, so each is listed whole: {_listed(self._rank.unsplit)}."
+        yield from dict.fromkeys(self._notes)
+
+    def _kind(self, matrix: Matrix, form: str = FUSED) -> Problem:
+        plain = Problem(1, matrix.n, matrix.k, self._dtype, self._dtype, self._dtype, matrix.bias)
+        scheme = self._quantization.scheme_of(matrix, is_engine=form == FUSED)
         return scheme.applied_to(plain) if scheme else plain
 
-    def _experts(self, experts: Experts) -> Iterator[_Product]:
-        tp, scheme = self._serving.tp, self._quantization.scheme_of(f"{experts.name}.0.gate_proj")
-        can_split = tp == 1 or experts.width % (tp * (scheme.depth if scheme else 1)) == 0
-        count, width = experts.total, experts.width // tp
+    def _dense(self, weight: Weight) -> _Product:
+        kind = self._kind(weight.matrix)
+        if weight.matrix.is_transposed and kind.scale == "none":
+            kind = kind._replace(b_major="mn")
+        return _Product(kind, weight.label, weight.matrix.role == HEAD)
+
+    def _experts(self, weight: Weight) -> _Product:
+        matrix, tp = weight.matrix, self._serving.tp
+        scheme, width = self._quantization.scheme_of(matrix), self._widths.get(matrix.parent, matrix.k)
+        can_split = tp == 1 or (matrix.parent in self._widths and width % (tp * (scheme.depth if scheme else 1)) == 0)
+        held = matrix.experts
         if self._serving.has_whole_experts or not can_split:
-            count, width = cdiv(experts.total, tp), experts.width
+            held = cdiv(matrix.experts, tp)
             if not self._serving.has_whole_experts:
-                self.notes[f"a width of {width} does not split {tp} ways, so each rank has whole experts."] = None
-        for n, k in ((2 * width, experts.hidden), (experts.hidden, width)):
-            yield _Product(self._kind(n, k, False, scheme), experts=(experts.total, count, experts.per_token))
+                self._notes.append(f"a width of {width} does not split {tp} ways, so each rank has whole experts.")
+        else:
+            matrix = (
+                matrix._replace(k=matrix.k // tp) if is_split_by_depth(matrix) else matrix._replace(n=matrix.n // tp)
+            )
+        forms = (weight.form,) if weight.form else self._serving.forms
+        kinds = tuple((form, self._kind(matrix._replace(bias=False), form)) for form in forms)
+        per_token = self._layers.experts_per_token
+        experts = _Experts(matrix.experts, held, per_token, kinds, matrix.is_transposed, matrix.is_listed)
+        return _Product(kinds[0][1], weight.label, experts=experts)
 
 
-def _at(product: _Product, tokens: int) -> tuple[Problem, int]:
-    """The problem, and how many times it is met."""
-    if product.experts is None:
-        return product.kind._replace(m=tokens), 1
-    total, held, per_token = product.experts
-    rows = cdiv(tokens * per_token, total)
-    if tokens <= max(CAPTURED):
-        grouped = product.kind._replace(op=MASKED, batch=held, m=rows)
+def _listed(names: Sequence[str]) -> str:
+    return briefly(list(dict.fromkeys(map(label, names))), most=6)
+
+
+def _at(product: _Product, tokens: int) -> list[tuple[Problem, int]]:
+    """The problems, and how many times each is met."""
+    if (experts := product.experts) is None:
+        return [(product.kind._replace(m=tokens), 1)]
+    return list(dict.fromkeys(_of_experts(kind, experts, tokens, form) for form, kind in experts.kinds))
+
+
+def _of_experts(kind: Problem, experts: _Experts, tokens: int, form: str) -> tuple[Problem, int]:
+    rows = cdiv(tokens * experts.per_token, experts.total)
+    grouped = kind._replace(batch=experts.held, m=rows)
+    if form == SEPARATE or kind.is_packed:  # as `grouped_mm` has it
+        grouped = grouped._replace(op=BY_ENDS, b_major="mn" if experts.is_transposed and kind.scale == "none" else "k")
+    elif tokens <= max(CAPTURED):
+        grouped = grouped._replace(op=MASKED)
     else:  # Here the mean includes each group's padding.
-        grouped = product.kind._replace(op=BY_IDS, batch=held, m=max(ALIGNMENT, rows + ALIGNMENT // 2))
-    if not _unsupported(grouped):
+        grouped = grouped._replace(op=BY_IDS, m=max(ALIGNMENT, rows + ALIGNMENT // 2))
+    if not _unsupported(grouped) and not (form == SEPARATE and experts.is_listed):
         return grouped, 1
-    return product.kind._replace(m=rows), min(held, cdiv(tokens * per_token * held, total))
+    return kind._replace(m=rows), min(experts.held, cdiv(tokens * experts.per_token * experts.held, experts.total))
 
 
 def _unsupported(problem: Problem) -> str | None:
