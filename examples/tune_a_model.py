@@ -47,7 +47,7 @@ def seconds_to_generate(model: Any, prompt: torch.Tensor, count: int) -> float:
 
 def command(*arguments: object) -> None:
     """`aiter-gemm`, from the same Python as this program."""
-    if status := subprocess.run([sys.executable, "-m", "aiter_gemm.tuner", *map(str, arguments)]).returncode:
+    if status := subprocess.run([sys.executable, "-m", "aiter_gemm", *map(str, arguments)]).returncode:
         sys.exit(status)
 
 

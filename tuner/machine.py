@@ -12,6 +12,7 @@ from aiter_gemm.core.device import identify
 from aiter_gemm.core.elements import FP8
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
+from aiter_gemm.core.wording import counted
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
 from aiter_gemm.testing.timer import rotation_bytes, timer_for
@@ -30,7 +31,7 @@ def places(device: str | None) -> list[torch.device]:
     if kind != "cuda" or (colon and not index.isdecimal()):
         raise InputError(f"--device is {device!r}; expected cpu, cuda or cuda:N (ROCm devices are also cuda)")
     if int(index or 0) >= count:
-        raise InputError(f"--device is {device!r}, but torch {torch.__version__} sees {count} GPUs")
+        raise InputError(f"--device is {device!r}, but torch {torch.__version__} sees {counted(count, 'GPU')}")
     return [torch.device("cuda", each) for each in ([int(index)] if index else range(count))]
 
 

@@ -13,6 +13,7 @@ from aiter_gemm import load_tables
 from aiter_gemm.backends import running_version
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import Declined, Stale
+from aiter_gemm.core.wording import counted
 from aiter_gemm.dispatch.select import prepare_row, staleness
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.aiter import is_aiter_only
@@ -60,10 +61,12 @@ def check(files: Sequence[Path], place: torch.device) -> bool:
             use = "used only where this card has no row" if may_serve(other, device) else "not used here"
             show(f"{table.file}:{_spans(lines)}: note: tuned for {other}, not {device}; {use}")
         if count := sum(is_aiter_only(row.solution) for row in table.rows):
-            show(f"{table.file}: note: {count} rows name kernels that only aiter has; they serve as shapes to tune")
+            rows = counted(count, "row names a kernel", "rows name kernels")
+            show(f"{table.file}: note: {rows} that only aiter has; such rows serve as shapes to tune")
         backends = Counter(row.solution.backend for row in table.rows)
         counts = "".join(f", {count} {name}" for name, count in backends.most_common())
-        show(f"{table.file}: {len(table.rows)} rows{counts}; {len(faults) or 'no'} faults")
+        verdict = counted(len(faults), "fault") if faults else "no faults"
+        show(f"{table.file}: {counted(len(table.rows), 'row')}{counts}; {verdict}")
         clean = clean and not faults
     return clean
 
@@ -110,7 +113,7 @@ def merge_files(files: Sequence[Path], target: Path | None) -> None:
         require_writable(target, "--output")
         update_table(target, merged, keep_other_versions=False)
     shadowed = sum(len(table.rows) for table in tables) - len(merged.rows)
-    say(f"Merged {len(merged.rows)} rows; {shadowed} more had the key of an earlier row.")
+    say(f"Merged {counted(len(merged.rows), 'row')}; {shadowed} more had the key of an earlier row.")
 
 
 def convert(path: Path) -> None:

@@ -81,7 +81,7 @@ def test_the_defaults_are_the_recording_and_the_table_in_aiters_variable(command
     rows = read_whole_table(tmp_path / "mine.csv").rows
     assert [(row.solution.backend, row.extras) for row in rows] == [("asm", (("splitK", "13"),)), ("torch", ())]
     status, out, _ = command("table", "check", "mine.csv", *ON_CPU)
-    assert status == 0 and "1 rows name kernels that only aiter has" in out
+    assert status == 0 and "1 row names a kernel that only aiter has" in out
 
 
 @pytest.mark.parametrize("arguments", ["--run_config t.csv", "--run_config -i in.csv -o t.csv"])

@@ -109,7 +109,8 @@ def test_a_budget_ends_the_run_and_keeps_what_is_finished(tmp_path, capsys, monk
     shapes = [Shape(Problem(1, 8, k), calls=calls) for k, calls in ((16, 10), (32, 80), (48, 10))]
     assert tune.tune([], Local([CPU]), [Faulty()], table, counted=shapes, budget=50)
     assert [row.problem.k for row in read_whole_table(table).rows] == [32]
-    assert "with 2 shapes to go. The rows so far serve an estimated 80%" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "with 2 shapes to go" in out and "Coverage is 80.0%" in out and "1 of 3 shapes is in" in out
 
 
 def test_a_budget_does_not_wait_for_a_shape_to_finish(tmp_path, capsys, monkeypatch):

@@ -1,5 +1,6 @@
 """The `aiter-gemm` program, and its shorter commands."""
 
+import importlib.metadata
 import io
 import json
 import signal
@@ -20,18 +21,18 @@ from aiter_gemm.tables.write import shapes_text
 from .. import machine, shapes, table_tools
 from ..benchmark import bench
 from ..doctor.examine import examine
-from ..output import leaving_stdout_to, require_writable, say
+from ..output import leaving_stdout_to, require_writable, say, show
 from ..selftest import page as selftest_page
 from ..selftest.run import selftest
-from . import aiter_flags, model_options
+from . import aiter_flags, model_options, run_command
 from .explain_command import explain_command
+from .help import Group
 from .options import DeviceName, Files, Inputs, Suites, Tables, output_path
 from .report_command import report_command
 from .tune_command import tune_command
 
-_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "cls": Group}
 app = Typer(
-    help="Tune, benchmark and inspect the tables behind the products.",
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
@@ -40,9 +41,28 @@ app = Typer(
 table_app = Typer(help="Check, merge and convert tuning tables.", **_STYLE)
 app.add_typer(table_app, name="table")
 
+app.command("run", **run_command.SETTINGS)(run_command.run_command)
 app.command("tune", cls=aiter_flags.TuneCommand)(tune_command)
 app.command("report")(report_command)
 app.command("explain")(explain_command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        try:
+            show(f"aiter-gemm {importlib.metadata.version('aiter-gemm')}")
+        except importlib.metadata.PackageNotFoundError:
+            show("aiter-gemm, from a checkout that is not installed")
+        raise Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Speed up a program's matrix products, and tune, benchmark and inspect the tables behind them."""
 
 
 @app.command("bench")
@@ -52,7 +72,7 @@ def bench_command(
     tables: Tables = None,
     device: DeviceName = None,
     json_file: Annotated[
-        Path | None, Option("--json", callback=output_path, help="Also write the report to this file.")
+        Path | None, Option("--json", callback=output_path, metavar="FILE", help="Also write the report to this file.")
     ] = None,
 ) -> None:
     """Time the products against torch. By default: the benchmark suites on a GPU, or demo on a CPU."""
@@ -82,10 +102,11 @@ def shapes_command(
     tokens: model_options.Tokens = None,
     projections: model_options.Projections = None,
     dtype: model_options.Dtype = None,
+    may_run_code: model_options.MayRunCode = False,
 ) -> None:
     """Print one clean shape list, with each shape once, from files or from a model's config."""
     found = shapes.gather(files or [], suites or [])
-    found += model_options.model_shapes(model, tp, ep, tokens, projections, dtype)
+    found += model_options.model_shapes(model, tp, ep, tokens, projections, dtype, may_run_code)
     if not found:
         raise InputError("nothing to list; name a file or a --model, or try --suite demo")
     print(shapes_text(shapes.distinct(found)), end="")
@@ -94,7 +115,9 @@ def shapes_command(
 @app.command("doctor")
 def doctor_command(
     device: DeviceName = None,
-    timeout: Annotated[float, Option(min=1, help="Seconds after which a check counts as hung.")] = 120,
+    timeout: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="Seconds after which a check counts as hung.")
+    ] = 120,
 ) -> None:
     """Show the device, libraries and tables, and check every back end. The report suits a bug tracker."""
     if not examine(machine.places(device)[0], timeout):
@@ -104,10 +127,13 @@ def doctor_command(
 @app.command("selftest")
 def selftest_command(
     target: Annotated[
-        Path, Option("-o", "--output", callback=output_path, help="The report, which holds nothing private.")
+        Path,
+        Option("-o", "--output", callback=output_path, metavar="FILE", help="The report, which holds nothing private."),
     ] = Path("aiter-gemm-selftest.md"),
     device: DeviceName = None,
-    timeout: Annotated[float, Option(min=1, help="Seconds after which a check counts as hung.")] = 120,
+    timeout: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="Seconds after which a check counts as hung.")
+    ] = 120,
 ) -> None:
     """Check every operation on every back end, time a short suite, and write one file to attach to an issue."""
     place = machine.places(device)[0]
@@ -129,7 +155,8 @@ def check_command(files: Files, device: DeviceName = None) -> None:
 def merge_command(
     files: Files,
     target: Annotated[
-        Path | None, Option("-o", "--output", callback=output_path, help="A table to add to. Default: stdout.")
+        Path | None,
+        Option("-o", "--output", callback=output_path, metavar="TABLE", help="A table to add to. Default: stdout."),
     ] = None,
 ) -> None:
     """Combine tables. Where keys are equal the earlier file wins, as in serving."""

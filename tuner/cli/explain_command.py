@@ -26,25 +26,33 @@ class Major(Enum):
 
 
 def explain_command(
-    m: Annotated[int, Argument(min=1, metavar="M")],
-    n: Annotated[int, Argument(min=1, metavar="N")],
-    k: Annotated[int, Argument(min=1, metavar="K")],
-    dtype: Annotated[str, Option(help="bf16, fp16, fp32, fp8, e4m3fn, e4m3fnuz, int8 or fp4.")] = "bf16",
-    wdtype: Annotated[str | None, Option(help="The weights', if it differs: fp4, or int4 for AWQ.")] = None,
-    outdtype: Annotated[str | None, Option(help="Default: the same, or bf16 for narrower operands.")] = None,
+    m: Annotated[int, Argument(min=1, metavar="M", help="The rows of the input.")],
+    n: Annotated[int, Argument(min=1, metavar="N", help="The rows of the weights.")],
+    k: Annotated[int, Argument(min=1, metavar="K", help="The columns of both.")],
+    dtype: Annotated[
+        str, Option(metavar="TYPE", help="bf16, fp16, fp32, fp8, e4m3fn, e4m3fnuz, int8 or fp4.")
+    ] = "bf16",
+    wdtype: Annotated[
+        str | None, Option(metavar="TYPE", help="The weights', if it differs: fp4, or int4 for AWQ.")
+    ] = None,
+    outdtype: Annotated[
+        str | None, Option(metavar="TYPE", help="Default: the same, or bf16 for narrower operands.")
+    ] = None,
     bias: Annotated[bool, Option("--bias", help="With a bias.")] = False,
     scaled: Annotated[bool, Option("--scaled", help="With scales; implied by fp8.")] = False,
     recipe: Annotated[
-        str | None, Option(help="Other scales: row, blocks as in 1x128/128x128, or for AWQ none/1x128.")
+        str | None,
+        Option(metavar="RECIPE", help="Other scales: row, blocks as in 1x128/128x128, or for AWQ none/1x128."),
     ] = None,
-    batch: Annotated[int, Option(min=1, help="The number of batches or groups.")] = 1,
+    batch: Annotated[int, Option(min=1, metavar="N", help="The number of batches or groups.")] = 1,
     op: Annotated[
-        str | None, Option(help=f"A grouped product, with the sizes of one group: {', '.join(GROUPED)}.")
+        str | None,
+        Option(metavar="NAME", help=f"A grouped product, with the sizes of one group: {', '.join(GROUPED)}."),
     ] = None,
     accumulate: Annotated[bool, Option("--accumulate", help="Adding to a matrix.")] = False,
-    amajor: Annotated[Major, Option(help="The dimension along which the input is dense.")] = Major.k,
-    bmajor: Annotated[Major, Option(help="The same for the weights.")] = Major.k,
-    smajor: Annotated[Major, Option(help="The same for the input's block scales.")] = Major.k,
+    amajor: Annotated[Major, Option(metavar="k|mn", help="The dimension along which the input is dense.")] = Major.k,
+    bmajor: Annotated[Major, Option(metavar="k|mn", help="The same for the weights.")] = Major.k,
+    smajor: Annotated[Major, Option(metavar="k|mn", help="The same for the input's block scales.")] = Major.k,
     tf32: Annotated[bool, Option("--tf32", help="With torch's TF32 setting on.")] = False,
     preshuffle: Annotated[bool, Option("--preshuffle", help="With shuffled weights.")] = False,
     tables: Tables = None,

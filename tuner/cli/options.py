@@ -15,14 +15,21 @@ T = TypeVar("T")
 
 Files = Annotated[list[Path], Argument(metavar="FILE...", help="CSV files, or folders of them.")]
 Inputs = Annotated[
-    list[Path] | None, Option("-i", "--input", help="A shape list, table or log, or a folder of them. Repeatable.")
+    list[Path] | None,
+    Option("-i", "--input", metavar="FILE", help="A shape list, table or log, or a folder of them. Repeatable."),
 ]
 Suites = Annotated[
     list[str] | None,
-    Option("--suite", help=f"A shipped shape list: {', '.join(BENCHMARK_SUITES)}, demo, ... Repeatable."),
+    Option(
+        "--suite", metavar="NAME", help=f"A shipped shape list: {', '.join(BENCHMARK_SUITES)}, demo, ... Repeatable."
+    ),
 ]
-Tables = Annotated[list[Path] | None, Option("--table", help="A table to put ahead of the rest. Repeatable.")]
-DeviceName = Annotated[str | None, Option("--device", help="cpu, cuda or cuda:N. Default: a GPU, if any.")]
+Tables = Annotated[
+    list[Path] | None, Option("--table", metavar="TABLE", help="A table to put ahead of the rest. Repeatable.")
+]
+DeviceName = Annotated[
+    str | None, Option("--device", metavar="DEVICE", help="cpu, cuda or cuda:N. Default: a GPU, if any.")
+]
 
 
 def output_path(path: Path | None) -> Path | None:

@@ -46,13 +46,16 @@ def tune_command(
     tokens: model_options.Tokens = None,
     projections: model_options.Projections = None,
     dtype: model_options.Dtype = None,
+    may_run_code: model_options.MayRunCode = False,
     output: Annotated[
         str | None,
-        Option("-o", "--output", metavar="PATH", help="The table to add to. Default: one that tgemm.mm finds itself."),
+        Option("-o", "--output", metavar="TABLE", help="The table to add to. Default: one that tgemm.mm finds itself."),
     ] = None,
     device: DeviceName = None,
-    libtype: Annotated[str, Option(help=f"Back ends to try against torch: {','.join(BACKENDS)}.")] = "all",
-    mp: Annotated[int | None, Option(min=1, help="The most GPUs to use. Default: all.")] = None,
+    libtype: Annotated[
+        str, Option(metavar="LIST", help=f"Back ends to try against torch, with commas between: {', '.join(BACKENDS)}.")
+    ] = "all",
+    mp: Annotated[int | None, Option(min=1, metavar="N", help="The most GPUs to use. Default: all.")] = None,
     ray: Annotated[str | None, Option(metavar="ADDRESS", help="Use the GPUs of a running Ray cluster.")] = None,
     budget: Annotated[
         str | None, Option(metavar="TIME", help="Stop after this long, as in 90s, 5m or 1h. The costliest go first.")
@@ -63,13 +66,18 @@ def tune_command(
         list[Path] | None,
         Option("--from", metavar="TABLE", help="Try only what this table, of any card, has for the same weights."),
     ] = None,
-    timeout: Annotated[float, Option(min=1, help="Seconds after which a candidate counts as hung.")] = 120,
+    timeout: Annotated[
+        float, Option(min=1, metavar="SECONDS", help="Seconds after which a candidate counts as hung.")
+    ] = 120,
     profile: Annotated[
-        Path | None, Option(callback=output_path, help="A CSV file to append every candidate's result to.")
+        Path | None,
+        Option(callback=output_path, metavar="FILE", help="A CSV file to append every candidate's result to."),
     ] = None,
     verbose: Annotated[bool, Option("-v", "--verbose", help="Print every candidate that is checked.")] = False,
-    indtype: Annotated[str | None, Option(help="Tune with these operands instead: bf16, f16, f32 or fp8.")] = None,
-    outdtype: Annotated[str | None, Option(help="Tune with this type of result instead.")] = None,
+    indtype: Annotated[
+        str | None, Option(metavar="TYPE", help="Tune with these operands instead: bf16, f16, f32 or fp8.")
+    ] = None,
+    outdtype: Annotated[str | None, Option(metavar="TYPE", help="Tune with this type of result instead.")] = None,
     all_bias: Annotated[bool, Option("--all_bias", help="Tune each shape with a bias and without.")] = False,
     preshuffle: Annotated[bool, Option("--preshuffle", help="Tune for shuffled weights.")] = False,
     run_config: Annotated[
@@ -79,7 +87,9 @@ def tune_command(
         bool, Option("--compare", help="Benchmark before and after; leave the table as it is.")
     ] = False,
     update: Annotated[bool, Option("--update_improved", help="With --compare, save the rows that improve.")] = False,
-    least_gain: Annotated[float, Option("--min_improvement_pct", min=0, help="What counts as improving.")] = 3.0,
+    least_gain: Annotated[
+        float, Option("--min_improvement_pct", min=0, metavar="PERCENT", help="What counts as improving.")
+    ] = 3.0,
 ) -> None:
     """Find the fastest right kernel for each shape, and save the winners in a table.
 
@@ -93,7 +103,7 @@ def tune_command(
     indtype = parsed("--indtype", indtype, cells.dtype) if indtype else None
     outdtype = parsed("--outdtype", outdtype, cells.dtype) if outdtype else None
     # By steps, the largest prefill would seem to matter most, and a budget would run out before decoding.
-    derived = model_options.model_shapes(model, tp, ep, tokens, projections, dtype, by_tokens=True)
+    derived = model_options.model_shapes(model, tp, ep, tokens, projections, dtype, may_run_code, by_tokens=True)
     counted, listed = (
         shapes.overridden(each, indtype, outdtype, all_bias, preshuffle)
         for each in _shapes([Path(run_config)] if run_config else inputs or [], suites or [], derived)

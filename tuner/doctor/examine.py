@@ -17,6 +17,7 @@ from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.libraries import loaded_path
+from aiter_gemm.core.wording import counted
 from aiter_gemm.dispatch import recording, state
 from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_table
@@ -140,7 +141,7 @@ def _examine_backend(worker: Worker, backend: Backend, place: torch.device) -> b
         # What a back end declines goes to another, and is no fault.
         is_declined = finding.verdict == "declined"
         is_many = len(names) > 1 if is_declined else len(names) == len(problems)
-        which = f"{len(names)} products" if is_many else ", ".join(names)
+        which = counted(len(names), "product") if is_many else ", ".join(names)
         _line(finding.verdict if is_declined else finding.verdict.upper(), f"{which}: {finding.detail}", 2)
     return all(finding.verdict in ("right", "declined") for finding in findings.values())
 
@@ -168,7 +169,7 @@ def _examine_tables(worker: Worker, place: torch.device) -> bool:
             _line("Table", table.file)
             _line("rows" if finding.verdict == "right" else finding.verdict.upper(), finding.detail, 2)
             if table.errors:
-                _line("MALFORMED", f"{len(table.errors)} rows, such as {table.errors[0]}", 2)
+                _line("MALFORMED", f"{counted(len(table.errors), 'row')}, such as {table.errors[0]}", 2)
             is_well = is_well and finding.verdict == "right" and not table.errors
             is_covered = is_covered or finding.usable_rows > 0
     if not is_covered:

@@ -1,6 +1,7 @@
 """Line and scatter charts on logarithmic axes, as SVG that stands alone."""
 
 import math
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ COLOURS = (
     "#0072b2", "#d55e00", "#009e73", "#8e44ad", "#b8860b", "#cc79a7", "#56b4e9", "#7f4f24", "#555555", "#6b8e23",
 )  # fmt: skip
 _MAX_TICKS = 14
+_WIDTH, _LEGEND_AT, _TITLE_AT = 860, 690, 64  # in pixels, as in the template
 
 
 class Point(NamedTuple):
@@ -46,6 +48,14 @@ class Axis(NamedTuple):
             yield tick, f"{tick:,.0f}{self.unit}" if 1000 <= tick < 1e7 else f"{tick:g}{self.unit}"
 
 
+class Chart(NamedTuple):
+    svg: Markup
+    series: Sequence[Series]
+
+    def __str__(self) -> str:
+        return str(self.svg)
+
+
 def powers(base: int, values: Sequence[float]) -> list[float]:
     """Those that span the values."""
     low, high = math.floor(math.log(min(values), base) + 1e-9), math.ceil(math.log(max(values), base) - 1e-9)
@@ -62,5 +72,14 @@ def ratios(values: Sequence[float]) -> list[float]:
     return [each for each in usual if first <= each <= last]
 
 
-def chart(title: str, across: Axis, up: Axis, series: Sequence[Series], level: float | None = None) -> Markup:
-    return Markup(render("chart.svg", title=title, across=across, up=up, series=series, level=level))
+def _width(text: str, size: int) -> float:
+    """Generous, as the reader's browser chooses the font."""
+    is_wide = (letter in "MWmw@%" or unicodedata.east_asian_width(letter) in "WF" for letter in text)
+    return size * sum(1.05 if each else 0.64 for each in is_wide)
+
+
+def chart(title: str, across: Axis, up: Axis, series: Sequence[Series], level: float | None = None) -> Chart:
+    ends = _TITLE_AT + _width(title, 15), *(_LEGEND_AT + _width(each.name, 12) for each in series)
+    width = math.ceil(max(_WIDTH, *ends))
+    svg = render("chart.svg", title=title, across=across, up=up, series=series, level=level, width=width)
+    return Chart(Markup(svg), series)

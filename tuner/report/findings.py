@@ -8,14 +8,15 @@ from typing import NamedTuple
 import torch
 
 from aiter_gemm.backends import running_version
-from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.dispatch.select import staleness
 from aiter_gemm.tables.index import Index, family_and_size, is_same_card, may_serve
 from aiter_gemm.tables.rows import Row, Shape
+from aiter_gemm.tables.versions import nearest_first
 from aiter_gemm.testing import products
 
-from .. import machine
+from .. import coverage, machine
 from ..shapes import for_device
 from ..table_tools import fault_of
 from ..tuning.importance import cost, estimate, width_of
@@ -26,9 +27,10 @@ class Use(NamedTuple):
 
     shape: Shape
     source: str  # as in `explain`
-    torch_us: float
-    us: float
-    is_timed: bool  # Otherwise both times are the same rough estimate.
+    rough_us: float  # from bytes and FLOPs, by which coverage goes
+    torch_us: float = 0
+    us: float = 0
+    is_timed: bool = False
 
 
 class Roofs(NamedTuple):
@@ -39,58 +41,55 @@ class Roofs(NamedTuple):
 
 class Findings(NamedTuple):
     card: Device
-    is_here: bool  # whether this machine has the card
+    is_here: bool  # whether it is this machine's
     rows: list[Row]  # the card's own that are in force; with a recording, those for its weights
     stale: list[tuple[Row, str]]
     uses: list[Use]
     roofs: Roofs | None
 
 
-def examine(index: Index, card: Device, place: torch.device, shapes: Sequence[Shape]) -> Findings:
-    """With shapes, only the rows for their weights count, but any stale row is listed."""
-    is_here, shapes = card == identify(place), for_device(shapes, card.arch)
+def examine(index: Index, card: Device, place: torch.device | None, shapes: Sequence[Shape]) -> Findings:
+    """With shapes, only the rows for their weights count, but any stale row is listed.
+
+    `place` has the card. Without one, nothing that is installed here plays a part.
+    """
+    shapes = for_device(shapes, card.arch)
+    running = coverage.newest if place is None else functools.partial(running_version, place=place)
     faults: dict[Row, str] = {}
-    rows: dict[Problem, Row] = {}
+    rivals: dict[Problem, list[Row]] = {}
     families = {family_and_size(shape.problem)[0] for shape in shapes}
     for row in (row for table in index.tables for row in table.rows if may_serve(row.device, card)):
-        if reason := staleness(row, place if is_here else None):
+        if reason := coverage.staleness_anywhere(row) if place is None else staleness(row, place):
             faults[row] = f"stale: {reason}"
         elif is_same_card(row.device, card):
-            rows.setdefault(row.problem, row)
+            rivals.setdefault(row.problem, []).append(row)
+    # The earliest table wins, and within it the nearest versions.
+    rows = [nearest_first([row for row in each if row.file == each[0].file], running)[0] for each in rivals.values()]
 
     declined: dict[Row, str] = {}
-    running = functools.partial(running_version, place=place)
 
     def serves(row: Row, shape: Shape) -> bool:
         """This compiles the row's kernel, so only the rows that a recorded shape would use are asked."""
         if row in faults:
             return False
-        if is_here and (fault := fault_of(row._replace(problem=shape.problem, lda=shape.lda, ldb=shape.ldb), place)):
+        if place and (fault := fault_of(row._replace(problem=shape.problem, lda=shape.lda, ldb=shape.ldb), place)):
             declined.setdefault(row, fault if row.problem == shape.problem else f"{fault} (for {shape.problem})")
             return False
         return True
 
-    def served_by(shape: Shape) -> tuple[str, Row | None]:
-        for source, row in index.lookup(card, shape.problem, running):
-            if row.turns_away(shape.problem):
-                break
-            if serves(row, shape):
-                return source, row
-        return "default", None
-
-    uses = [_use(shape, card, *served_by(shape)) for shape in shapes]
-    shown = [row for row in rows.values() if not shapes or family_and_size(row.problem)[0] in families]
-    roofs = _roofs([row for row in shown if row.evidence.plausible_us], rows.values(), place if is_here else None)
-    return Findings(card, is_here, shown, [*faults.items(), *declined.items()], uses, roofs)
+    uses = [_use(shape, card, *coverage.served_by(index, card, shape, running, serves)) for shape in shapes]
+    shown = [row for row in rows if not shapes or family_and_size(row.problem)[0] in families]
+    roofs = _roofs([row for row in shown if row.evidence.plausible_us], rows, place)
+    return Findings(card, place is not None, shown, [*faults.items(), *declined.items()], uses, roofs)
 
 
 def _use(shape: Shape, card: Device, source: str, row: Row | None) -> Use:
     rough = cost(shape, card)
     # Another card's times say nothing certain about this one.
     if row is None or source == "sibling" or not (gain := row.evidence.gain) or not row.evidence.us:
-        return Use(shape, source, rough, rough, False)
+        return Use(shape, source, rough)
     us = row.evidence.us * rough / estimate(row.problem, card)
-    return Use(shape, source, us * gain, us, True)
+    return Use(shape, source, rough, us * gain, us, is_timed=True)
 
 
 def _roofs(timed: Sequence[Row], rows: Iterable[Row], place: torch.device | None) -> Roofs | None:

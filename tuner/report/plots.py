@@ -1,8 +1,6 @@
 """The report's pictures of rows: speed-up against M, and the roofline."""
 
-from collections.abc import Iterable, Iterator, Sequence
-
-from markupsafe import Markup
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.core.elements import cdiv
@@ -11,7 +9,8 @@ from aiter_gemm.tables.index import family_and_size
 from aiter_gemm.tables.rows import Row
 from aiter_gemm.testing import products
 
-from .charts import COLOURS, Axis, Point, Series, chart, powers, ratios
+from ..shapes import briefly
+from .charts import COLOURS, Axis, Chart, Point, Series, chart, powers, ratios
 from .findings import Roofs
 
 Weights = dict[str, dict[int, Row]]  # rows by weight shape, and then by M
@@ -52,7 +51,15 @@ def _label(row: Row) -> str:
     return f"{row.problem}: {row.solution.brief}, {row.evidence.us} us{f', {gain:.2f}x torch' if gain else ''}"
 
 
-def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
+def _with_layers(weight: str, layers: Sequence[str]) -> str:
+    """The tables have the names in full."""
+    ends = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
+    return f"{weight} ({briefly(ends, most=2)})" if ends else weight
+
+
+def speed_ups(
+    kind: str, weights: Weights, card: str, layers: Mapping[str, Sequence[str]] | None = None
+) -> Iterator[Chart]:
     """As many charts as it takes to give each weight a colour of its own."""
     size, others = names_of_sizes(weights)
     points = {
@@ -60,6 +67,7 @@ def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
         for name, rows in weights.items()
     }
     names = [name for name in points if points[name]]
+    legend = {name: _with_layers(name, (layers or {}).get(name, ())) for name in names}
     count = cdiv(len(names), len(COLOURS))
     for part in range(count):
         shown = names[part * len(names) // count : (part + 1) * len(names) // count]
@@ -68,12 +76,12 @@ def speed_ups(kind: str, weights: Weights, card: str) -> Iterator[Markup]:
             f"{kind} on {card}, by weight shape ({others})",
             Axis(size, powers(2, xs)),
             Axis("speed-up over torch", ratios(ys), "x"),
-            [Series(name, colour, points[name]) for name, colour in zip(shown, COLOURS, strict=False)],
+            [Series(legend[name], colour, points[name]) for name, colour in zip(shown, COLOURS, strict=False)],
             level=1,
         )
 
 
-def roofline(rows: Sequence[Row], roofs: Roofs, card: str) -> Markup:
+def roofline(rows: Sequence[Row], roofs: Roofs, card: str) -> Chart:
     points: dict[str, list[Point]] = {}
     for row in rows:
         if us := row.evidence.plausible_us:

@@ -5,6 +5,10 @@ from typing import Any
 import jinja2
 
 from aiter_gemm.core.warning import printable
+from aiter_gemm.core.wording import counted
+
+from ..coverage import percent
+from ..shapes import briefly
 
 
 def duration(us: float) -> str:
@@ -21,10 +25,12 @@ _environment = jinja2.Environment(
     lstrip_blocks=True,
 )
 _environment.filters.update(
+    briefly=briefly,
+    counted=counted,
     duration=duration,
     thousands="{:,.0f}".format,
     ratio="{:.2f}x".format,
-    share_of=lambda part, whole: f"{part / whole:.1%}" if whole else "",
+    share_of=lambda part, whole: percent(part / whole) if whole else "",
 )
 
 

@@ -20,6 +20,7 @@ from ray.exceptions import RayError, RayTaskError
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import InputError
+from aiter_gemm.core.wording import counted
 from aiter_gemm.tables.rows import Shape
 
 from .. import machine
@@ -101,7 +102,7 @@ class Cluster(Pool):
         self._wanted: _Identity | None = None
         self._returned: list[Shape] = []
         self._last_ready = time.monotonic()
-        say(f"Asking the cluster for {len(self._slots)} devices")
+        say(f"Asking the cluster for {counted(len(self._slots), 'device')}")
         for slot in self._slots:
             self._start(slot)
         self._wanted = self._commonest()

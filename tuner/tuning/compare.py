@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from aiter_gemm.core.device import as_current, identify
+from aiter_gemm.core.wording import counted
 from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import read_existing, update_table
 
 from ..benchmark import bench
 from ..output import show, show_table
-from ..shapes import for_device
+from ..shapes import for_device, layer_cell
 from ..table_tools import load_whole
 
 
@@ -44,13 +45,15 @@ def compare(
             is_better = new["correct"] and new["solution"] != old["solution"] and gain >= least_gain
             improved += [rows[shape.problem]] * is_better
             routes = old["route"], new["route"]
-            lines.append((shape.problem, old["us"], new["us"], f"{gain:+.1%}", *routes, "yes" * is_better))
-    columns = "shape (MxNxK)", ">before us", ">after us", ">gain", "before", "after", "improved"
+            lines.append(
+                (shape.problem, layer_cell(shape), old["us"], new["us"], f"{gain:+.1%}", *routes, "yes" * is_better)
+            )
+    columns = "shape (MxNxK)", "layer", ">before us", ">after us", ">gain", "before", "after", "improved"
     show_table(f"Before and after on {device}", columns, lines)
-    summary = f"{len(improved)} of {len(tuned)} shapes improve by {least_gain:.1%} or more"
+    summary = f"{len(improved):,} of {counted(len(tuned), 'shape')} improved by {least_gain:.1%} or more"
     if update and improved:
         update_table(table, Table("", improved))
-        show(f"{summary}. Their rows are now in {table}.")
+        show(f"{summary}. {table} now has the better rows.")
     else:
         show(f"{summary}. {table} is unchanged; the new rows are in {candidates}.")
     return is_whole

@@ -1,7 +1,6 @@
 """From call counts to a few rows that serve them all, the most valuable first."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from aiter_gemm.core.device import Device
@@ -10,6 +9,8 @@ from aiter_gemm.core.problem import Problem
 from aiter_gemm.tables.index import family_and_size, reach
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing import products
+
+from ..shapes import standing_for
 
 # The best kernel or tile tends to change just above these M, so no row is counted on to serve across one.
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 256)
@@ -50,12 +51,11 @@ def rows_for(counted: Sequence[Shape], listed: Sequence[Shape], saved: Iterable[
 
 
 def totals(served: Served, device: Device) -> dict[Shape, float]:
-    """Each row's shape, with the calls that it serves, and the estimated time of those."""
-    calls, costs = Counter[Shape](), dict.fromkeys((row for row, _ in served), 0.0)
+    """Each row's shape, with the calls and layers that it serves, and the estimated time of those."""
+    shapes: dict[Shape, list[Shape]] = {}
     for row, shape in served:
-        calls[row] += shape.calls
-        costs[row] += cost(shape, device)
-    return {row._replace(calls=calls[row]): time for row, time in costs.items()}
+        shapes.setdefault(row, []).append(shape)
+    return {standing_for(row, each): sum(cost(shape, device) for shape in each) for row, each in shapes.items()}
 
 
 def _by_family(shapes: Iterable[Shape]) -> dict[tuple[object, ...], dict[int, Shape]]:

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from aiter_gemm.core.device import Device
+from aiter_gemm.core.wording import counted
 from aiter_gemm.tables.cells import as_text
 from aiter_gemm.tables.rows import Row, Shape
 
 from ..output import as_ratio, say, show, show_table
+from ..shapes import layer_cell
 from .schedule import Finished
 
 PROFILE_COLUMNS = ("device", "problem", "solution", "verdict", "us", "err", "detail")
@@ -33,13 +35,14 @@ def report_trials(finished: Finished, verbose: bool, said: set[str]) -> None:
 
 
 def report_outcome(position: str, finished: Finished) -> None:
-    problem, outcome = finished.shape.problem, finished.outcome
+    outcome, layers = finished.outcome, layer_cell(finished.shape)
+    problem = f"{finished.shape.problem}{f' ({layers})' if layers else ''}"
     if isinstance(outcome, Row):
         gain = outcome.evidence.gain
         limit = f", not for M below {outcome.min_m}" if outcome.min_m else ""
         say(
             f"{position} {problem}: {outcome.solution.brief}, {outcome.evidence.us} us"
-            f"{f', {gain:.2f}x torch' if gain else ''}{limit} ({len(finished.trials)} candidates)"
+            f"{f', {gain:.2f}x torch' if gain else ''}{limit} ({counted(len(finished.trials), 'candidate')})"
         )
     else:
         say(f"{position} Skipped {problem}: {outcome.reason}")
@@ -61,8 +64,10 @@ def show_gains(device: Device, tuned: Sequence[tuple[Shape, Row]]) -> None:
     lines = []
     for shape, row in tuned:
         times = row.evidence
-        lines.append((shape.problem, shape.calls, times.torch_us, times.us, as_ratio(times.gain), row.solution.brief))
-    show_table(f"Gains on {device}", ("shape (MxNxK)", ">calls", ">torch us", ">tuned us", ">gain", "back end"), lines)
+        figures = shape.calls, times.torch_us, times.us, as_ratio(times.gain)
+        lines.append((shape.problem, layer_cell(shape), *figures, row.solution.brief))
+    columns = "shape (MxNxK)", "layer", ">calls", ">torch us", ">tuned us", ">gain", "back end"
+    show_table(f"Gains on {device}", columns, lines)
     timed = [(shape.calls * (row.evidence.us or 0.0), gain) for shape, row in tuned if (gain := row.evidence.gain)]
     if total := sum(us for us, _ in timed):
         show(

@@ -9,16 +9,20 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from aiter_gemm.backends import running_versions
+from aiter_gemm.core import wording
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
+from aiter_gemm.dispatch import state
 from aiter_gemm.dispatch.select import staleness
+from aiter_gemm.tables.index import Index
 from aiter_gemm.tables.rows import Row, Shape, Table
 from aiter_gemm.tables.versions import conflict
 from aiter_gemm.tables.write import read_existing, update_table
 from aiter_gemm.testing import products
 
-from .. import output
+from .. import coverage, output
 from ..output import say, show
 from ..shapes import for_device
 from . import importance, progress
@@ -58,12 +62,12 @@ def tune(
     costs = importance.totals(planned, device)
     rows = {shape.problem: saved[shape.problem] for shape in costs if shape.problem in saved}
     if rows:
-        say(f"{len(rows)} of {len(costs)} shapes are already in {name}; pass --all to tune them again.")
+        say(f"{_some_are(len(rows), len(costs))} already in {name}; pass --all to tune such shapes again.")
     wanted, remarks = pool.ask(_tunable, [shape for shape in costs if shape.problem not in rows], backends)
     for remark in remarks:
         say(remark)
     if wanted:
-        say(f"Tuning {len(wanted)} shapes on {pool.size} x {device}")
+        say(f"Tuning {wording.counted(len(wanted), 'shape')} on {pool.size} x {device}")
 
     deadline, done = started + (float("inf") if budget is None else budget), 0
     said: set[str] = set()
@@ -85,19 +89,30 @@ def tune(
     served = importance.totals(_within_limits(planned, rows), device)
     if rows:
         progress.show_gains(device, [(shape, rows[shape.problem]) for shape in served])
-        show(f"{len(rows)} of {len(costs)} shapes are in {name} ({time.monotonic() - started:.0f} s).")
+        show(f"{_some_are(len(rows), len(costs))} in {name} ({time.monotonic() - started:.0f} s).")
+        show(_coverage([*listed, *counted], table, device))
     put_off = len(wanted) - done if time.monotonic() >= deadline else 0
     if put_off and not done:
         say("The budget was spent before any shape was finished; give a larger one.")
         return False
     if put_off:
-        share = sum(served.values()) / (sum(costs.values()) or 1)
         rest = "the rest keep any rows that they had" if again else "tune again to do the rest"
-        show(
-            f"The budget is spent, with {put_off} shapes to go. The rows so far serve an estimated {share:.0%} of the "
-            f"time in products; {rest}."
-        )
+        show(f"The budget is spent, with {wording.counted(put_off, 'shape')} to go; {rest}.")
     return len(rows) + put_off == len(costs)
+
+
+def _some_are(some: int, total: int) -> str:
+    return f"{some:,} of {wording.counted(total, 'shape')} {'is' if some == 1 else 'are'}"
+
+
+def _coverage(shapes: Sequence[Shape], table: Path, device: Device) -> str:
+    """With this table beside those in force, as `report --table` has it."""
+    tables = [read_existing(table)]
+    with contextlib.suppress(InputError):  # A variable that names a missing table must not spoil a finished run.
+        tables += state.index().tables
+    index = Index(tables)
+    sources = [(shape, coverage.served_by(index, device, shape)[0]) for shape in for_device(shapes, device.arch)]
+    return coverage.sentence(sources, device)
 
 
 def _plan(
@@ -109,7 +124,8 @@ def _plan(
     planned = importance.rows_for(counted, listed, (Shape(row.problem, row.lda, row.ldb) for row in existing), device)
     costs = {row.problem: cost for row, cost in importance.totals(planned, device).items()}
     if len(costs) < (given := len({shape.problem for shape in (*listed, *counted)})):
-        say(f"{len(costs)} rows will serve the {given} shapes, each at nearby values of M; --every-m tunes them all.")
+        rows = wording.counted(len(costs), "row")
+        say(f"{rows} will serve the {given:,} shapes, at nearby values of M; --every-m tunes them all.")
     return sorted(planned, key=lambda pair: -costs[pair[0].problem]) if is_ordered else planned
 
 
@@ -118,7 +134,8 @@ def _within_limits(planned: importance.Served, rows: dict[Problem, Row]) -> impo
     finished = [(row, shape) for row, shape in planned if row.problem in rows]
     served = [(row, shape) for row, shape in finished if not rows[row.problem].turns_away(shape.problem)]
     if left := len(finished) - len(served):
-        say(f"{left} shapes lie below the min_M of their rows, and go to the default rule; --every-m tunes them.")
+        shapes = wording.counted(left, "shape lies below its row's min_M", "shapes lie below the min_M of their rows")
+        say(f"{shapes}. The default rule serves such shapes, unless --every-m tunes them.")
     return served
 
 
@@ -132,7 +149,8 @@ def _finished(steps: Iterator[list[Event]], deadline: float, bar: Progress, tota
     for events in steps:
         for event in events:
             if isinstance(event, Compiled):
-                bar.update(task, description=f"Tuning ({event.done} of {event.known} kernels compiled)")
+                known = wording.counted(event.known, "kernel")
+                bar.update(task, description=f"Tuning ({event.done} of {known} compiled)")
             else:
                 yield event
                 bar.advance(task)
