@@ -35,7 +35,9 @@ Entry = Callable[[tuple[Any, ...]], torch.Tensor | None]
 # The cache. A call finds its plan through `entries`, without the lock, so that is always the same dict. When
 # `_plans` is half of the limit it becomes `_older`, and whatever is not called again before the next time is dropped.
 entries: dict[Hashable, tuple[Entry, ...]] = {}
-shortcuts: dict[Hashable, Any] = {}  # for a linear layer's calls that go to torch, and so need no entry
+# Calls that go to `F.linear` need no entry. They are known by their kind, or by the id of a living layer.
+shortcuts: dict[Hashable, Any] = {}
+known_layers: dict[int, Any] = {}
 _plans: dict[Call, Plan] = {}
 _older: dict[Call, Plan] = {}
 epoch = 0  # changes with the tables, so that what was chosen under the old ones is not kept
@@ -141,11 +143,17 @@ def keep_shortcut(key: Hashable, shortcut: Any, began: int) -> None:
             shortcuts[key] = shortcut
 
 
+def keep_layer(name: int, layer: Any, began: int) -> None:
+    with _lock:
+        if began == epoch:
+            known_layers[name] = layer
+
+
 def drop_plans() -> None:
     global epoch
     with _lock:
         epoch += 1
-        for each in (entries, shortcuts, _plans, _older):
+        for each in (entries, shortcuts, known_layers, _plans, _older):
             each.clear()
 
 

@@ -1,9 +1,10 @@
 """Counts for the summary of `aiter-gemm run`.
 
-Each process maps a file of its own in the run's folder, and counts straight into it. So nothing is ever saved, and
-a process that is killed loses no count.
+Each process maps a file of its own in the run's folder, and counts straight into it. So a process that is killed
+loses no count, but for at most a batch of `unsaved`.
 """
 
+import atexit
 import contextlib
 import functools
 import mmap
@@ -28,6 +29,11 @@ FOLDER_VARIABLE = "AITER_GEMM_RUN"
 ROUTED, LEFT, COMPILED, LEFT_COMPILED, LAYERS = "routed", "left", "compiled", "left compiled", "layers"
 _COUNT_BYTES, _RECORD_BYTES, _RECORDS = 8, 512, 256
 
+# A count in the file costs a microsecond when the caches are cold. So layers count their calls to torch here, and
+# `save` them when there are as many as the second number: at first each call, and later a batch.
+unsaved = [0, 1]
+_BATCH, _EXACT_UP_TO = 64, 10_000
+
 _cells: dict[tuple[str, str], memoryview] = {}
 _lock = threading.Lock()
 
@@ -47,6 +53,15 @@ def cell(kind: str, text: str) -> memoryview:
             record[_COUNT_BYTES : _COUNT_BYTES + len(label)] = label
             _cells[kind, text] = record[:_COUNT_BYTES].cast("Q")
         return _cells[kind, text]
+
+
+@atexit.register
+def save() -> None:
+    count, unsaved[0] = unsaved[0], 0
+    if count:
+        calls = cell(ROUTED, "torch")
+        calls[0] += count
+        unsaved[1] = 1 if calls[0] < _EXACT_UP_TO and folder() else _BATCH
 
 
 @functools.cache
@@ -97,5 +112,6 @@ def forget() -> None:
     """Later cells lie in a new file. Whoever holds an earlier one must drop it."""
     global _lock
     _lock = threading.Lock()
+    unsaved[:] = 0, 1
     _cells.clear()
     _memory.cache_clear()

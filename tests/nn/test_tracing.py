@@ -72,7 +72,7 @@ def test_a_warm_layer_still_leaves_to_torch_what_only_torch_can_do():
     layer = patch(copy.deepcopy(plain))
     for _ in range(3):
         layer(x)
-    assert any(state.shortcuts.values())
+    assert state.known_layers
     for use in (
         lambda each: torch.func.vmap(each)(torch.stack([x, -x])),
         lambda each: torch.func.jvp(each, (x,), (x,)),

@@ -9,7 +9,7 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state, tally
 from aiter_gemm.formats.shuffled import shuffled
-from aiter_gemm.integrations.models import forward, gains, leaving
+from aiter_gemm.integrations.models import forward, gains, known_layers, leaving
 from aiter_gemm.ops.shuffle import shuffle_weight
 from aiter_gemm.tables.rows import Evidence
 from support import TRITON_PLACE, assert_right, call_on, row_for, write_rows
@@ -50,6 +50,7 @@ def test_a_known_call_to_torch_skips_the_call_path(is_swapped, monkeypatch):
     with torch.no_grad():
         first = layer(x), is_swapped()
         monkeypatch.setattr(leaving, "run", None)
+        monkeypatch.setattr(known_layers, "run", None)
         assert torch.equal(layer(x), first[0]) and not is_swapped()
 
 
@@ -74,6 +75,41 @@ def test_shuffled_weights_are_read_as_such_after_plain_ones_of_their_shape():
     marked.is_shuffled = True
     assert_right(forward.linear(x, marked), (x, w))
     assert_right(forward.linear(x, shuffle_weight(w)), (x, w))
+
+
+@torch.no_grad()
+def test_a_known_layer_notices_what_has_changed(tmp_path, monkeypatch):
+    swaps, swapped = [], ops._swapped
+    monkeypatch.setattr(ops, "_swapped", lambda *arguments: swaps.append(1) or swapped(*arguments))
+    load(tmp_path)
+    layer = aiter_gemm.patch(torch.nn.Linear(64, 32, bias=False))
+
+    def is_swapped(m=4, plain=None):
+        swaps.clear()
+        x = torch.randn(m, 64).to(layer.weight.dtype)
+        for _ in range(3):
+            assert_right(layer(x), (x, layer.weight if plain is None else plain, layer.bias))
+        return len(swaps) == 3
+
+    assert not is_swapped()
+    layer.bfloat16()
+    assert [is_swapped(40), is_swapped(4), is_swapped(40), is_swapped(3)] == [False, True, False, True]
+    layer.bias = torch.nn.Parameter(torch.ones(32).bfloat16())
+    assert not is_swapped()
+    plain = layer.weight.clone()
+    layer.weight.copy_(shuffled(plain)).is_shuffled = True
+    is_swapped(plain=plain)
+    layer.weight, layer.bias = torch.nn.Parameter(plain.to_sparse()), None
+    assert layer(plain).shape == (32, 32)
+
+
+@torch.no_grad()
+def test_a_layer_is_forgotten_when_it_goes():
+    layer = aiter_gemm.patch(torch.nn.Linear(64, 32))
+    layer(torch.ones(4, 64))
+    assert list(state.known_layers) == [id(layer)]
+    del layer
+    assert not state.known_layers
 
 
 @pytest.mark.triton

@@ -42,6 +42,7 @@ def served(call, by_the_row, counted=1):
 
 def plain_calls():
     served(lambda: layer(x), True)
+    served(lambda: layer(x.repeat(10, 1))[:4], False)
     served(lambda: F.linear(x, w), True)
     served(lambda: F.linear(weight=w, input=x), True)
     served(lambda: F.linear(x.float(), w.float()).bfloat16(), False)
@@ -112,6 +113,7 @@ def computed_weights():
             return -super().__getattr__(name) if name == "weight" else super().__getattr__(name)
 
     other, shadowed = copy.deepcopy(layer), copy.deepcopy(layer)
+    other(x), shadowed(x)
     other.__class__, vars(shadowed)["weight"] = Negated, -w
     served(lambda: -other(x), True)
     served(lambda: -shadowed(x), True)
@@ -165,7 +167,7 @@ def compiled_code():
 
     graphs.clear()
     served(lambda: compiled(given_up, fullgraph=False, backend=lambda *a: graphs.append(a) or a[0])(x), 2, None)
-    assert not graphs
+    assert not graphs, graphs[0][0].print_readable(False)
 
 
 def our_commands_compare_with_torch():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.pytorch.ops import is_native
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch.select import by_default
@@ -57,8 +58,9 @@ def _against_default(row: Row, shape: Shape, place: torch.device, trials: dict[S
     defaults, torchs = timer.race([timer.load(side) for side in sides], _ROUNDS)
     if beats_noise(ratios(defaults, torchs)):
         return row
-    # These times decide nothing, so the row makes no claim against torch.
-    evidence = Evidence(us=round(statistics.median(defaults), 2), err=round(trials[default].err or 0.0, 2))
+    # The race has decided nothing, so the row makes no claim against the product that it was raced with.
+    torch_us = None if is_native(call) else row.evidence.torch_us
+    evidence = Evidence(round(statistics.median(defaults), 2), torch_us, round(trials[default].err or 0.0, 2))
     return row._replace(solution=default, evidence=evidence)
 
 

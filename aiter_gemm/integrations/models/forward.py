@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Linear
 
-from ...backends.pytorch.ops import linear_plan
+from ...backends.pytorch.ops import is_native, linear_plan
 from ...core.call import Call, Plan
 from ...core.checks import autocast_type
 from ...core.elements import FLOATS
 from ...core.epilogue import Epilogue
 from ...core.operands import Operand, Operands, tensors_of
 from ...core.torch_internals import compiles_callees, is_tracing, is_transformed
-from ...dispatch import state
+from ...dispatch import rule, state
 from ...formats import marks
 from ...formats.shuffled import is_marked
 from ...formats.tensor import FormattedTensor
@@ -23,35 +22,12 @@ from ...ops.entry import PLAIN, _only_adds_attributes, is_in_memory, is_plain
 from ...ops.linear import check as check_mm
 from ...ops.path import run
 from . import gains
-from .leaving import captured_linear, left, to_torch, with_shortcut
+from .known_layers import make_forward
+from .leaving import ToTorch, left, to_torch, with_shortcut
 from .weights import wrap_in_place
 
 
-def linear_forward(self: Any, input: Tensor) -> Tensor:
-    weights, bias = parameters_of(self, type(self).__base__)
-    return _linear_layer(input, weights, bias)
-
-
-def conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    return _conv1d_layer(x, self.weight.t(), self.bias)
-
-
-# Pickle finds a bound method by its name.
-linear_forward.__name__ = conv1d_forward.__name__ = "forward"
-
-
-def parameters_of(layer: Any, kind: type | None) -> tuple[Tensor, Tensor | None]:
-    """The weights and the bias. To skip a module's `__getattr__` for both wins back most of what routing costs."""
-    if kind is Linear and not is_dynamo_compiling():  # Another class may compute them.
-        own = layer.__dict__
-        if "weight" not in own and "bias" not in own:
-            held = own["_parameters"]
-            if "weight" in held and "bias" in held:
-                return held["weight"], held["bias"]
-    return layer.weight, layer.bias
-
-
-def _check_linear(given: Operands) -> Operands | Plan:
+def check_linear(given: Operands) -> Operands | Plan:
     is_formatted = isinstance(given.w, FormattedTensor)
     if not (is_dynamo_compiling() or is_formatted) and is_tracing():
         return left("torch.jit is tracing the call")
@@ -63,23 +39,29 @@ def _check_linear(given: Operands) -> Operands | Plan:
         return left("only torch takes such arguments")  # Or it raises the error that the program expects.
     if not isinstance(operands, Operands) or _is_ours_alone(operands):
         return operands
-    tensors, place = tensors_of(given).values(), operands.x.device
+    tensors = tensors_of(given).values()
     if not is_in_memory(tensors):
         return left("a dispatch mode is on, or a tensor is a negated view")
     if marks.any_made:  # The call path watches for weights that have lost their mark.
         return operands
-    if (gain := gains.slack(call_of(operands))) is None:
-        return to_torch(place, captured_linear)
-    backend, slack = gain
+    if plan := linear_verdict(call := call_of(operands)):
+        return plan
     if is_plain(tensors):
-        is_host_bound = place.type == "cuda" and backend != "triton" and slack < gains.LIBRARY_US
-        return to_torch(place, _as_mm) if is_host_bound else operands
+        return operands
     has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     if not has_gradient and all(each.dtype == autocast_type(given.x) for each in tensors):
         return _without_autocast
-    if slack >= gains.OPERATOR_US:
+    if (gain := gains.slack(call)) and gain[1] >= gains.OPERATOR_US:
         return _as_mm
     return left(f"under {'autograd' if has_gradient else 'autocast'}, a product this small would gain nothing", True)
+
+
+def linear_verdict(call: Call) -> ToTorch | None:
+    if (gain := gains.slack(call)) is None:
+        return to_torch(call.place)
+    backend, slack = gain
+    is_host_bound = call.place.type == "cuda" and backend != "triton" and slack < gains.LIBRARY_US
+    return to_torch(call.place, _as_mm) if is_host_bound else None
 
 
 def _check_layer(given: Operands) -> Operands | Plan:
@@ -88,16 +70,25 @@ def _check_layer(given: Operands) -> Operands | Plan:
     if not isinstance(operands, Operands) or _is_ours_alone(operands):
         return operands
     if _is_all_torch(operands):
-        # The rows of its gradients count too, and the short key does not say which of those are needed.
-        is_for_the_kind = given.x.is_contiguous() and not torch.is_grad_enabled() and not autocast_type(given.x)
-        return to_torch(operands.x.device, _as_mm, is_for_the_kind)
+        return to_torch(operands.x.device, _as_mm)
     return operands if is_plain(tensors_of(given).values()) else _as_mm
 
 
+def _layer_verdict(call: Call) -> ToTorch | None:
+    is_torchs = gains.slack(call) is None and is_native(call) and not rule.backends_for(call)
+    return to_torch(call.place, _as_mm) if is_torchs else None
+
+
 # linear(x, weights, bias=None) is `F.linear`, with another route only where that is faster, and no further promise.
-linear = with_shortcut(_check_linear, "F.linear", minds_strides=False)
-_linear_layer = with_shortcut(_check_layer, "Linear", minds_strides=True)
-_conv1d_layer = with_shortcut(_check_layer, "Conv1D", minds_strides=True)
+linear = with_shortcut(check_linear)
+linear_forward = make_forward(_check_layer, _layer_verdict)
+
+
+def conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    return run(_check_layer, (x, self.weight.t(), self.bias))
+
+
+conv1d_forward.__name__ = "forward"  # Pickle finds a bound method by its name.
 
 
 def _checked(given: Operands) -> Operands | Plan:
@@ -144,7 +135,7 @@ def _without_autocast(given: Operands) -> Tensor:
         return linear_plan(given)
     torch.set_autocast_enabled(kind, False)
     try:
-        return run(_check_linear, given[:3])
+        return run(check_linear, given[:3])
     finally:
         torch.set_autocast_enabled(kind, True)
 

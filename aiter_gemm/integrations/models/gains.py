@@ -27,7 +27,7 @@ def slack(call: Call) -> tuple[str, float] | None:
         us, torch_us = row.evidence.us, row.evidence.torch_us
         if row.solution == _TORCH or (us and torch_us and us > torch_us):  # The latter was chosen for its rounding.
             return None
-        if not (us and torch_us):  # Whoever wrote the row by hand wants it used.
+        if not us:  # Whoever wrote the row by hand wants it used.
             return row.solution.backend, math.inf
-        return row.solution.backend, us if call.device.is_gpu else torch_us - us
+        return row.solution.backend, us if call.device.is_gpu or not torch_us else torch_us - us
     return ("triton", 2 * call.problem.n * call.problem.k / _BYTES_PER_US) if few_rows.applies(call) else None

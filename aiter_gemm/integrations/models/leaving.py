@@ -43,22 +43,19 @@ def left(reason: str, is_for_the_kind: bool = False) -> Plan:
     return ToTorch(tally.cell(tally.LEFT, reason), is_for_the_kind)
 
 
-def to_torch(place: torch.device, in_graphs: Plan, is_for_the_kind: bool = True) -> Plan:
+def to_torch(place: torch.device, in_graphs: Plan | None = None) -> ToTorch:
     """For a call that torch serves best."""
     calls = tally.cell(tally.ROUTED, "torch")
     if place.type != "cuda":
-        return ToTorch(calls, is_for_the_kind)
-    return ToTorch(calls, is_for_the_kind, in_graphs, functools.partial(gpu_calls(place).current_stream, place.index))
+        return ToTorch(calls, True)
+    if in_graphs:
+        return ToTorch(calls, True, in_graphs, functools.partial(gpu_calls(place).current_stream, place.index))
+    if is_current_stream_capturing():  # If our kernels have served the warm-up, torch has no BLAS handle yet.
+        _start_blas(place)
+    return ToTorch(calls, True)
 
 
-def captured_linear(given: Operands) -> Tensor:
-    """If our kernels have served the program's warm-up, torch has no BLAS handle yet, and cannot make one now."""
-    _start_blas(given.x.device)
-    tally.cell(tally.ROUTED, "torch")[0] += 1
-    return linear_plan(given)
-
-
-def with_shortcut(check: Check, tag: str, minds_strides: bool) -> Callable[..., Tensor]:
+def with_shortcut(check: Check) -> Callable[..., Tensor]:
     """`run` with that check, but for the kinds of call that it hands to torch.
 
     A kernel needs an entry's whole test. `F.linear` is right for any tensors, so a short key will do.
@@ -68,8 +65,8 @@ def with_shortcut(check: Check, tag: str, minds_strides: bool) -> Callable[..., 
         if not (is_dynamo_compiling() or compiles_callees()):
             try:
                 key = (
-                    tag, x.numel(), weights.shape, x.dtype, x.device, type(weights), bias is None, is_grad_enabled(),
-                    getattr(weights, "is_shuffled", None), minds_strides and x.is_contiguous(),
+                    x.numel(), weights.shape, x.dtype, x.device, type(weights), bias is None, is_grad_enabled(),
+                    getattr(weights, "is_shuffled", None),
                 )  # fmt: skip
                 plan = shortcuts.get(key)
             except (AttributeError, TypeError, RuntimeError):  # The check says what is wrong, if anything is.

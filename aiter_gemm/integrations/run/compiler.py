@@ -17,6 +17,7 @@ from ...dispatch import tally
 from ...formats.tensor import FormattedTensor
 from ..models import forward, gains
 from . import first_pass
+from .preceding import precede
 from .sketch import sketch
 
 
@@ -29,7 +30,8 @@ def teach(dynamo: Any, hook: Any, body: Callable[..., Any], on_compile: Callable
         # Where the compiler has given up on a caller, it would compile the hook as a function of its own.
         skip = dynamo.types.FrameAction.SKIP
         dynamo.eval_frame.set_code_exec_strategy(body.__code__, dynamo.types.FrameExecStrategy(skip, skip))
-        dynamo.on_compile_start(lambda *details: on_compile())
+        # A callback of the usual kind would not survive the compiler's `reset`.
+        precede(dynamo.callback_handler, "run_start_callbacks", lambda details: on_compile())
         owner = dynamo.variables.TorchInGraphFunctionVariable
         owner._get_handlers = staticmethod(_with_handler(owner._get_handlers, hook))
     except Exception as error:

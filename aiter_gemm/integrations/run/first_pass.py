@@ -6,12 +6,10 @@ used again, a graph is about to be captured, a socket is about to listen, or the
 
 import atexit
 import contextlib
-import functools
 import socket
 import sys
 import threading
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +24,7 @@ from ...ops.entry import is_in_memory
 from ...ops.operator import unwrapped
 from ...ops.warmup import Weight
 from . import session
+from .preceding import precede
 from .sketch import sketch
 
 _MOST_CALLS = 50_000  # A program that computes its weights for each call never uses one again.
@@ -41,9 +40,9 @@ def begin() -> None:
     global is_on
     is_on = True
     atexit.register(lambda: stop() if hasattr(sys, "last_value") else _end())  # An exception has left that name.
-    _precede(torch.cuda.CUDAGraph, "capture_begin", lambda graph: _met and _end())
-    _precede(socket.socket, "listen", lambda each: _met and each.family in _NETWORKS and _end())
-    _precede(socket.socket, "accept", lambda each: is_on and each.family in _NETWORKS and _note_serving())
+    precede(torch.cuda.CUDAGraph, "capture_begin", lambda graph: _met and _end())
+    precede(socket.socket, "listen", lambda each: _met and each.family in _NETWORKS and _end())
+    precede(socket.socket, "accept", lambda each: is_on and each.family in _NETWORKS and _note_serving())
 
 
 def stop() -> None:
@@ -118,14 +117,3 @@ def _note_serving() -> None:
     if tally.folder():
         with contextlib.suppress(OSError):
             Path(tally.folder(), "serving").touch()
-
-
-def _precede(owner: type, name: str, action: Callable[[Any], object]) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def preceded(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        action(self)
-        return method(self, *arguments, **keywords)
-
-    setattr(owner, name, preceded)

@@ -5,8 +5,8 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F  # TorchScript looks for this name; see `_forward`.
+from torch import nn
+from torch.nn import functional as F
 from torch.overrides import has_torch_function
 
 from ...backends.pytorch.ops import linear as torchs_linear
@@ -14,8 +14,9 @@ from ...core.imports import after_import
 from ...core.torch_internals import dispatch_modes
 from ...dispatch import tally
 from ...ops.entry import PLAIN
+from ..models.forward import check_linear, linear_verdict
 from ..models.forward import linear as routed
-from ..models.forward import parameters_of
+from ..models.known_layers import make_forward
 from . import compiler, first_pass, session
 from .builtin import as_builtin
 
@@ -53,13 +54,9 @@ def _unusual(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return torchs_linear(*arguments, **keywords)
 
 
-@functools.wraps(_torchs_forward)  # So TorchScript reads torch's source, with this module's names.
-def _forward(self: nn.Linear, input: Tensor) -> Tensor:
-    weight, bias = parameters_of(self, type(self))
-    return F.linear(input, weight, bias)
-
-
 linear = as_builtin(_linear, like=torchs_linear)
+_forward = make_forward(check_linear, linear_verdict, linear, lambda: not first_pass.is_on)
+functools.update_wrapper(_forward, _torchs_forward)  # So TorchScript, and whoever else asks, finds torch's source.
 
 
 def install() -> None:
@@ -74,6 +71,7 @@ def install() -> None:
 
 
 def _restore_forward() -> None:
+    """The compiler treats torch's own files in another way than ours, so it gets to see torch's."""
     if nn.Linear.forward is _forward:
         nn.Linear.forward = _torchs_forward  # type: ignore[method-assign]
 
