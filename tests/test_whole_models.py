@@ -49,3 +49,11 @@ def test_the_end_to_end_benchmark_runs(tmp_path):
     )
     assert len(re.findall(r"ms patched, \d+\.\d+x", done.stdout)) == 4, done.stderr
     assert "Choices: {'default'" in done.stdout
+
+
+def test_the_end_to_end_benchmark_builds_fp8_experts():
+    options = "--cases=fp8-moe", "--tiny", "--context=4", "--steps=1", "--seconds=0"
+    done = run_python(ROOT / "scripts/end_to_end.py", *options)
+    distances = re.findall(r"against bf16 with \w+ experts.*the logits differ by (\S+)%", done.stdout)
+    assert done.returncode == 0 and len(distances) >= 2, done.stdout + done.stderr
+    assert all(0 < float(each) < 15 for each in distances)

@@ -173,14 +173,14 @@ def test_layers_that_stay_with_their_own_code_are_reported():
         patch(layers)
     assert caught[0].filename == __file__
     assert str(caught[0].message).splitlines() == [
-        "patch routes 1 layers, and leaves 11 to their own code:",
-        "  own: Doubling has its own forward",
-        "  hooked: the layer's forward has been replaced",
-        "  lazy: the layer is lazy; run the model once, and patch it again",
-        "  attention.out_proj: MultiheadAttention uses the weights without calling the layer",
-        "  wide: for as long as the weights are torch.float64",
-        "  packed: PackedLinear is not an nn.Linear",
-        "  later.0, later.1, later.2 and 2 more: for as long as the weights are on meta",
+        "patch routes 1 of 12 layers, with 8.3% of the weights' bytes. These keep their own code:",
+        "  own (8.4%): Doubling has its own forward",
+        "  hooked (8.4%): the layer's forward has been replaced",
+        "  lazy (0%): the layer is lazy; run the model once, and patch it again",
+        "  attention.out_proj (8.4%): MultiheadAttention uses the weights without calling the layer",
+        "  wide (16.7%): for as long as the weights are torch.float64",
+        "  packed (8.4%): PackedLinear is of no kind that patch knows",
+        "  later.0, later.1, later.2 and 2 more (41.7%): for as long as the weights are on meta",
     ]
     assert (type(layers.own), type(layers.hooked)) == (Doubling, nn.Linear)
 

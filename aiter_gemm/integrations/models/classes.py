@@ -6,65 +6,33 @@ keeps the layer alive in a cycle, and a shallow copy, such as DataParallel's, wo
 
 import copyreg
 import functools
-import sys
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from . import weights
-from .forward import conv1d_forward, linear_forward
-
-
-def _conv1d() -> type | None:
-    """GPT-2's linear layer, whose weights are `[K, N]`. A model that has one has imported its module."""
-    return getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
-
-
-def kind_of(layer: nn.Module) -> type | None:
-    return next((kind for kind in (nn.Linear, _conv1d()) if kind and isinstance(layer, kind)), None)
-
-
-def has_own_forward(layer: nn.Module) -> bool:
-    return type(layer).forward not in (kind_of(layer).forward, linear_forward, conv1d_forward)  # type: ignore[union-attr]
-
-
-def stored_weights(layer: nn.Module) -> Any:
-    """None if they are parametrized, because computing those may change the layer's state."""
-    return None if parametrize.is_parametrized(layer, "weight") else layer.weight
-
-
-def operands_of(layer: Any) -> tuple[Tensor, Tensor | None]:
-    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t(), layer.bias
-
-
-def is_forward_replaced(layer: nn.Module) -> bool:
-    """A wrapper that keeps the method that it wraps on the layer, as accelerate's hooks do, is no obstacle."""
-    return "forward" in vars(layer) and not _holders_of_forward(layer)
-
-
-def _holders_of_forward(layer: nn.Module) -> list[str]:
-    bound = MethodType(type(layer).forward, layer)
-    return [name for name, value in vars(layer).items() if type(value) is MethodType and value == bound]
+from .kind import holders_of
+from .registry import KINDS
 
 
 def change_class(layer: nn.Module, cls: Any) -> None:
     if cls is not type(layer):
-        holders = _holders_of_forward(layer)
+        holders = holders_of(type(layer).forward, layer)
         layer.__class__ = cls
         vars(layer).update(dict.fromkeys(holders, MethodType(cls.forward, layer)))
         # A compiled graph may skip its checks on a module until that module's attributes change.
         vars(layer)["training"] = vars(layer).pop("training")
 
 
-def patched(cls: Any) -> Any:
+def patched(cls: Any, kind: str) -> Any:
     if hasattr(cls, "_class_before_patch"):
         return cls
     # Removing a parametrization takes the class's first base, so that is the one to patch.
     if cls.__module__ == parametrize.__name__:
-        return _with_bases(cls, tuple(map(_subclass, cls.__bases__)))
-    return _subclass(cls)
+        return _with_bases(cls, tuple(_subclass(base, kind) for base in cls.__bases__))
+    return _subclass(cls, kind)
 
 
 def unpatched(cls: Any) -> Any:
@@ -79,27 +47,27 @@ def _with_bases(cls: type, bases: tuple[type, ...]) -> type:
 
 
 @functools.cache
-def _subclass(base: Any) -> type:
+def _subclass(base: Any, kind: str) -> type:
     def reduce(self: Any, protocol: int) -> Any:
         """Pickle finds a class by its name, which this one shares with its base."""
         weights.wrap(self)
         make, arguments, *state = base.__reduce_ex__(self, max(protocol, 2))
         is_usual = make is copyreg.__newobj__ and arguments == (cls,)  # type: ignore[attr-defined]
-        return (new_layer, (base,), *state) if is_usual else (make, arguments, *state)
+        return (new_layer, (base, kind), *state) if is_usual else (make, arguments, *state)
 
     members = {
-        "forward": linear_forward if issubclass(base, nn.Linear) else conv1d_forward,
         "extra_repr": lambda self: ", ".join(filter(None, (base.extra_repr(self), "patched"))),
         "__reduce_ex__": reduce,
         "_class_before_patch": base,
-        **weights.overrides(base),
+        "_patched_as": kind,
+        **KINDS[kind].members(base),
     }
     cls = type(base)(base.__name__, (base,), members)
     return cls
 
 
-def new_layer(base: type) -> Any:
-    return object.__new__(_subclass(base))
+def new_layer(base: type, kind: str = "dense") -> Any:
+    return object.__new__(_subclass(base, kind))
 
 
 new_layer.__module__ = "aiter_gemm.nn.classes"  # Users' pickles name it, so that path stays wherever this file goes.
