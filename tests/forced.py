@@ -27,6 +27,7 @@ LIMITS = re.compile("|".join([
     "hopper(_grouped)? needs (?!an NVIDIA GPU)",
     "the tile's sums and scales do not fit in registers",
     "awq_pairs needs row-major tensors|a warp's slice must be",
+    "the scales of so many groups do not fit|the input must be row-major, with rows that start and end on 16 bytes",
     "grouped_mm does not run on",
     # The vendors' products take far fewer kinds of call than ours, and say so before they try.
     "^(scaled_mm|cublaslt|hipblaslt|rocblas) (needs|takes|does not (take|multiply|round)|is not used for|has no bias)",

@@ -10,7 +10,7 @@ RUNTIME = ["ops", "dispatch", "tables", "backends", "kernels", "formats", "core"
 MAY_IMPORT = {
     "core": set(),
     "formats": {"core"},
-    "kernels": {"core"},
+    "kernels": {"formats", "core"},
     "backends": {"kernels", "formats", "core"},
     "tables": {"formats", "core"},
     "dispatch": {"tables", "backends", "core"},
@@ -57,7 +57,7 @@ def test_the_public_names():
         "batched_gemm_bf16", "batched_gemm_bf16_CK", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a4w4",
         "gemm_a8w8", "gemm_a8w8_CK", "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle",
         "gemm_a8w8_bpreshuffle", "gemm_a8w8_ck", "gemm_a16w16", "grouped_mm", "hipb_create_extension",
-        "hipb_destroy_extension", "hipb_mm", "load_tables", "patch", "record", "shuffle_weight", "stats", "tgemm",
-        "transpose", "unpatch",
+        "hipb_destroy_extension", "hipb_mm", "load_tables", "patch", "quantized", "record", "shuffle_weight", "stats",
+        "tgemm", "transpose", "unpatch",
     ]  # fmt: skip
     assert tgemm is aiter_gemm.tgemm

@@ -20,6 +20,7 @@ def test_the_shipped_list_covers_the_benchmark_suites():
 
 
 def test_the_models_suite_has_the_dense_layers_of_the_configs():
+    pytest.importorskip("transformers")
     ranks = {"llama-3-8b": (1, 8), "llama-3-70b": (1, 8), "qwen2.5-0.5b": (1,), "qwen2.5-7b": (1,), "deepseek-v3": (8,)}
     wanted = {
         shape.problem

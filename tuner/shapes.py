@@ -9,7 +9,9 @@ from aiter_gemm.tables import sources
 from aiter_gemm.tables.read import read_shape_list, read_shapes
 from aiter_gemm.tables.rows import Shape
 
-BENCHMARK_SUITES = ("aiter", "decode", "mid", "prefill", "fp8", "rowwise", "blockscale", "awq", "gemm", "grouped")
+BENCHMARK_SUITES = (
+    "aiter", "decode", "mid", "prefill", "fp8", "rowwise", "blockscale", "awq", "lowbit", "gemm", "grouped",
+)  # fmt: skip
 
 
 def from_suite(name: str) -> list[Shape]:

@@ -11,12 +11,18 @@ from ..core.call import Call, Plan
 from ..core.elements import cdiv
 from ..core.operands import Operand, Operands
 from ..core.transfers import to_device, to_host
-from ..formats import awq
+from ..formats import format_of
+from ..formats.maker import Maker
 from ..formats.shuffled import shuffled
 
 _TINY = 32, 256, 512
 _SCALES = (4.0, 0.5)
 _FACTORS = (2.0, -0.5)
+
+
+class _InPowersOfTwo(Maker):
+    def scales(self, *shape: int, about: float = 0.5) -> Tensor:
+        return super().scales(*shape, about=1).log2_().round_().exp2_()
 
 
 def tiny_like(call: Call) -> Call:
@@ -90,14 +96,13 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     left, scale_a = scaled(x, 0)
     scale_b: Tensor | None
     zeros = None
-    if call.zeros and call.scale_b:
-        groups = k // problem.group_size
-        w, points = (integers(2**31 - 1, rows, n // 8, dtype=torch.int64).int() for rows in (k, groups))
-        scales = 2 ** integers(1, groups, n)
-        right, scale_b, zeros = (
-            awq.weights(w, scales, points).T,
-            placed(scales, call.scale_b),
-            placed(points, call.zeros),
+    if problem.is_packed and (stored := format_of(problem)):
+        like = x.to(call.x.dtype)
+        made = stored.make(_InPowersOfTwo(problem, x.device, 0), Operands(like, like))
+        right, w = stored.dequantize(made).float(), made.w
+        scale_b, zeros = (
+            None if each is None or operand is None else placed(each, operand)
+            for each, operand in ((made.scale_b, call.scale_b), (made.zeros, call.zeros))
         )
     else:
         w = integers(reach, problem.batch, n, k)

@@ -62,6 +62,7 @@ class Call(NamedTuple):
     grouping: Grouping | None = None  # With one, an operand's `batch_stride` leads from group to group, or is 0.
     torch_sums_in_fp16: bool = False  # by a global setting, which then rules out its fp16 products
     launches: Launches = Launches()
+    format: str = ""  # as in `Operands`
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -78,7 +79,7 @@ class Call(NamedTuple):
             BYTE_SCALES: problem.blocks and any(each and each.dtype == torch.uint8 for each in self.scales),
             ROW_SCALES: problem.scale == "row", BLOCK_SCALES: problem.blocks, SHUFFLED: problem.preshuffled,
             "int8": problem.dtype == "int8", "fp4": "fp4" in (problem.dtype, problem.wdtype),
-            f"{problem.op} weights": problem.is_packed, **self.epilogue.features,
+            f"{problem.wdtype if self.grouping else problem.op} weights": problem.is_packed, **self.epilogue.features,
         }  # fmt: skip
         return {feature for feature, is_asked in asked.items() if is_asked}
 

@@ -74,9 +74,17 @@ def require_pair(name: str, pair: Any) -> None:
         raise TypeError(f"{name} is of type {type(pair).__name__}; expected a pair of values and scales")
 
 
+def input_types_of(weights: Tensor) -> tuple[torch.dtype, ...]:
+    """See `formats.tensor.FormattedTensor`."""
+    return getattr(type(weights), "input_types", ())
+
+
 def require_linear(x_name: str, x: Tensor, w_name: str, w: Tensor) -> None:
-    """An input `[..., K]` and weights `[N, K]` of one type."""
-    require_dtype(w_name, w, (x.dtype,), f", as {x_name} has")
+    """An input `[..., K]` and weights `[N, K]` of one type, unless the weights' format names the input's types."""
+    if input_types := input_types_of(w):
+        require_dtype(x_name, x, input_types, f", as {w_name} are quantized")
+    else:
+        require_dtype(w_name, w, (x.dtype,), f", as {x_name} has")
     require_rank(w_name, w, (2,), "[N, K]")
     n, k = w.shape
     if x.dim() == 0 or x.shape[-1] != k:

@@ -38,7 +38,8 @@ class Operands(NamedTuple):
     recipe: str = ""  # Blocks, as in "1x128/128x128". Otherwise the scales' sizes say if they are per tensor or row.
     x_pairs: int | None = None  # for fp4: the dimension along which two values share a byte
     w_pairs: int | None = None
-    # A grouped product always has `out`. Groups of M have w as [G, N, K], and x as [M, K] or, if masked, [G, M, K].
+    # Without `out`, a product by ends makes its result, and clears the rows beyond the last group.
+    # Groups of M have w as [G, N, K], and x as [M, K] or, if masked, [G, M, K].
     # Groups of K have x as [M, K] and w as [N, K], or both flat. The dimensions of pairs do not count that of groups.
     groups: Groups | None = None
 

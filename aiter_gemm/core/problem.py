@@ -59,8 +59,8 @@ class Problem(NamedTuple):
 
     @property
     def is_packed(self) -> bool:
-        """Whether the weights are in a format with its own scales, whose name is then the operation's."""
-        return self.op != "gemm" and self.op not in GROUPED
+        """Whether the weights are in a format with its own scales, whose name is then a dense operation's."""
+        return self.scale.startswith("none/") if self.op in GROUPED else self.op != "gemm"
 
     @property
     def is_flat(self) -> bool:

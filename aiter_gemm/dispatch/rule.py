@@ -2,14 +2,17 @@
 
 from ..backends.pytorch.ops import is_native, may_round_twice
 from ..backends.triton.configs import few_rows
+from ..backends.triton.steps import repacking
 from ..core.call import NO_COPY_UP_TO_M, Call
 
 
 def backends_for(call: Call) -> tuple[str, ...]:
     """Where torch has the product, only a back end that has been measured to beat it."""
     problem, device = call.problem, call.device
-    if not device.is_gpu or (problem.is_packed and problem.m > NO_COPY_UP_TO_M):
+    if not device.is_gpu or _repays_a_copy(call):
         return ()
+    if problem.is_packed:
+        return ("triton",)
     if call.grouping:
         return ("triton", "grouped_mm") if device.is_nvidia else ("triton",)
     if problem.blocks and device.is_nvidia:
@@ -25,3 +28,10 @@ def backends_for(call: Call) -> tuple[str, ...]:
     if few_rows.applies(call):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)
     return ("cublaslt", "triton") if torch_falls_short else ()
+
+
+def _repays_a_copy(call: Call) -> bool:
+    """Whether packed weights are better dequantized first. Hopper's kernels for low-bit weights keep up at any M."""
+    is_low_bit = call.problem.op == "lowbit" or repacking.as_low_bit(call)
+    keeps_up = call.grouping or (is_low_bit and call.device.generation == 90)
+    return call.problem.is_packed and call.problem.m > NO_COPY_UP_TO_M and not keeps_up

@@ -45,6 +45,10 @@ class Format(abc.ABC):
     def make(self, make: Maker, plain: Operands) -> Operands:
         """For the tuner and the tests: these operands with random weights in the format."""
 
+    def keeps_row_scales(self, name: str) -> bool:
+        """Whether `with_weights` leaves a scale for each row as `scale_b`, for weights whose format is so named."""
+        return False
+
     def with_weights(self, operands: Operands, weights: Tensor) -> Operands:
         """The operands with a plain matrix in place of the format's tensors."""
         return operands._replace(w=weights, scale_b=None, zeros=None, format="")

@@ -35,6 +35,8 @@ class Maker:
     def block_scales(self, shape: tuple[int, ...], height: int, depth: int, major: str) -> Tensor:
         """For an operand of that shape."""
         scales = self.scales(*shape[:-2], cdiv(shape[-2], height), cdiv(shape[-1], depth))
+        if self.problem.wdtype == "fp4" != self.problem.dtype:  # DeepGEMM has this product only for such scales.
+            scales = ceil_to_ue8m0(scales)
         if height == 1 and self.problem.scale.endswith("ue8m0"):
             scales = packed_ue8m0(ceil_to_ue8m0(scales) / 2)
         if major == "k":

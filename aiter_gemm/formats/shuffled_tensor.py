@@ -104,6 +104,8 @@ class ShuffledTensor(FormattedTensor):
         before, notes["was_converted"] = notes.get("was_converted", False), now
         return before
 
+    address = Tensor.data_ptr
+
     def as_weights(self, operands: Operands) -> Operands | None:
         is_batch = self.dim() == 3 and bool(operands.recipe) and operands.groups is None and self.is_contiguous()
         is_whole = (self.dim() == 2 or is_batch) and self._is_in_order(self.shape, self.stride())

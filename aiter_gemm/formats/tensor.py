@@ -1,7 +1,7 @@
 """A weight in a format, as a tensor whose value is the logical matrix. No move or copy parts bytes and meaning."""
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,11 +24,20 @@ class FormattedTensor(Tensor):
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    input_types: ClassVar[tuple[torch.dtype, ...]] = ()  # that it is multiplied with, whatever its own dtype is
     form: Any  # equal for two tensors of the same shape and strides only if `as_weights` treats them alike
 
     def dequantize(self) -> Tensor:
         """The values as a plain tensor, which shares no memory with this one."""
         return _Plain.apply(self)  # type: ignore[no-any-return]
+
+    def address(self) -> int:
+        """Of `as_bytes`, but quicker."""
+        raise NotImplementedError
+
+    def as_bytes(self) -> Tensor:
+        """The plain tensor that `as_weights` gives for `w`."""
+        raise NotImplementedError
 
     def as_weights(self, operands: Operands) -> Operands | None:
         """`operands`, whose `w` this is, with the stored tensors and their format. None if no kernel reads it so."""

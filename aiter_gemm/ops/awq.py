@@ -8,7 +8,7 @@ from ..core import checks
 from ..core.operands import Operands
 from ..formats.awq import Awq
 from .operation import operation
-from .passes import DEQUANTIZERS
+from .passes import awq_weights
 from .path import run
 
 
@@ -22,7 +22,7 @@ def awq_dequantize(qweight: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     """
     checks.require_tensors({"qweight": qweight, "scales": scales, "zeros": zeros})
     Awq().check("qweight", Operands(qweight, qweight, scale_b=scales, zeros=zeros))
-    return DEQUANTIZERS[Awq.name](qweight, scales, zeros)
+    return awq_weights(qweight, scales, zeros)
 
 
 @operation

@@ -69,6 +69,7 @@ def call_of(operands: Operands) -> Call:
         problem, identify(x.device), x.device, shape, a, b, y or Operand(otype, (n, 1), True, m * n * (batch > 1)),
         scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
         torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), launches=settings.launches,
+        format=operands.format,
     )  # fmt: skip
 
 
@@ -122,6 +123,8 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
         s_major=_major(scale_a) if scale_a else "k",
         tf32=x.dtype == torch.float32 and x.is_cuda and reduces_fp32_precision("cuda"),
     )  # fmt: skip
+    if operands.format:
+        problem = FORMATS[operands.format].problem(problem, operands)
     scale_columns = 0 if operands.scale_a is None else operands.scale_a.shape[-1]
     layout = _vector(operands.layout)
     assert layout is not None
@@ -130,7 +133,7 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
         problem, identify(x.device), x.device, shape, a, b, y, scale_a, scale_b,
         Epilogue(addend=None if addend is None else described(addend)), has_out=out is not None,
         grouping=Grouping(layout, m, k, groups.alignment, scale_columns), launches=settings.launches,
-        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(),
+        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), format=operands.format,
     )  # fmt: skip
 
 

@@ -104,7 +104,8 @@ def make_entry(fields: tuple[Any, ...], operands: Operands, plan: Plan) -> Entry
             terms.append(f"{name} == known_{name}")
     terms.append(f"guard({', '.join(distinct)}) and not dispatch_modes() and duals._current_level < 0")
     for name, tensor in distinct.items():
-        terms.append(f"({name}_at := {name}.data_ptr()) & {ALIGNMENT - 1} == {tensor.data_ptr() % ALIGNMENT}")
+        address = "address" if isinstance(tensor, FormattedTensor) else "data_ptr"
+        terms.append(f"({name}_at := {name}.{address}()) & {ALIGNMENT - 1} == {getattr(tensor, address)() % ALIGNMENT}")
     for name in ("x", "w"):
         if isinstance(tensor := tensors[name], FormattedTensor):
             values[f"{name}_form"] = tensor.form

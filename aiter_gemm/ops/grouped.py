@@ -22,7 +22,8 @@ from ..core.imports import after_import
 from ..core.operands import Groups, Operands, tensors_of
 from ..core.problem import BY_ENDS, K_GROUPED
 from ..core.torch_internals import is_transformed
-from ..formats import blocks, shuffled
+from ..formats import FORMATS, blocks, shuffled
+from ..formats.lowbit.tensor import QuantizedTensor
 from . import operator, path
 from .entry import is_in_memory, is_plain
 from .general import gemm
@@ -45,7 +46,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
         [G, M, K]   [G, K, N]   [G, M, N]   y[g] = a[g] @ b[g], with no `offs`
 
     Args:
-        a, b: In bf16, fp16 or fp32, with any strides.
+        a, b: In bf16, fp16 or fp32, with any strides. `b` may be the transpose of weights from `quantized`.
         offs: `[G]` in int32, where each group ends. Only the device reads it. A group may have any size, or none.
             What lies beyond the last end is ignored, and is zero in the result and in the gradients.
     """
@@ -74,7 +75,10 @@ def run(check: path.Check, given: tuple[Any, ...], flags: tuple[Any, ...] = ()) 
 
 def _checked_or_taken_over(given: Operands, check: path.Check, *flags: Any) -> Any:
     recipe, a, b = _validate(given, *flags), given.x, given.w
-    if is_plain(tensors_of(given).values()) and not a.is_meta and a.dim() == 2:
+    if isinstance(b, QuantizedTensor) and is_plain([a, given.layout]) and not (a.is_meta or b.requires_grad):  # type: ignore[list-item]
+        if a.dim() == 2 and b.dim() == 3 and _is_row_major(a) and b.mT.as_weights(operands := check(given)):  # type: ignore[attr-defined]
+            return operands
+    elif is_plain(tensors_of(given).values()) and not a.is_meta and a.dim() == 2:
         is_as_wanted = _is_row_major(a) if b.dim() == 3 else _is_row_major(a.mT) and _is_row_major(b)
         if is_as_wanted:
             return check(given, *flags)
@@ -95,8 +99,9 @@ def _validate(given: Any, *block: Any) -> str:
     a, b, offs = given.x, given.w, given.layout
     checks.require_tensors({"a": a, "b": b}, {"offs": offs})
     shuffled.refuse_marks({"a": a, "b": b}, "plain values in a grouped product")
-    checks.require_dtype("a", a, checks.FP8_TYPES if block else FLOATS)
-    is_cast = checks.autocast_type(a) is not None
+    is_cast, input_types = checks.autocast_type(a) is not None, checks.input_types_of(b)
+    checks.require_dtype("a", a, checks.FP8_TYPES if block else FLOATS if is_cast else input_types or FLOATS)
+    is_cast = is_cast or bool(input_types and not block)
     checks.require_dtype("b", b, FLOATS if is_cast else (a.dtype,), "" if is_cast else ", as a has")
     checks.require_rank("a", a, (2,) if block else (2, 3), "[M, K]" if block else "[M, K] or [G, M, K]")
     checks.require_rank("b", b, (3,) if block else (2, 3), "[G, K, N]" if block else "[G, K, N] or [K, N]")
@@ -137,7 +142,7 @@ def _validate_scales(given: Any, block: Any) -> str:
 
 def _autocast(tensor: Tensor) -> Tensor:
     dtype = checks.autocast_type(tensor)
-    return tensor if dtype is None else tensor.to(dtype)
+    return tensor if dtype is None or checks.input_types_of(tensor) else tensor.to(dtype)
 
 
 def _is_row_major(matrix: Tensor) -> bool:
@@ -150,9 +155,12 @@ def _by_rows(matrix: Tensor) -> Tensor:
 
 
 def _operands(
-    a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, otype: torch.dtype, recipe: str
-) -> Operands:
-    """From the arguments of the operator, whose `a` is a matrix."""
+    a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, otype: torch.dtype, recipe: str,
+    format: str = "",
+) -> Operands:  # fmt: skip
+    """From the arguments of the operator, whose `a` is a matrix. With a `format`, `b` is as that stores it."""
+    if format:
+        return Operands(_by_rows(a), b, None, otype, layout=offs, format=format, groups=_OF_ROWS)
     if b.dim() == 2:
         return Operands(_by_rows(a.mT).mT, _by_rows(b).mT, None, otype, layout=offs, groups=_OF_K)
     w, scale_b = shuffled.transposed(b, b), None if scale_b is None else scale_b.mT
@@ -172,22 +180,25 @@ def _indirectly(recipe: str, given: Operands) -> Tensor:
     if is_in_memory(tensors) and not (a.is_meta or is_transformed(*tensors) or has_torch_function(tensors)):
         has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
         product = GroupedMm.apply if has_gradient else _compute
-    return product(a, b, offs, given.scale_a, given.scale_b, given.otype or a.dtype, recipe)  # type: ignore[no-any-return]
+    return product(a, b, offs, given.scale_a, given.scale_b, given.otype or a.dtype, recipe, "")  # type: ignore[no-any-return]
 
 
 def _compute(
-    a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, otype: torch.dtype, recipe: str
-) -> Tensor:
-    with operator._without_autocast(a):
-        return path.run(operator.dispatched, _operands(a, b, offs, scale_a, scale_b, otype, recipe))
+    a: Tensor, b: Tensor, offs: Tensor, scale_a: Tensor | None, scale_b: Tensor | None, otype: torch.dtype, recipe: str,
+    format: str,
+) -> Tensor:  # fmt: skip
+    with operator.without_autocast(a):
+        return path.run(operator.dispatched, _operands(a, b, offs, scale_a, scale_b, otype, recipe, format))
 
 
-def _result_like(a: Tensor, b: Tensor, offs: Tensor, scale_a: Any, scale_b: Any, otype: Any, recipe: str) -> Tensor:
-    return a.new_empty((*offs.shape[: 3 - b.dim()], a.shape[0], b.shape[-1]), dtype=otype)
+def _result_like(a: Tensor, b: Tensor, offs: Tensor, *others: Any) -> Tensor:
+    _, _, otype, _, format = others
+    n = FORMATS[format].rows(Operands(a, b, format=format)) if format else b.shape[-1]
+    return a.new_empty((*offs.shape[: 3 - b.dim()], a.shape[0], n), dtype=otype)
 
 
 def _save(ctx: Any, inputs: Any, output: Tensor) -> None:
-    a, b, offs, *_, recipe = inputs
+    a, b, offs, *_, recipe, _ = inputs
     ctx.forms = [(each.shape, each.dtype) if isinstance(each, Tensor) else None for each in inputs]
     ctx.is_scaled, ctx.is_b_transposed = bool(recipe), b.dim() == 3 and b.stride(1) == 1
     if not recipe:  # As in torch, frozen weights do not keep their input alive.
@@ -200,17 +211,27 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return tuple(no_gradient(grad, *form) if is_needed else None for form, is_needed in wanted)
     (a, b, offs), grad = ctx.saved_tensors, grad.contiguous()
     of_a = of_b = None
-    with operator._without_autocast(grad):
+    with operator.without_autocast(grad):
         if ctx.needs_input_grad[0]:
             of_a = grouped_mm(grad, b.mT, offs) if grad.dim() == 2 else grouped_mm(b, grad.mT, offs).mT
         if ctx.needs_input_grad[1]:  # In the weights' own order, or autograd would copy it into that.
             of_b = grouped_mm(grad.mT, a, offs).mT if ctx.is_b_transposed else grouped_mm(a.mT, grad, offs)
-    return of_a, of_b, None, None, None, None, None
+    return of_a, of_b, None, None, None, None, None, None
 
 
 grouped_op = torch.library.custom_op("aiter_gemm::grouped_mm", _compute, mutates_args=())
 grouped_op.register_fake(_result_like)
 grouped_op.register_autograd(_backward, setup_context=_save)
+
+
+@grouped_op.register_torch_dispatch(QuantizedTensor)
+def _with_stored_weights(kind: Any, product: Any, types: Any, arguments: Any, keywords: Any) -> Tensor:
+    a, b, *others, _ = arguments
+    stored = isinstance(b, QuantizedTensor) and b.dim() == 3 and b.mT.as_weights(Operands(a, b, groups=_OF_ROWS))  # type: ignore[attr-defined]
+    if stored:
+        return product(a, stored.w, *others, stored.format)  # type: ignore[no-any-return]
+    a, b = (each.read().to(a.dtype) if isinstance(each, QuantizedTensor) else each for each in (a, b))
+    return product(a, b, *others, "")  # type: ignore[no-any-return]
 
 
 class GroupedMm(torch.autograd.Function):
@@ -228,7 +249,7 @@ def _count_flops(flop_counter: ModuleType) -> None:
     @flop_counter.register_flop_formula(torch.ops.aiter_gemm.grouped_mm)
     def of_groups(a: Any, b: Any, *others: Any, out_shape: Any) -> int:
         """Up to the last row, as only the device knows where the groups end."""
-        return 2 * a[0] * a[1] * b[-1]  # type: ignore[no-any-return]
+        return 2 * a[0] * a[1] * out_shape[-1]  # type: ignore[no-any-return]
 
 
 after_import("torch.utils.flop_counter", _count_flops)

@@ -31,7 +31,7 @@ def mm(
 
     Args:
         inp: `[..., K]` in bf16, fp16, fp32, fp8 e4m3 or int8, with any strides.
-        weights: `[N, K]` in the same dtype, plain or from `shuffle_weight`.
+        weights: `[N, K]` in the same dtype, plain or from `shuffle_weight`; or from `quantized`, for 16-bit inputs.
         bias: `[N]` in bf16, fp16 or fp32.
         otype: The result's dtype; by default that of `out`, or else of `inp`. fp8 results saturate.
         scale_a, scale_b: fp32 tensors on the same device, with one element, or one for each row of their operand.
@@ -61,7 +61,9 @@ def autocast(given: Any) -> Operands:
     x, w, bias = given[:3]
     if w.dtype != dtype and w.dtype in FLOATS and shuffled.checked("weights", given).format:
         w = shuffled.unshuffled(w)  # The order depends on the size of an element, and the cast copies anyway.
-    x, w, bias = [each.to(dtype) if each is not None and each.dtype in FLOATS else each for each in (x, w, bias)]
+    if w.dtype in FLOATS and not checks.input_types_of(w):
+        w = w.to(dtype)
+    x, bias = [each.to(dtype) if each is not None and each.dtype in FLOATS else each for each in (x, bias)]
     return given._replace(x=x, w=w, bias=bias)
 
 

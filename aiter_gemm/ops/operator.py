@@ -19,6 +19,7 @@ from ..core.imports import after_import
 from ..core.operands import ALIGNMENT, Groups, Operands, span, tensors_of
 from ..core.torch_internals import is_transformed
 from ..formats import shuffled
+from ..formats.lowbit.tensor import QuantizedTensor
 from ..formats.shuffled_tensor import ShuffledTensor
 from ..formats.tensor import FormattedTensor
 from . import gradients, path
@@ -76,7 +77,7 @@ def dispatched(operands: Operands) -> Operands:
     return operands
 
 
-def _without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
+def without_autocast(tensor: Tensor) -> AbstractContextManager[Any]:
     """Autocast would reach only the routes that are made of torch operations."""
     kind = tensor.device.type
     is_on = kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind)
@@ -90,7 +91,7 @@ def _compute(*arguments: Any) -> Tensor:
         operands = operands._replace(
             out=like.new_empty(offset + span(like)).as_strided(like.shape, like.stride(), offset)
         )
-    with _without_autocast(operands.x):
+    with without_autocast(operands.x):
         y = path.run(dispatched, operands)
     if like is not None and (offset or not y.is_contiguous()):
         return y.clone(memory_format=torch.contiguous_format)
@@ -119,12 +120,16 @@ mm_op.register_autograd(_backward, setup_context=_save)
 def unwrapped(operands: Any) -> Operands:
     """With formatted weights as they are stored if a kernel can read them so, and all else as plain values."""
     stored = isinstance(operands.w, FormattedTensor) and operands.w.as_weights(operands)
-    return tree_map_only(FormattedTensor, lambda each: each.read(), stored or operands)  # type: ignore[no-any-return]
+    plain: Operands = tree_map_only(FormattedTensor, lambda each: each.read(), stored or operands)
+    return plain._replace(w=plain.w.to(plain.x.dtype)) if not stored and checks.input_types_of(operands.w) else plain
 
 
-@mm_op.register_torch_dispatch(ShuffledTensor)
 def _with_stored_weights(kind: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Tensor:
     return operator(*arguments_of(unwrapped(operands_of(arguments))))  # type: ignore[no-any-return]
+
+
+for _kind in (ShuffledTensor, QuantizedTensor):
+    mm_op.register_torch_dispatch(_kind, _with_stored_weights)
 
 
 class AiterGemm(torch.autograd.Function):
@@ -163,7 +168,7 @@ def grouped_op(
         x, w, None, out.dtype, scale_a, scale_b, None, out, out if is_in_place else addend, layout=layout,
         recipe=recipe, x_pairs=x_pairs, w_pairs=w_pairs, groups=Groups(op, expected_m, alignment),
     )  # fmt: skip
-    with _without_autocast(x):
+    with without_autocast(x):
         path.run(dispatched, operands)
 
 

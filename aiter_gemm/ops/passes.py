@@ -7,8 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from ..backends.passes import awq
+from ..backends.passes import weights
 from ..core.torch_internals import has_tangent
+from ..formats.lowbit.tensor import QuantizedTensor
 from .entry import is_plain
 
 P = ParamSpec("P")
@@ -59,4 +60,7 @@ def as_operator(
     return call  # type: ignore[return-value]
 
 
-DEQUANTIZERS = {"awq": as_operator("awq_dequantize", awq.dequantize)}
+awq_weights = as_operator("awq_dequantize", weights.of_awq)
+lowbit_weights = as_operator("lowbit_dequantize", weights.of_lowbit)
+QuantizedTensor.expand_stored = lowbit_weights
+DEQUANTIZERS = weights.dequantizers(awq_weights, lowbit_weights)

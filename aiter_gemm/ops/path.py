@@ -55,7 +55,11 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
         return operands(given)
     is_formatted = isinstance(operands.w, FormattedTensor)
     if is_formatted and (stored := _as_stored(operands)):
-        is_view = isinstance(given.w, FormattedTensor) and given.w.data_ptr() == stored.w.data_ptr()
+        is_view = isinstance(given.w, FormattedTensor) and given.w.address() == stored.w.data_ptr()
+        if stored.x is not operands.x:  # The format has put the input's columns in its own order.
+            if key and operands.x is given.x and operands.w is given.w and given.out is None:
+                state.keep(key, make_entry(fields, operands, _reordering(operands.otype)), began)
+            return run(operator.dispatched, stored)
         as_given = stored.w if given.w is operands.w or not is_view else given.w.as_bytes()  # type: ignore[attr-defined]
         key, given, operands = key if is_view else None, given._replace(w=as_given), stored
     if not is_plain(tensors_of(operands).values()):
@@ -75,8 +79,7 @@ def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any
     watch = _of_bytes if is_bytes else _of_plain
     watched = (marks.any_unshuffled and not is_formatted) if is_bytes else marks.any_made
     if key and lasts and is_plain(tensors_of(given).values()) and (taking := _for_given(plan, given, operands)):
-        if is_formatted and not hasattr(taking, "reads_only_addresses"):
-            taking = _after(lambda others: others._replace(w=others.w.as_bytes()), taking)
+        taking = _for_formatted(taking) if is_formatted else taking
         state.keep(key, make_entry(fields, operands, _after(watch, taking) if watched else taking), began)
     if watched:
         watch(given)
@@ -91,6 +94,17 @@ def _as_stored(operands: Any) -> Operands | None:
         return None
     stored = operands.w.as_weights(operands)
     return stored if stored and is_plain(tensors_of(stored).values()) else None
+
+
+def _reordering(otype: torch.dtype | None) -> Plan:
+    return lambda given: run(operator.dispatched, given.w.as_weights(given._replace(otype=otype)))  # type: ignore[attr-defined]
+
+
+def _for_formatted(plan: Plan) -> Plan:
+    """Lines that are written into an entry get their addresses from it, and need no unwrapping."""
+    unwrapping = _after(lambda given: given._replace(w=given.w.as_bytes()), plan)
+    vars(unwrapping).update(vars(plan))
+    return unwrapping
 
 
 def _of_plain(operands: Operands) -> Operands:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.call import FLAT_MULTIPLE
-from ..core.elements import FP8, TORCH_TYPES, cdiv
+from ..core.elements import FP8, HALVES, TORCH_TYPES, cdiv
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem
+from ..formats import format_of
 from ..formats.maker import Maker, pairs_of
 from ..tables.rows import Shape
 from .accuracy import poisoned
@@ -22,9 +23,11 @@ _MAX_GROUPS = 2**16
 
 def unsupported(problem: Problem) -> str | None:
     """What is wrong with it as a grouped product."""
-    is_plain = (problem.dtype, problem.wdtype, problem.scale) == ("bf16", "bf16", "none")
+    is_plain = problem.is_packed or (
+        problem.dtype in HALVES and (problem.wdtype, problem.scale) == (problem.dtype, "none")
+    )
     if not (is_plain or problem.blocks) or problem.bias or problem.preshuffled or problem.outdtype in FP8:
-        return "grouped products are in bf16 or have block scales, with no bias, shuffled weights or fp8 result"
+        return "grouped products are in 16 bits or have block scales, with no bias, shuffled weights or fp8 result"
     if problem.batch > _MAX_GROUPS:
         return f"there are more than {_MAX_GROUPS} groups"
     if problem.op != K_GROUPED:
@@ -72,6 +75,10 @@ def make_operands(
     if problem.op == K_GROUPED:
         return _by_depth(shape, make, sizes)
     count, (m, n, k) = problem.batch, problem[:3]
+    if problem.is_packed and (stored := format_of(problem)):  # Only `grouped_mm` takes these.
+        x = make.values(problem.dtype, sum(sizes) if rows is None else rows, k)
+        offs = torch.tensor(list(itertools.accumulate(sizes)), dtype=torch.int32, device=place)
+        return stored.make(make, Operands(x, x, None, x.dtype, layout=offs, groups=Groups(BY_ENDS, alignment=1)))
     starts = list(itertools.accumulate((cdiv(size, alignment) * alignment for size in sizes), initial=0))
     ends = [start + size for start, size in zip(starts, sizes, strict=False)]
     usual = {MASKED: capacity(problem), BY_ENDS: max(starts[-1], count * min(capacity(problem), _USUAL_CAPACITY))}

@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.backends.triton.registry import KERNELS
 from aiter_gemm.core.device import Device
-from aiter_gemm.core.problem import BY_IDS, K_GROUPED, MASKED, Problem
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
@@ -21,6 +21,7 @@ HOPPER = Device("sm90", 132, "any")
 FP8 = {"dtype": "e4m3fn", "wdtype": "e4m3fn", "scale": "1x128/128x128", "s_major": "mn"}
 GRADIENT = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
 LARGE = 4096, 4096, 2048
+FEW_ROWS = {"block_m": 32, "block_k": 256}
 CASES = [
     ("hopper", Problem(*LARGE, **FP8), {"block_m": 256}),
     ("hopper", Problem(*LARGE, **FP8), {"block_n": 192, "multicast": 1}),
@@ -32,6 +33,10 @@ CASES = [
     ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {}),
     ("hopper_grouped", Problem(*LARGE, a_major="mn", b_major="mn", **GRADIENT), {"block_n": 256}),
     ("awq_pairs", Problem(16, 4096, 4096, "fp16", "int4", "fp16", scale="none/1x128", op="awq"), {"split": 4}),
+    ("lowbit_narrow", Problem(8, 4096, 4096, "fp16", "int4", "fp16", scale="none/1x128", op="lowbit"), {"ahead": 1}),
+    ("lowbit_wide", Problem(*LARGE, wdtype="int4", scale="none/1x128", op="lowbit"), {"block_m": 256}),
+    ("lowbit_wide", Problem(32, 4096, 4096, wdtype="fp4", scale="none/1x16", op="lowbit"), FEW_ROWS | {"split": 4}),
+    ("lowbit_wide", Problem(20, 4096, 2048, wdtype="int8", scale="none/1x64", op=BY_ENDS, batch=32), FEW_ROWS),
 ]
 
 

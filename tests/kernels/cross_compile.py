@@ -17,11 +17,13 @@ from aiter_gemm.core.device import Device
 from aiter_gemm.core.elements import native_fp8
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.operands import Operand
-from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Blocks, Problem, Solution
+from aiter_gemm.formats.lowbit import problem_for
+from aiter_gemm.formats.lowbit.packing import Packing
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.kernels.launching.launcher import _parameters
-from aiter_gemm.kernels.layout import casts, packed_scales, transposes
-from aiter_gemm.kernels.portable import awq
+from aiter_gemm.kernels.layout import casts, experts, packed_scales, repacking, row_casts, transposes, widening
+from aiter_gemm.kernels.portable import awq, lowbit
 from aiter_gemm.kernels.shared.arguments import must_decode
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
@@ -34,8 +36,8 @@ def report(call, solution, **changes):
     return {
         "name": f"{call.problem}: {solution}",
         "dtype": "mx" if call.is_microscaled else "fp16" if must_decode(call) else call.problem.dtype,
-        "has_fp4": "fp4" in call.features,
-        "has_scales_in_loop": bool(call.problem.blocks or call.zeros),
+        "has_fp4": "fp4" in call.features and not call.problem.is_packed,
+        "has_scales_in_loop": bool(call.problem.blocks or call.problem.is_packed),
         "is_default": solution == triton_gemm.TritonGemm().default(call),
         "kernel": solution.kernel,
         "params": dict(solution.params),
@@ -95,6 +97,7 @@ def cases(device):
         yield Problem(16, 2112, 7168, fp8, fp8, fp8, scale="tensor", preshuffled=True), None
         yield Problem(4096, 2112, 7168, fp8, fp8, scale="tensor"), None
     yield from quantized_cases(device)
+    yield from low_bit_cases(device)
     yield from grouped_cases(device)
     if device.is_nvidia:
         yield from ((Problem(m, n, 7168), None) for m, n in ((1, 4096), (4, 256), (8, 2112)))
@@ -126,6 +129,15 @@ def quantized_cases(device):
         yield Problem(2112, 4096, 7168, fp8, fp8, "fp32", scale="1x128/1x128", accumulate=True), None
 
 
+def low_bit_cases(device):
+    kinds = (1, "fp16", "int4", 128), (16, "bf16", "fp4", 32), (64, "bf16", "e4m3fn", None), (128, "bf16", "int8", 64)
+    for m, dtype, *kind in kinds:
+        yield problem_for(Problem(m, 4096, 4096, dtype, dtype, dtype), *kind), None
+    yield problem_for(Problem(4, 2880, 2880, op=BY_ENDS, batch=32), "fp4", 16), None
+    if device.is_nvidia:
+        yield problem_for(Problem(16, 4096, 4096), "int4", 32), Solution.of("triton", "lowbit", split=4)
+
+
 def grouped_cases(device):
     fp8 = native_fp8(device.arch)
     blocks = {"dtype": fp8, "wdtype": fp8, "scale": "1x128/128x128"}
@@ -153,6 +165,16 @@ def passes(device):
         yield casts.cast(dense(torch.bfloat16, columns, 1), byte, scales, rows, columns, *how, device, how[0] == 1)
     yield casts.from_fp4(dense(torch.uint8, columns, 1), word, fp32, rows, columns, 32)
     yield awq.dequantize(word, dense(torch.half, columns, 1), word, dense(torch.half), rows, columns, 128)
+    half, stored, int4 = dense(torch.half, columns, 1), dense(torch.uint8, 60928, 1), Packing("int4", 128, "fp16", True)
+    yield lowbit.dequantize(stored, half, int4, 1, rows, columns)
+    yield repacking.repack(word, half, word, stored, rows, columns, 128, int4)
+    index, blocks = dense(torch.int32, 1), dense(torch.float32, 224, 1)
+    layouts = dense(torch.uint8, columns, 1), blocks, blocks, index, dense(torch.bfloat16, columns, 1)
+    yield widening.widen(*layouts, (16, rows, columns), Blocks(1, 32, 1, 32), 396)
+    yield experts.sort(half, index, index, index, index, half, 64, 8, 128, columns)
+    yield experts.clamped_gate(half, half, index, half, 64, columns // 2, 1.702, 7.0)
+    yield experts.mix(half, index, index, half, half, half, 8, 8, 128, columns, True)
+    yield row_casts.cast(half, blocks, dense(torch.uint8, columns, 1), blocks, rows, columns, "rows", 1e-12, device)
     yield packed_scales.pack(dense(torch.float32, 0, 56, 1), dense(torch.int32, 0, 1, rows), 1, rows, 56)
     yield packed_scales.pack_groups(
         dense(torch.float32, rows, 1), dense(torch.int32, 1), word, 56, rows, 4, 16, 128, 128

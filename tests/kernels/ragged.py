@@ -8,7 +8,8 @@ import sys
 
 import torch
 
-from aiter_gemm import awq_dequantize, batched_transpose, deep_gemm
+from aiter_gemm import awq_dequantize, batched_transpose, deep_gemm, quantized
+from aiter_gemm.backends.passes import experts
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
@@ -42,6 +43,21 @@ def dense_cases():
     yield triton("hopper", block_k=64, multicast=1), operands_for(GPU, 67, 72, 400, bias=True)
     yield triton("awq", split=2), awq_operands(GPU, 3, 72, 384)
     yield triton("awq_pairs", block_n=64, block_k=256, split=2), awq_operands(GPU, 3, 192, 768)
+
+
+def low_bit_cases():
+    narrow, wide = triton("lowbit_narrow", block_m=4, ahead=2), triton("lowbit_wide", block_m=16, block_k=256)
+    dense = operands_for(GPU, 19, 50, 392, wdtype="int4", scale="none/1x32", op="lowbit", bias=True)
+    for solution in (triton("lowbit", split=2), triton("lowbit_narrow", split=2), narrow, wide):
+        yield solution, dense
+    yield triton("lowbit_wide", block_m=24, split=2, cluster=1), dense
+    yield triton("lowbit_wide", block_m=72, repacked=1), awq_operands(GPU, 70, 48, 384)
+    for recipe in ("1x128/1x32", "1x128/1x32/ue8m0"):
+        widened = triton("lowbit_wide", block_m=16, block_k=256, widened=1)
+        yield widened, operands_for(GPU, 19, 50, 384, "fp8", wdtype="fp4", scale=recipe)
+    groups = operands_for(GPU, 9, 40, 288, wdtype="fp4", scale="none/1x16", op=BY_ENDS, batch=3)
+    for solution in (triton("lowbit"), narrow, wide):
+        yield from ((solution, each) for each in (groups, *(with_layout(groups, values) for values in WRONG)))
 
 
 def grouped_cases():
@@ -84,6 +100,12 @@ def passes():
         deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor(scales, layout, None, 32, 32, True)
     operands = awq_operands(GPU, 1, 72, 384)
     awq_dequantize(operands.w, operands.scale_b, operands.zeros)
+    fp8 = torch.ones(2, 21, 200, device=GPU).to(torch.float8_e4m3fn)
+    quantized.from_fp8(fp8, torch.ones(2, 1, 2, device=GPU)).dequantize()
+    ids = torch.randint(-1, 7, (130, 3), device=GPU)
+    by_expert = experts.sort(x, ids, 5, True)
+    gated = experts.clamped_gate(by_expert.rows, x[:5], by_expert.owners, 1.702, 7.0, True)
+    experts.mix(gated, by_expert.places, ids, x[:, :3], x[:5, :131], 5, True)
 
 
 def starting(case):
@@ -95,7 +117,7 @@ def starting(case):
 
 def main(part=0, parts=1):
     served, numbers = set(), {}
-    for solution, operands in (*dense_cases(), *grouped_cases()):
+    for solution, operands in (*dense_cases(), *low_bit_cases(), *grouped_cases()):
         call = call_of(operands)
         if numbers.setdefault((solution, call.problem), len(numbers)) % parts != part:
             continue

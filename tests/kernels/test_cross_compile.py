@@ -65,7 +65,7 @@ def test_every_kernel_compiles(arch):
         assert not report["idle_barriers"] and report["rounding"] == [True, False], report
         # The launcher passes two more pointers than Triton appends.
         assert report["packed"] == [*report["declared"], 8, 8], report
-    assert len({report["pass"] for report in reports if "pass" in report}) == 7
+    assert len({report["pass"] for report in reports if "pass" in report}) == 12
     reports = [report for report in reports if "pass" not in report]
     in_gluon = {name for name, kernel in registry.KERNELS.items() if kernel.trial}
     left_out = set() if arch == "sm90" and HAS_GLUON else in_gluon
@@ -79,9 +79,8 @@ def test_every_kernel_compiles(arch):
         else:
             assert_suits_amd(report, arch)
         assert bool(instructions) == (report["kernel"] != "gemv"), report
-        assert (report["tma"], report["pdl"]) == ("tma" in params or report["kernel"] in in_gluon, "pdl" in params), (
-            report
-        )
+        has_tma = "tma" in params or report["kernel"] in in_gluon - {"lowbit_narrow"}
+        assert (report["tma"], report["pdl"]) == (has_tma, "pdl" in params), report
         if "mfma" in params:
             assert all(f"_{params['mfma']}x{params['mfma']}x" in each for each in instructions), report
         if arch in ("gfx942", "gfx950"):  # Each chiplet has its own L2, which partial sums must get past.
@@ -127,8 +126,8 @@ def test_another_cards_option_is_declined(device, params):
 def test_processes_agree_on_cache_keys_whichever_kernel_they_meet_first():
     program = """
 import sys
-from aiter_gemm.kernels.portable import awq, gemv, grouped, split_k, tiled
-kernels = [awq._awq, gemv._gemv, grouped._grouped, split_k._split_k, tiled._tiled]
+from aiter_gemm.kernels.portable import awq, gemv, grouped, lowbit, split_k, tiled
+kernels = [awq._awq, gemv._gemv, grouped._grouped, lowbit._lowbit, split_k._split_k, tiled._tiled]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     forwards, backwards = (run_python("-c", program, step).stdout for step in (1, -1))

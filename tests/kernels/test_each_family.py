@@ -25,4 +25,4 @@ for problem, solution in cases(device):
 def test_each_loop_of_each_portable_kernel_compiles(arch):
     done = run_python("-c", PROGRAM, arch, cwd=Path(__file__).parent)
     assert done.returncode == 0, done.stderr
-    assert set(done.stdout.split()) >= {"gemv", "split_k", "tiled", "grouped", "awq"}
+    assert set(done.stdout.split()) >= {"gemv", "split_k", "tiled", "grouped", "awq", "lowbit"}

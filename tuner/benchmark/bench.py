@@ -20,12 +20,14 @@ from aiter_gemm.testing.timer import ratios, timer_for
 
 from .. import machine
 from ..output import as_ratio, say, show, show_table
-from ..shapes import for_device
+from ..shapes import for_device, layer_cell
 from . import host
-from .baseline import deep_gemm_side, for_timing, torch_side
+from .baseline import Side, deep_gemm_side, for_timing, torch_side
+from .humming import humming_side
 from .public import public_call, public_product
 
-_COLUMNS = "shape (MxNxK)", ">torch us", ">ours us", ">ratio", ">DeepGEMM us", ">ratio", "back end", "source", ">floor"
+# By the name that starts their keys in a report. No product has more than one.
+_PEERS = {"deep_gemm": ("DeepGEMM", deep_gemm_side), "humming": ("Humming", humming_side)}
 _ROUNDS = 20
 
 
@@ -65,12 +67,12 @@ def run_suite(shapes: Sequence[Shape], place: torch.device) -> dict[str, Any]:
         skipped[str(shape.problem)] = reason
         say(f"Skipped {shape.problem}: {reason}")
     gains = [each["ratio"] for each in results]
-    over_peer = [each["deep_gemm_ratio"] for each in results if each["deep_gemm_ratio"]]
+    over_peers = {name: [each[f"{name}_ratio"] for each in results if each[f"{name}_ratio"]] for name in _PEERS}
     total = sum(each["calls"] * each["us"] for each in results)
     return {
         "geomean": statistics.geometric_mean(gains) if gains else None,
         "worst": min(gains, default=None),
-        "deep_gemm_geomean": statistics.geometric_mean(over_peer) if over_peer else None,
+        **{f"{name}_geomean": statistics.geometric_mean(each) if each else None for name, each in over_peers.items()},
         "weighted": sum(each["calls"] * each["us"] * each["ratio"] for each in results) / total if total else None,
         "wrong": [each["shape"] for each in results if not each["correct"]],
         "skipped": skipped,
@@ -85,20 +87,24 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     expected = reference(inputs, problem.tf32)
     out = poisoned(result_shape(inputs), TORCH_TYPES[problem.outdtype], place)
     correct = expected.error(run(as_checked, inputs._replace(out=out))) <= 1
-    timed = for_timing(inputs._replace(out=out.fill_(float("nan")) if problem.blocks or inputs.groups else None))
+    timed = for_timing(
+        inputs._replace(out=out.fill_(float("nan")) if problem.blocks or inputs.out is not None else None)
+    )
     result: Any = public_call(timed)()
     correct = correct and expected.error(result if timed.out is None else timed.out) <= 1
     timer = timer_for(products.weights_of(inputs), products.flops(problem))
-    peer = deep_gemm_side(timed, problem)
-    sides = torch_side(timed), (public_product(timed),), peer
-    theirs, ours, *peers = timer.race([timer.load(*side) for side in sides if side], _ROUNDS)
+    offered = {name: side for name, (_, side_of) in _PEERS.items() if (side := side_of(timed, problem))}
+    sides = torch_side(timed), Side(public_product(timed)), *offered.values()
+    theirs, ours, *others = timer.race([timer.load(*side) for side in sides], _ROUNDS)
+    peers = dict(zip(offered, others, strict=True))
     route = state.select(call_of(timed)).explanation()
     return {
         "shape": str(problem), "kind": _kind(problem), "M": problem.m, "N": problem.n, "K": problem.k,
-        "calls": shape.calls, "torch_us": statistics.median(theirs), "us": statistics.median(ours),
+        "layer": layer_cell(shape), "calls": shape.calls,
+        "torch_us": statistics.median(theirs), "us": statistics.median(ours),
         "ratio": statistics.median(ratios(theirs, ours)),
-        "deep_gemm_us": statistics.median(peers[0]) if peers else None,
-        "deep_gemm_ratio": statistics.median(ratios(peers[0], ours)) if peers else None,
+        **{f"{name}_us": statistics.median(peers[name]) if name in peers else None for name in _PEERS},
+        **{f"{name}_ratio": statistics.median(ratios(peers[name], ours)) if name in peers else None for name in _PEERS},
         "floor_us": floor, "floor_share": floor / statistics.median(ours),
         "backend": route.backend, "kernel": route.solution.kernel, "solution": str(route.solution),
         "route": route.solution.brief, "source": route.source, "correct": correct,
@@ -106,9 +112,9 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
 
 
 def _kind(problem: Problem) -> str:
-    """Shapes of one kind share a mean against DeepGEMM."""
+    """Shapes of one kind share a mean against a peer."""
     if not problem.is_grouped:
-        return f"at M = {problem.m}"
+        return f"at M = {problem.m}" + f" in {problem.wdtype}" * problem.is_packed
     has_few = problem.op != K_GROUPED and problem.m <= 32
     return f"for {problem.op} in {problem.dtype}{' with few rows' * has_few}"
 
@@ -117,18 +123,21 @@ def _show_suite(title: str, suite: dict[str, Any]) -> None:
     if not suite["results"]:
         return
     lines, over_peer = [], dict[str, list[float]]()
+    key = "humming" if suite["humming_geomean"] and not suite["deep_gemm_geomean"] else "deep_gemm"
     for each in suite["results"]:
         times = each["torch_us"], each["us"], as_ratio(each["ratio"])
-        peer = each["deep_gemm_us"], as_ratio(each["deep_gemm_ratio"])
-        lines.append((each["shape"], *times, *peer, each["route"], each["source"], f"{each['floor_share']:.0%}"))
-        if each["deep_gemm_ratio"]:
-            over_peer.setdefault(each["kind"], []).append(each["deep_gemm_ratio"])
-    show_table(title, _COLUMNS, lines)
+        peer = each[f"{key}_us"], as_ratio(each[f"{key}_ratio"])
+        shape = f"{each['shape']}  {each['layer']}" if each["layer"] else each["shape"]
+        lines.append((shape, *times, *peer, each["route"], each["source"], f"{each['floor_share']:.0%}"))
+        if each[f"{key}_ratio"]:
+            over_peer.setdefault(each["kind"], []).append(each[f"{key}_ratio"])
+    of_times = ">torch us", ">ours us", ">ratio", f">{_PEERS[key][0]} us", ">ratio"
+    show_table(title, ("shape (MxNxK)", *of_times, "back end", "source", ">floor"), lines)
     worst = min(suite["results"], key=lambda each: each["ratio"])
     show(f"Geometric mean {suite['geomean']:.3f}x; worst {worst['ratio']:.3f}x, at {worst['shape']}.")
     if over_peer:
         means = (f"{statistics.geometric_mean(gains):.3f}x {kind}" for kind, gains in over_peer.items())
-        show(f"Against DeepGEMM: {'; '.join(means)}.")
+        show(f"Against {_PEERS[key][0]}: {'; '.join(means)}.")
     if suite["weighted"] and len({each["calls"] for each in suite["results"]}) > 1:
         show(f"{suite['weighted']:.3f}x in total time, weighted by calls.")
     for name in suite["wrong"]:

@@ -6,9 +6,21 @@ from typing import Any
 
 import torch
 
-from aiter_gemm import awq_gemm, batched_gemm_a8w8_CK, batched_gemm_bf16_CK, deep_gemm, gemm, gemm_a8w8, tgemm
+from aiter_gemm import (
+    awq_gemm,
+    batched_gemm_a8w8_CK,
+    batched_gemm_bf16_CK,
+    deep_gemm,
+    gemm,
+    gemm_a8w8,
+    grouped_mm,
+    tgemm,
+)
 from aiter_gemm.core.operands import Groups, Operands
 from aiter_gemm.core.problem import BY_ENDS, K_GROUPED, MASKED, blocks_of
+from aiter_gemm.formats.lowbit.checkpoints import Origin, Read
+from aiter_gemm.formats.lowbit.format import LowBit, parsed
+from aiter_gemm.formats.lowbit.tensor import QuantizedTensor
 from aiter_gemm.ops.path import as_checked, run
 from aiter_gemm.testing.products import weights_of, with_weights
 from aiter_gemm.testing.timer import Product
@@ -18,6 +30,13 @@ def public_call(operands: Operands) -> functools.partial[Any]:
     """Calling it computes the product. Where the function needs an output tensor, `operands` has one."""
     arguments: tuple[Any, ...] = operands[:10]
     x, w, bias, otype, scale_a, scale_b, _, out, addend, zeros = arguments
+    if operands.format.startswith(LowBit.name):
+        packing, n = parsed(operands.format)
+        read = Read(w, None, packing, Origin("", (1, packing.depth), ()), (*w.shape[:-2], n, x.shape[-1]))
+        weights = QuantizedTensor(read, x.dtype)
+        if operands.groups is not None:
+            return functools.partial(grouped_mm, x, weights.mT, operands.layout)
+        return functools.partial(tgemm.mm, x, weights, bias, otype)
     if operands.groups is not None:
         return functools.partial(grouped_product(deep_gemm, operands, operands.groups), *weights_of(operands))
     if operands.format == "awq":
@@ -43,7 +62,7 @@ def public_call(operands: Operands) -> functools.partial[Any]:
 
 def public_product(operands: Operands) -> Product:
     """That call, for any copy of the weights."""
-    if operands.groups is not None:
+    if operands.groups is not None and not operands.format:
         return grouped_product(deep_gemm, operands, operands.groups)
     return lambda *weights: public_call(with_weights(operands, *weights))()
 

@@ -157,7 +157,7 @@ def _from_values(transformers: ModuleType, kind: Any, config: Config) -> Any:
     for model in itertools.chain([named], usual):
         if model is not None and getattr(model, "config_class", None) is kind:
             with torch.device("meta"):
-                return model(kind(**values, attn_implementation="eager"))
+                return model(kind(**values, attn_implementation="eager"))  # type: ignore[misc]
     raise ValueError("architectures names none of its model classes")
 
 

@@ -8,7 +8,7 @@ from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.elements import TORCH_TYPES
 from aiter_gemm.core.operands import Operands
-from aiter_gemm.core.problem import BY_IDS, K_GROUPED, Problem, Solution
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, Problem, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.tables.rows import Shape
@@ -40,6 +40,9 @@ _MORE = (
     Problem(24, 256, 512, "int8", "int8", bias=True, scale="row", batch=3),
     Problem(24, 256, 512, "fp8", "fp8", scale=f"{_BLOCKS}/ue8m0", batch=3),
     Problem(100, 512, 1024, "bf16", "int4", bias=True, scale="none/1x128", op="awq"),
+    Problem(5, 512, 1024, "fp16", "int4", "fp16", bias=True, scale="none/1x128", op="lowbit"),
+    Problem(100, 512, 1024, "bf16", "e4m3fn", scale="none/1x1024", op="lowbit"),
+    Problem(5, 256, 512, "bf16", "fp4", scale="none/1x32", op=BY_ENDS, batch=3),
     Problem(200, 256, 512, "fp8", "fp8", scale=_BLOCKS, op=BY_IDS, batch=3),
     Problem(256, 384, 512, outdtype="fp32", a_major="mn", b_major="mn", op=K_GROUPED, batch=3, accumulate=True),
 )

@@ -58,7 +58,8 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
 
     def sums(x: Tensor, w: Tensor, a: Any, b: Any, i: slice, j: slice) -> Tensor:
         if not (blocks := problem.blocks):
-            return fp32_sums(call, widens, x[i], w[j])
+            unscaled = fp32_sums(call, widens, x[i], w[j])
+            return unscaled if b is None else unscaled * b[j]  # Low-bit weights may leave a scale for each row.
         x = dequantize(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
         w = dequantize(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
         return fp32_sums(call, widens, x, w)

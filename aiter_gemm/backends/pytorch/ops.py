@@ -11,9 +11,9 @@ from ...core.elements import STORED_TYPES
 from ...core.epilogue import ADDEND, FACTORS
 from ...core.errors import Declined
 from ...core.operands import Operand, Operands
-from ...core.problem import Problem, Solution
-from ...formats import dequantized, format_of
-from ..passes import awq
+from ...core.problem import Solution
+from ...formats import Format, dequantized, format_of
+from ..passes.weights import dequantizers
 from ..plans import as_described, matrix_plan
 from .captured import safe_to_capture
 from .groups import grouped_plan
@@ -23,7 +23,7 @@ from .sums import summing_plan
 # fp32:    sums in fp32 whatever the operands, then scales, adds the bias and rounds.
 # swap:    `w @ x.T`, which some libraries block better when M is small.
 _KERNELS = ("default", "fp32", "swap", "swap_fp32")
-_FUSED = {"awq": awq.dequantize}
+_FUSED = dequantizers()
 
 
 class TorchOps(Backend):
@@ -52,13 +52,13 @@ class TorchOps(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         if 0 in call.shape:
             return lambda given: given.x.new_empty(call.shape, dtype=call.y.dtype) if given.out is None else given.out
+        if stored := format_of(call.problem):
+            plan, name = self.prepare(_dequantized(call, stored), solution), call.format or stored.name
+            return lambda operands: plan(dequantized(operands._replace(format=name), _FUSED))
         if call.grouping:
             if solution.kernel != "default":
                 raise Declined(f"the {solution.kernel} kernel does not take groups")
             return safe_to_capture(grouped_plan(call, call.grouping), call)
-        if stored := format_of(call.problem):
-            plan = self.prepare(_dequantized(call, stored.plain(call.problem)), solution)
-            return lambda operands: plan(dequantized(operands._replace(format=stored.name), _FUSED))
         return safe_to_capture(_dense_plan(call, solution.kernel), call)
 
 
@@ -72,11 +72,14 @@ def _dense_plan(call: Call, kernel: str) -> Plan:
     return summing_plan(call, kernel == "swap_fp32")
 
 
-def _dequantized(call: Call, problem: Problem) -> Call:
+def _dequantized(call: Call, stored: Format) -> Call:
     """The call once its weights are a new dense matrix."""
+    problem, scale_b = stored.plain(call.problem), None if call.problem.is_packed else call.scale_b
+    if stored.keeps_row_scales(call.format):
+        problem, scale_b = problem._replace(scale="row"), Operand(torch.float32, (1,))
     w = Operand(STORED_TYPES[problem.wdtype], (problem.k, 1) if problem.b_major == "k" else (1, problem.n))
     w = w._replace(batch_stride=problem.n * problem.k * (problem.batch > 1))
-    return call._replace(problem=problem, w=w, scale_b=None if call.problem.is_packed else call.scale_b, zeros=None)
+    return call._replace(problem=problem, w=w, scale_b=scale_b, zeros=None, format="")
 
 
 def is_native(call: Call) -> bool:

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from ...core.backend import Backend, Parameters
-from ...core.call import NO_COPY_UP_TO_M, Call, Plan
+from ...core.call import Call, Plan
 from ...core.elements import FP8
 from ...core.errors import Declined, cause_of
 from ...core.problem import BY_IDS, Solution
 from ...core.scratch import Pool
 from ..plans import launching_plan
 from .modules import MAX_SIZE, bound, cannot_run, is_interpreted, kernels, not_built, unavailable
-from .registry import KERNELS, defaults, search_space, serving
-from .transposing import TRANSPOSED, after_copies, k_major
+from .registry import KERNELS, defaults, operation_of, search_space, serving
+from .steps import STEPS
 from .trials import why_off
 
 if TYPE_CHECKING:
@@ -27,18 +27,16 @@ _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
 
 def describe(call: Call, solution: Solution) -> "Launch":
-    kernel = KERNELS[solution.kernel]
-    if call.problem.op not in kernel.operations:
-        raise Declined(f"the kernel {kernel.name} is not for {call.problem.op}")
+    kernel, params = KERNELS[solution.kernel], dict(solution.params)
+    for name, step in STEPS.items():
+        if params.pop(name, 0):
+            if (changed := step.changed(call)) is None:
+                raise Declined(f"{name} needs {step.needs}")
+            call = changed
+    if (operation := operation_of(call.problem)) not in kernel.operations:
+        raise Declined(f"the kernel {kernel.name} is not for {operation}")
     if kernel.trial and (call.device.generation != 90 or is_interpreted()):
         raise Declined(f"the kernel {kernel.name} needs an NVIDIA GPU of sm90")
-    params = dict(solution.params)
-    if params.pop(TRANSPOSED, 0):
-        if (copied := k_major(call)) is None:
-            raise Declined(
-                f"transposed needs a dense product with an MN-major 8-bit operand, and M above {NO_COPY_UP_TO_M}"
-            )
-        call = copied
     try:
         return kernel.describe(call, **params)
     except Declined:
@@ -66,7 +64,7 @@ class TritonGemm(Backend):
         return "" if unavailable() else f"triton-{kernels('launching.launch').VERSION}"
 
     def parameters(self, kernel: str) -> Parameters | None:
-        return {**KERNELS[kernel].parameters, TRANSPOSED: (0, 1)} if kernel in KERNELS else None
+        return {**KERNELS[kernel].parameters, **dict.fromkeys(STEPS, (0, 1))} if kernel in KERNELS else None
 
     def invalid(self, solution: Solution) -> str | None:
         return unavailable() or super().invalid(solution)
@@ -76,6 +74,8 @@ class TritonGemm(Backend):
         if not serving(call):
             return f"triton has no kernel for {problem.op}"
         if reason := cannot_run(device, call.place, call.y.dtype):
+            return reason
+        if problem.is_packed and (reason := cannot_run(device, call.place, call.x.dtype)):  # The weights are rounded.
             return reason
         if max(call.sizes) > MAX_SIZE or (problem.dtype == "int8" and problem.k > _MAX_INT8_K):
             return "triton needs M, N and K of at most 2**30, and for int8 K below 2**17"
@@ -110,7 +110,8 @@ class TritonGemm(Backend):
         _require_trial(call, solution)
         run = bound(launch, call.device, call.place)
         plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
-        return after_copies(plan, call) if dict(solution.params).get(TRANSPOSED) else plan
+        step = next((STEPS[name] for name, value in solution.params if value and name in STEPS), None)
+        return step.before(plan, call, self.prepare) if step else plan
 
     def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:
         binary_of = kernels("launching.compiler").binary_of

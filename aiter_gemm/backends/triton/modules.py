@@ -3,13 +3,16 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...core.call import Call
 from ...core.device import Device, as_current
 from ...core.errors import Declined, NotBuilt, cause_of
+from ...core.torch_internals import gpu_calls
 from ...core.warning import warn_once
 
 if TYPE_CHECKING:
@@ -59,6 +62,19 @@ def bound(launch: "Launch", device: Device, place: torch.device) -> "Runner":
         raise
     except Exception as error:  # The compiler raises many types, and nothing has been launched yet.
         raise not_built(f"Triton cannot build our kernels ({cause_of(error)})") from error
+
+
+def bound_pass(path: str, call: Call, *arguments: Any) -> Callable[..., None]:
+    """A function of tensors that runs the launch which the function at `path` makes of `arguments`."""
+    module, function = path.rsplit(".", 1)
+    run = bound(getattr(kernels(module), function)(*arguments), call.device, call.place)
+    current_stream = gpu_calls(call.place)[1]
+
+    def on_the_stream(*tensors: torch.Tensor) -> None:
+        with as_current(call.place):
+            run(current_stream(call.place.index), *tensors)
+
+    return on_the_stream
 
 
 def not_built(reason: str) -> NotBuilt:

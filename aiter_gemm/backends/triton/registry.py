@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...core.backend import Parameters
 from ...core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
 from ...core.elements import cdiv
-from ...core.problem import GROUPED, MASKED, Problem, Solution
-from .configs import amd, awq, dense, grouped, hopper, nvidia
+from ...core.problem import BY_ENDS, GROUPED, MASKED, Problem, Solution
+from ...formats import format_of
+from .configs import amd, awq, dense, grouped, hopper, lowbit, nvidia
 from .configs.common import Params
 from .modules import kernels
-from .transposing import TRANSPOSED, k_major
+from .steps import STEPS
 
 if TYPE_CHECKING:
     from ...kernels.launching.launch import Launch
@@ -28,7 +29,7 @@ class Trial(NamedTuple):
 class Kernel(NamedTuple):
     name: str  # in tables
     module: str  # in `aiter_gemm.kernels`. Its `describe(call, **params)` gives a `Launch`, or raises `Declined`.
-    operations: tuple[str, ...]  # "gemm", those of `GROUPED`, or the name of a packed format
+    operations: tuple[str, ...]  # "gemm", those of `GROUPED`, or a packed format's name; see `operation_of`
     parameters: Parameters
     defaults: Configs  # for a call with no table row, best first
     nvidia_candidates: Configs  # for the tuner
@@ -56,6 +57,8 @@ _MAINLOOP: Parameters = {
 # Ragged, with more than one tile, and more steps than stages.
 _BLOCK_SCALED = Problem(200, 384, 1536, "e4m3fn", "e4m3fn", scale="1x128/128x128")
 _AWQ = Problem(5, 384, 1536, "fp16", "int4", "fp16", scale="none/1x128", op="awq")
+_LOW_BIT = _AWQ._replace(op="lowbit")
+_OF_LOW_BITS = "lowbit", f"lowbit {BY_ENDS}"
 
 # Within an operation, the earlier kernel's defaults are preferred. The last default of all should suit any call.
 _KERNELS = (
@@ -151,20 +154,59 @@ _KERNELS = (
         },
         awq.defaults, awq.candidates, awq.candidates,
     ),
+    Kernel(
+        "lowbit_narrow", "hopper.lowbit.narrow", _OF_LOW_BITS,
+        {
+            "block_m": (1, 2, 4, 8, 16, 32),
+            "block_n": (16, 32, 64, 128),
+            "split": range(1, 33),
+            "cluster": _FLAG,  # The parts of K, at most 8, meet in a cluster's shared memory.
+            "warps": (4, 8, 16, 32),
+            "ahead": range(9),  # steps of its own whose weights a warp fetches into L2 beforehand
+            "team": (1, 2, 4, 8),  # warps that share a step of x, each with its own strips
+        },
+        lowbit.narrow_defaults, lowbit.narrow_candidates, trial=Trial(_LOW_BIT, {"split": 2, "cluster": 1, "warps": 4}),
+    ),
+    Kernel(
+        "lowbit_wide", "hopper.lowbit.wide", _OF_LOW_BITS,
+        {
+            "block_m": range(8, 257, 8),
+            "block_n": (64, 128, 256),
+            "block_k": (128, 256, 512),
+            "split": range(1, 33),
+            "cluster": _FLAG,
+            "stages": range(2, 17),
+            "blocks": range(1, 9),  # that should fit on a compute unit
+        },
+        lowbit.wide_defaults, lowbit.wide_candidates,
+        trial=Trial(_LOW_BIT._replace(m=50), {"block_m": 32, "split": 2, "stages": 3}),
+    ),
+    Kernel(
+        "lowbit", "portable.lowbit", _OF_LOW_BITS,
+        {"block_m": _TILE_SIDES[:-1], "block_n": _TILE_SIDES[:-1], "split": range(1, 129), **_PIPELINE, **_AMD_OPTIONS},
+        lowbit.defaults, lowbit.candidates, lowbit.candidates,
+    ),
 )  # fmt: skip
 KERNELS = {kernel.name: kernel for kernel in _KERNELS}
 
 
+def operation_of(problem: Problem) -> str:
+    """Groups of packed weights are named by their format, and then their own operation."""
+    stored = format_of(problem) if problem.is_grouped and problem.is_packed else None
+    return f"{stored.name} {problem.op}" if stored else problem.op
+
+
 def serving(call: Call) -> list[Kernel]:
-    return [kernel for kernel in KERNELS.values() if call.problem.op in kernel.operations]
+    operation = operation_of(call.problem)
+    return [kernel for kernel in KERNELS.values() if operation in kernel.operations]
 
 
 def defaults(call: Call) -> Iterator[Solution]:
     """For a call with no table row, best first. M counts only by its step, so that a warm-up can meet them all."""
     if (m := call.problem.m) > EXACT_UP_TO_M:
         call = call._replace(problem=call.problem._replace(m=min(cdiv(m, M_STEP) * M_STEP, LAST_STEP_M)))
-    if call.device.is_nvidia and (copied := k_major(call)):
-        yield from map(_after_transposing, defaults(copied))
+    if call.device.is_nvidia:
+        yield from _after_steps(call, defaults)
     for kernel in serving(call):
         yield from (_solution(kernel.name, params) for params in kernel.defaults(call))
 
@@ -176,12 +218,13 @@ def search_space(call: Call) -> Iterator[Solution]:
     for kernel in serving(call):
         if candidates := kernel.amd_candidates if call.device.is_amd else kernel.nvidia_candidates:
             yield from (_solution(kernel.name, params) for params in candidates(call))
-    if copied := k_major(call):
-        yield from map(_after_transposing, search_space(copied))
+    yield from _after_steps(call, search_space)
 
 
-def _after_transposing(solution: Solution) -> Solution:
-    return _solution(solution.kernel, {**dict(solution.params), TRANSPOSED: 1})
+def _after_steps(call: Call, solutions_for: Callable[[Call], Iterator[Solution]]) -> Iterator[Solution]:
+    for name, step in STEPS.items():
+        if changed := step.changed(call):
+            yield from (_solution(each.kernel, {**dict(each.params), name: 1}) for each in solutions_for(changed))
 
 
 def _solution(kernel: str, params: Params) -> Solution:

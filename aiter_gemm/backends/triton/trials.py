@@ -8,9 +8,11 @@ from ...core.call import Call, Grouping
 from ...core.device import Device, as_current
 from ...core.elements import cdiv
 from ...core.epilogue import Epilogue
-from ...core.operands import Operand
+from ...core.operands import Operand, Operands
 from ...core.problem import Problem
 from ...core.trials import why_fails
+from ...formats import format_of
+from ...formats.maker import Maker
 from ..plans import self_contained_plan
 from ..self_test import wrong_elements
 from .modules import kernels
@@ -51,9 +53,15 @@ def _dense_call(problem: Problem, device: Device, place: torch.device) -> Call:
         return Operand(dtype, (columns, 1), True, rows * columns * (problem.batch > 1))
 
     call, blocks = (problem, device, place, (problem.batch, m, n)), k // 128
-    if problem.op == "awq":
-        x, w, y = dense(torch.half, m, k), dense(torch.int32, k, n // 8), dense(torch.half, m, n)
-        return Call(*call, x, w, y, scale_b=dense(torch.half, blocks, n), zeros=dense(torch.int32, blocks, n // 8))
+    if stored := format_of(problem):
+        meta = torch.empty(0, dtype=torch.half, device="meta")
+        made = stored.make(Maker(problem, meta.device, 0), Operands(meta, meta))
+        w, scales, zeros = (
+            None if each is None else Operand(each.dtype, each.stride()) for each in (made.w, made.scale_b, made.zeros)
+        )
+        assert w is not None
+        x, y = dense(torch.half, m, k), dense(torch.half, m, n)
+        return Call(*call, x, w, y, scale_b=scales, zeros=zeros, format=made.format)
     return Call(
         *call, dense(torch.float8_e4m3fn, m, k), dense(torch.float8_e4m3fn, n, k), dense(torch.bfloat16, m, n),
         dense(torch.float32, m, blocks), dense(torch.float32, cdiv(n, 128), blocks),

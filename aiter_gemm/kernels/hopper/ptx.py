@@ -35,6 +35,12 @@ def thread() -> gl.tensor:
 
 
 @gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """Shows the assembler that it is the same in the whole warp, and keeps it from being worked out again."""
+    return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
 def rank() -> gl.tensor:
     """Of the block within its cluster."""
     return _value("mov.u32 $0, %cluster_ctarank;")
@@ -185,3 +191,13 @@ def fetch(
     """A warp fetches a box, for its own block or to the same place in both blocks of a pair."""
     arguments = descriptor, target, column, row, barrier, is_wanted
     gl.inline_asm_elementwise(_fetching(FOR_BOTH), "=r,l,r,r,r,r,b,~{memory}", arguments, gl.int32, False, 1)
+
+
+@gluon.jit
+def fetch_bytes(source: gl.tensor, target: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
+    """A warp fetches a run of memory, which needs no descriptor. Its addresses and size are multiples of 16."""
+    gl.inline_asm_elementwise(
+        "{ .reg .pred p; elect.sync _|p, -1;"
+        " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4]; }",
+        "=r,r,l,r,r,~{memory}", (target, source, size, barrier), gl.int32, False, 1,
+    )  # fmt: skip

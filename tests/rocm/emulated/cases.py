@@ -54,6 +54,10 @@ def awq(like, m, n, k, dtype="fp16", group=128, **fields):
     return dense(like, m, n, k, dtype, wdtype="int4", scale=f"none/1x{group}", op="awq", **fields)
 
 
+def low_bit(like, m, n, k, dtype, codes, group, op="lowbit", **fields):
+    return dense(like, m, n, k, dtype, wdtype=codes, scale=f"none/1x{group}", op=op, **fields)
+
+
 def rows(like, op, sizes, n, k, kind="bf16", **fields):
     return Case(lambda: grouping.row_groups(CPU, op, sizes, n, k, kind, outdtype="bf16", **fields), like)
 
@@ -135,6 +139,15 @@ FAMILIES = {
         "bf16": awq(DECODE, 13, 128, 1152, "bf16"),
         "groups-of-32": awq(None, 3, 72, 352, group=32),
         "many-rows": awq(PREFILL, 70, 128, 384),
+    },
+    "lowbit": {
+        "int4-fp16": low_bit(DECODE, 5, 72, 1152, "fp16", "int4", 128, bias=True),
+        "int8": low_bit(DECODE, 13, 40, 416, "bf16", "int8", 32),
+        "e2m1-by-32": low_bit(BATCH, 40, 72, 384, "bf16", "fp4", 32),
+        "e2m1-by-16": low_bit(None, 3, 24, 272, "fp16", "fp4", 16),
+        "fp8-rows": low_bit(None, 3, 24, 300, "bf16", "e4m3fnuz", 300),
+        "fp8-blocks": low_bit(None, 3, 24, 384, "bf16", "e4m3fn", 128),
+        "experts": low_bit(None, 7, 40, 256, "bf16", "int4", 64, op=BY_ENDS, batch=3),
     },
     "grouped": {
         **{

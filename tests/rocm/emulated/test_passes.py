@@ -5,6 +5,7 @@ import torch
 
 from aiter_gemm import awq_dequantize, batched_transpose, deep_gemm
 from aiter_gemm.backends.passes import fused
+from aiter_gemm.quantized import from_awq
 from aiter_gemm.testing.accuracy import same_bits
 from support import CPU, awq_operands
 
@@ -51,6 +52,7 @@ PASSES = {
     "pack-k-groups": ("_pack_groups", deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor, k_groups),
     "dequantize-awq-fp16": ("_dequantize", awq_dequantize, lambda: awq_weights("fp16")),
     "dequantize-awq-bf16": ("_dequantize", awq_dequantize, lambda: awq_weights("bf16")),
+    "dequantize-low-bit": ("_dequantize", lambda *each: from_awq(*each).dequantize(), lambda: awq_weights("bf16")),
 }  # fmt: skip
 
 

@@ -2,12 +2,10 @@
 
 import torch
 
-from ...core.call import BATCHES, GROUPS, NO_COPY_UP_TO_M, Call, Plan
-from ...core.operands import Operand, Operands
-from ..passes.transposes import transpose
-from ..plans import as_described
-
-TRANSPOSED = "transposed"  # a solution's parameter
+from ....core.call import BATCHES, GROUPS, NO_COPY_UP_TO_M, Call, Plan
+from ....core.operands import Operand, Operands
+from ...passes.transposes import transpose
+from ...plans import as_described
 
 
 def k_major(call: Call) -> Call | None:
@@ -28,7 +26,7 @@ def k_major(call: Call) -> Call | None:
     return call._replace(problem=problem._replace(a_major="k", b_major="k"), x=x, w=w)
 
 
-def after_copies(plan: Plan, call: Call) -> Plan:
+def after_copies(plan: Plan, call: Call, _: object) -> Plan:
     """`plan`, made for `k_major(call)`, as a plan for the call."""
     problem = call.problem
 
