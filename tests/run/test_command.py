@@ -26,7 +26,7 @@ def run(monkeypatch, capfd, tmp_path):
     """Gives the status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
+    handlers = {each: signal.getsignal(each) for each in signal.Signals}
     monkeypatch.setattr(run_command, "end_as", sys.exit)
 
     def run(*arguments):
@@ -36,7 +36,10 @@ def run(monkeypatch, capfd, tmp_path):
         state.reset()
         return exit_.value.code, *capfd.readouterr()
 
-    return run
+    yield run
+    for each, handler in handlers.items():
+        if signal.getsignal(each) != handler:
+            signal.signal(each, handler)
 
 
 def python(program):

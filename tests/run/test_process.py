@@ -5,6 +5,7 @@ import pty
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -32,16 +33,20 @@ while (number := os.read(seen, 1)[0]) != signal.SIGUSR2:
 
 @pytest.fixture
 def start(tmp_path):
-    started = []
+    started, timers = [], []
 
     def start(program, before=(), **options):
         (tmp_path / "run").mkdir()
         command = [*before, sys.executable, "-c", OUTSIDE, ROOT / "tuner/launch/process.py", tmp_path / "run", program]
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
         started.append(subprocess.Popen(command, text=True, start_new_session=True, **options))
+        timers.append(threading.Timer(120, started[-1].kill))  # A lost signal must fail the test, not hang it.
+        timers[-1].start()
         return started[-1]
 
     yield start
+    for timer in timers:
+        timer.cancel()
     for each in started:
         with each:
             each.kill()

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 _PASSED_ON = (
     signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM,
 )  # fmt: skip
+_LOOK_SECONDS = 1  # in case SIGCHLD is blocked
 
 # The command stays in our process group, so that the terminal and job control work. What is sent to the group, as
 # Ctrl-C is, reaches it directly, and must not be passed on too. A signal does not say to whom it was sent, so a third
@@ -44,37 +46,58 @@ def wait_for(command: Sequence[str], environment: Mapping[str, str], folder: str
         )  # fmt: skip
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    process: subprocess.Popen[bytes] | None = None
-    early: list[int] = []
-
-    def tell(number: int) -> None:
-        with contextlib.suppress(OSError):
-            witness.stdin.write(b"%d\n" % number)  # type: ignore[union-attr]
-
-    def pass_on(number: int, frame: object = None) -> None:
-        if process is None:
-            return early.append(number)
-        tell(number)
-        was_for_the_group = witness.stdout.read(2) == b"1\n"  # type: ignore[union-attr]
-        with contextlib.suppress(OSError):
-            if not was_for_the_group or os.getpgid(process.pid) != os.getpgrp():
-                process.send_signal(number)
-
-    # One that is ignored, as under nohup, stays so for the command.
-    before = {each: signal.signal(each, pass_on) for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN}
     try:
-        started = subprocess.Popen(command, env=environment, close_fds=False)
-        tell(started.pid)
-        process = started
-        for number in early:
-            process.send_signal(number)
-        return process.wait()
+        with _arrivals() as arrived:
+            process = subprocess.Popen(command, env=environment, close_fds=False)
+            _tell(witness, process.pid)
+            for number in arrived(0):  # The command may not have been there for these.
+                _has_reached(witness, number)
+                process.send_signal(number)
+            while process.poll() is None:
+                for number in arrived(_LOOK_SECONDS):
+                    with contextlib.suppress(OSError):
+                        if not _has_reached(witness, number) or os.getpgid(process.pid) != os.getpgrp():
+                            process.send_signal(number)
+            return process.returncode
     finally:
-        for each, handler in before.items():  # A second Ctrl-C must not cost the summary or the status.
-            signal.signal(each, signal.SIG_IGN if process else handler)
         with witness:
             witness.kill()
             witness.wait()
+
+
+@contextlib.contextmanager
+def _arrivals() -> Iterator[Callable[[float], list[int]]]:
+    """Gives a function that waits for signals, or for a child's end. Work inside handlers could nest, and mix answers.
+
+    The handlers stay, so that a second Ctrl-C costs neither the summary nor the status.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    before = signal.set_wakeup_fd(writing)
+    for each in (*_PASSED_ON, signal.SIGCHLD):
+        if each == signal.SIGCHLD or signal.getsignal(each) != signal.SIG_IGN:  # As under nohup, it stays ignored.
+            signal.signal(each, lambda number, frame: None)
+
+    def arrived(seconds: float) -> list[int]:
+        numbers = os.read(reading, 256) if select.select([reading], [], [], seconds)[0] else b""
+        return [number for number in numbers if number in _PASSED_ON]
+
+    try:
+        yield arrived
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(reading)
+        os.close(writing)
+
+
+def _tell(witness: Any, number: int) -> None:
+    with contextlib.suppress(OSError):
+        witness.stdin.write(b"%d\n" % number)
+
+
+def _has_reached(witness: Any, number: int) -> bool:
+    _tell(witness, number)
+    return bool(witness.stdout.readline() == b"1\n")
 
 
 def end_as(status: int) -> NoReturn:

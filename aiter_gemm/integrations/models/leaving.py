@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -21,7 +22,8 @@ from ...ops.entry import is_in_memory
 from ...ops.path import Check, run
 
 
-class ToTorch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class ToTorch:
     """A plan that counts the call, and hands it over."""
 
     calls: memoryview

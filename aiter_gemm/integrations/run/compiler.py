@@ -60,7 +60,8 @@ def _handle(variable: Any, tracer: Any, *arguments: Any, **keywords: Any) -> Any
     tally.cell(*((tally.LEFT_COMPILED, reason) if reason else (tally.COMPILED, "")))[0] += 1
     if reason:
         return None
-    return tracer.inline_user_function_return(torch._dynamo.variables.UserFunctionVariable(_routed), [], named)
+    function = torch._dynamo.variables.UserFunctionVariable(_routed)  # type: ignore[arg-type]
+    return tracer.inline_user_function_return(function, [], named)
 
 
 def _routed(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -89,6 +90,6 @@ def _why_left(tracer: Any, x: Any, weights: Any, bias: Any = None) -> str | None
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weights, bias)):
         needed = gains.OPERATOR_US
     else:
-        settings = getattr(tracer.output.compiler_fn, "get_compiler_config", dict)() or {}
+        settings: Any = getattr(tracer.output.compiler_fn, "get_compiler_config", dict)() or {}
         needed = 0 if x.is_cuda and settings.get("triton.cudagraphs") else gains.COMPILED_US
     return None if gain[1] >= needed else "our operator would cost a product this small more than it gains"

@@ -33,16 +33,16 @@ _NETWORKS = socket.AF_INET, socket.AF_INET6  # Processes of one program talk thr
 is_on = False
 _calls = 0
 _met: dict[Any, Weight] = {}
-_used: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()  # the offsets in each storage
+_used: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()  # the offsets in each storage
 
 
 def begin() -> None:
     global is_on
     is_on = True
     atexit.register(lambda: stop() if hasattr(sys, "last_value") else _end())  # An exception has left that name.
-    precede(torch.cuda.CUDAGraph, "capture_begin", lambda graph: _met and _end())
-    precede(socket.socket, "listen", lambda each: _met and each.family in _NETWORKS and _end())
-    precede(socket.socket, "accept", lambda each: is_on and each.family in _NETWORKS and _note_serving())
+    precede(torch.cuda.CUDAGraph, "capture_begin", lambda graph: _end() if _met else None)
+    precede(socket.socket, "listen", lambda each: _end() if _met and each.family in _NETWORKS else None)
+    precede(socket.socket, "accept", lambda each: _note_serving() if is_on and each.family in _NETWORKS else None)
 
 
 def stop() -> None:

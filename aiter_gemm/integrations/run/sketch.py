@@ -25,7 +25,8 @@ def sketch(x: Tensor, weights: Tensor, bias: Tensor | None) -> Weight:
         shape, strides = ([_number(each) for each in sizes] for sizes in (tensor.shape, tensor.stride()))
         return torch.empty_strided(shape, strides, dtype=cast or tensor.dtype, device="meta")
 
-    weight = Weight.of(check(Operands(*(without_data(each) for each in (x, weights, bias) if each is not None))))
+    given = Operands(without_data(x), without_data(weights), None if bias is None else without_data(bias))
+    weight = Weight.of(check(given))
     call = weight.sample
     tf32 = call.problem.dtype == "fp32" and place.type == "cuda" and reduces_fp32_precision("cuda")
     placed = call._replace(problem=call.problem._replace(tf32=tf32), device=identify(place), place=place)
@@ -34,4 +35,4 @@ def sketch(x: Tensor, weights: Tensor, bias: Tensor | None) -> Weight:
 
 def _number(size: Any) -> int:
     """Of a symbolic size, the value that it has now. To ask `int` for it would make the compiler fix it."""
-    return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+    return int(size if isinstance(size, int) else size.node.hint)
