@@ -27,6 +27,15 @@ class FormattedTensor(Tensor):
     input_types: ClassVar[tuple[torch.dtype, ...]] = ()  # that it is multiplied with, whatever its own dtype is
     form: Any  # equal for two tensors of the same shape and strides only if `as_weights` treats them alike
 
+    @property
+    def _dynamo_static_indices(self) -> set[int]:
+        """As `torch._dynamo.mark_static` leaves it, for a view.
+
+        torch's compiler replays the view on its base. A size that was given as -1 then has a symbol with no source,
+        and whether its guards can be written depends on the process's hash seed.
+        """
+        return set() if self._base is None else set(range(self.dim()))
+
     def dequantize(self) -> Tensor:
         """The values as a plain tensor, which shares no memory with this one."""
         return _Plain.apply(self)  # type: ignore[no-any-return]

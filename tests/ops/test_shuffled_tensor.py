@@ -14,7 +14,7 @@ from aiter_gemm import gemm, patch, shuffle_weight, tgemm, unpatch
 from aiter_gemm.formats.shuffled import shuffled
 from aiter_gemm.formats.shuffled_tensor import ShuffledTensor
 from aiter_gemm.testing.accuracy import same_bits
-from support import CPU, assert_right, inputs_for, operands_for
+from support import CPU, ROOT, assert_right, inputs_for, operands_for, run_python
 
 
 def saved(value):
@@ -332,3 +332,18 @@ def test_a_graph_sees_reloaded_weights():
     weights.copy_(w.normal_())
     graph.replay()
     assert_right(y, (x, w))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="this torch cannot compile such a view with dynamic=True")
+@pytest.mark.parametrize("seed", ["2", "4"])  # at which torch 2.11 meets a symbol with no source first
+def test_a_view_with_an_inferred_size_compiles(seed):
+    program = """
+import torch
+from callers import CASES
+made = CASES["afp4wfp4_preshuffle-ours"](torch.device("cpu"), 36, 64, 256)
+arguments = [each.clone() if at in (2, 3) else each for at, each in enumerate(made.call.args)]
+compiled = torch.compile(lambda *a: made.call.func(*a), backend="aot_eager", fullgraph=True, dynamic=True)
+made.check(compiled(*arguments))
+"""
+    done = run_python("-c", program, cwd=ROOT / "tests", PYTHONHASHSEED=seed)
+    assert done.returncode == 0, done.stderr
