@@ -7,7 +7,15 @@ from support import HAS_GPU, ROOT, run_python
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/models.md", "docs/operations.md", "docs/grouped.md", "docs/warmup-tuning.md"]
+    "page",
+    [
+        "README.md",
+        "docs/models.md",
+        "docs/operations.md",
+        "docs/grouped.md",
+        "docs/quantized.md",
+        "docs/warmup-tuning.md",
+    ],
 )
 def test_the_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
@@ -48,7 +56,7 @@ def test_the_kernel_and_the_format_that_the_docs_add_work(tmp_path):
             edit(name.partition(",")[0], "_KERNELS = (\n", f"_KERNELS = (\n{code},")
         else:
             (package / name).write_text(code)
-    edit("formats/__init__.py", "\nFORMATS:", "from .w8 import W8\nFORMATS:")
+    edit("formats/__init__.py", "\nFORMATS =", "from .w8 import W8\nFORMATS =")
     edit("formats/__init__.py", "for each in (", "for each in (W8(), ")
     done = run_python("-c", TRIAL, cwd=tmp_path, TRITON_INTERPRET=str(int(not HAS_GPU)))
     assert done.stdout.split() == ["forced", "True", "True"], done.stderr

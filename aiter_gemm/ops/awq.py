@@ -40,6 +40,6 @@ def _check(given: Any) -> Operands:
     checks.require_dtype("x", x, (scales.dtype,), ", as scales has")
     k = qweight.shape[0]
     if x.dim() == 0 or x.shape[-1] != k:
-        raise ValueError(f"x has shape {list(x.shape)}; expected [..., {k}] for qweight of {k} rows")
+        raise ValueError(f"x has shape {list(x.shape)}; expected [..., {k}] for qweight of shape {list(qweight.shape)}")
     checks.require_bias(given.bias, scales.shape[1])
     return given._replace(x=x, otype=x.dtype, format=Awq.name)

@@ -34,7 +34,7 @@ def is_in_memory(tensors: Collection[Tensor]) -> bool:
         return False
     try:
         for each in tensors:
-            if not (type(each) in PLAIN or _only_adds_attributes(each)) or each.is_nested or each.is_neg():
+            if not (type(each) in PLAIN or only_adds_attributes(each)) or each.is_nested or each.is_neg():
                 return False
             if not each.data_ptr() and each.numel() and not each.is_meta:  # functionalized, or known to be zero
                 return False
@@ -43,7 +43,7 @@ def is_in_memory(tensors: Collection[Tensor]) -> bool:
     return True
 
 
-def _only_adds_attributes(tensor: Any) -> bool:
+def only_adds_attributes(tensor: Any) -> bool:
     """Whether it is a subclass of `Parameter` that hands a function its arguments and its result as they are."""
     kind = type(tensor)
     if not issubclass(kind, torch.nn.Parameter) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -105,7 +105,9 @@ def test_torchs_fp16_accumulation_reaches_no_route(m, monkeypatch):
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", is_allowed)
         assert_right(tgemm.mm(x, w, bias), (x, w, bias))
         assert_right(gemm(x, w.T, out_dtype=torch.float32), (x, w, None, torch.float32))
-        assert_right(layer(x), (x, layer.weight, layer.bias))
+        for has_gradient in (True, False, False):
+            with torch.set_grad_enabled(has_gradient):
+                assert_right(layer(x), (x, layer.weight, layer.bias))
 
 
 @pytest.mark.parametrize("arch", ["sm75", "sm80", "sm89", "sm120"])

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from checkpoints import KINDS, experts
+from checkpoints import KINDS, awq, experts
 
 from aiter_gemm import grouped_mm, tgemm
 from aiter_gemm.core.device import identify
@@ -87,6 +87,12 @@ def test_any_input(solution):
     x = torch.randn(6, 37).to(TRITON_PLACE, torch.float16)
     for each in (column_major(x), padded(x), x.view(2, 3, 37).transpose(0, 1), x[0], x[:0]):
         assert_right(each, checkpoint)
+
+
+@pytest.mark.parametrize("solution", PORTABLE, ids=str, indirect=True)
+@pytest.mark.parametrize("group", [3, 8, 12, 96])
+def test_any_size_of_group(group, solution):
+    assert_right(torch.randn(2, 192).to(TRITON_PLACE, torch.float16), awq(24, 192, torch.float16, group))
 
 
 @pytest.mark.parametrize("solution", EACH_SHAPE, ids=str, indirect=True)

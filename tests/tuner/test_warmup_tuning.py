@@ -207,7 +207,7 @@ def test_the_budget_ends_a_tuner_that_hangs_and_is_spent_only_once(monkeypatch, 
     for budget in (0.2, 0.2, 0.3):
         tgemm.warmup(weights(), m=1, tune=True, budget=budget)
     assert [each.returncode for each in started] == [-9, -9]
-    assert "0 of 1 shapes have new rows" in capsys.readouterr().err
+    assert "new rows for 0 of 1 shape " in capsys.readouterr().err
 
 
 def test_bad_candidates_cost_nothing_and_the_caller_is_undisturbed(place, monkeypatch, tmp_path, caplog):

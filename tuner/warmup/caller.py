@@ -20,6 +20,7 @@ from aiter_gemm.core.device import Device, identify
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem
 from aiter_gemm.core.warning import logger, printable, warn_once
+from aiter_gemm.core.wording import counted
 from aiter_gemm.dispatch import layers, recording, state, tally
 from aiter_gemm.ops.warmup import Start, Weight
 from aiter_gemm.tables.rows import Row, Shape
@@ -94,7 +95,7 @@ def _tune_on_one_card(
     rows = [row for each in state.index().tables for row in each.rows]
     wins = {shape.problem: wins_near(shape.problem, device, rows) for shape in shapes}
     backends = [cast(Backend, Shortlisted(backend, wins)) for backend in BACKENDS.values()]
-    _say(f"tuning {len(shapes)} shapes for up to {round(budget, 1):g} s, into {table}")
+    _say(f"tuning {counted(len(shapes), 'shape')} for up to {round(budget, 1):g} s, into {table}")
     if place.type == "cuda":
         torch.cuda.current_stream(place).synchronize()  # The caller's own work would be timed too.
     with tempfile.TemporaryDirectory(prefix="aiter_gemm_") as folder:
@@ -114,7 +115,7 @@ def _tune_on_one_card(
     how = "a larger --budget" if start else "the next start or a larger budget"
     rest = f"; {how} goes on" if len(skipped) < len(undone) and not failure else ""
     done = len(shapes) - len(undone)
-    _say(f"{done} of {len(shapes)} shapes have new rows after {time.monotonic() - started:.0f} s{rest}")
+    _say(f"new rows for {done} of {counted(len(shapes), 'shape')} after {time.monotonic() - started:.0f} s{rest}")
     if skipped:
         more = f", and {len(skipped) - 1} more" if len(skipped) > 1 else ""
         warn_once(skipped[0], f"warm-up did not tune {skipped[0]}{more}")

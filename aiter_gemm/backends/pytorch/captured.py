@@ -51,7 +51,7 @@ def _for_graphs(plan: Plan, call: Call, operands: Operands) -> Plan:
             return _twin(plan, call, operands)
 
     def captured(operands: Operands) -> Tensor:
-        _start_blas(call.place)
+        start_blas(call.place)
         if not is_shared:
             return plan(operands)
         turn, stream = _turn_on(call.place), torch.cuda.current_stream(call.place)
@@ -95,7 +95,7 @@ def _sample_like(operands: Operands) -> Operands:
     return operands._replace(**made)  # type: ignore[arg-type]
 
 
-def _start_blas(place: torch.device) -> None:
+def start_blas(place: torch.device) -> None:
     """A thread that ends hands its handle back, and this one then takes it."""
 
     def start() -> Path:

@@ -6,6 +6,7 @@ from torch import Tensor
 from ...backends.passes import casts, scale_layouts, transposes
 from ...core import checks
 from ...core.elements import FLOATS
+from ...core.wording import counted
 from ...formats import blocks as encodings
 from ...formats.blocks import require_scales
 from ...ops.passes import as_operator
@@ -96,7 +97,9 @@ def _check(x: Tensor, gran_k: int, use_ue8m0: bool, packs: bool) -> None:
         raise ValueError("use_packed_ue8m0 is set, but use_ue8m0 is not; expected both, as only powers of two pack")
     count = (x.shape[1] + gran_k - 1) // gran_k
     if packs and count % 4:
-        raise ValueError(f"use_packed_ue8m0 is set, but a row of x has {count} scales; expected a multiple of 4")
+        raise ValueError(
+            f"use_packed_ue8m0 is set, but a row of x has {counted(count, 'scale')}; expected a multiple of 4"
+        )
 
 
 def _check_fp4(name: str, packed: Tensor) -> None:

@@ -10,6 +10,7 @@ from ...core import checks
 from ...core.call import FLAT_MULTIPLE
 from ...core.operands import Groups, Operands
 from ...core.problem import K_GROUPED
+from ...core.wording import counted
 from ...formats import shuffled
 from ...ops.operation import Operation
 from ...ops.path import run
@@ -92,7 +93,9 @@ def _check_columns(columns: int, span: int, ks: list[int], k: int, groups: int, 
     slack = alignment - 1
     least, most = columns_for([max(each - slack, min(each, 1)) for each in ks], span), k // span + groups
     if columns < least or columns > most:
-        raise ValueError(f"a[1] has {columns} rows; expected {least} to {most}, for these groups and this recipe")
+        raise ValueError(
+            f"a[1] has {counted(columns, 'row')}; expected {least} to {most}, for these groups and this recipe"
+        )
 
 
 def _flags(ks: Any, holds_ends: bool) -> tuple[Any, int]:

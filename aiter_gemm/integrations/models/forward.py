@@ -18,7 +18,7 @@ from ...formats import marks
 from ...formats.shuffled import is_marked
 from ...formats.tensor import FormattedTensor
 from ...ops.describe import adapt, call_of
-from ...ops.entry import PLAIN, _only_adds_attributes, is_in_memory, is_plain
+from ...ops.entry import PLAIN, is_in_memory, is_plain, only_adds_attributes
 from ...ops.linear import check as check_mm
 from ...ops.path import run
 from . import gains
@@ -125,7 +125,7 @@ def _is_usual(tensor: Any) -> bool:
     """Engines keep their weights in subclasses of `Parameter` that only add attributes."""
     if type(tensor) in PLAIN:
         return True
-    return isinstance(tensor, Tensor) and not is_dynamo_compiling() and _only_adds_attributes(tensor)
+    return isinstance(tensor, Tensor) and not is_dynamo_compiling() and only_adds_attributes(tensor)
 
 
 def _without_autocast(given: Operands) -> Tensor:

@@ -22,6 +22,7 @@ from ...core.call import Call
 from ...core.checks import autocast_type
 from ...core.elements import FLOATS
 from ...core.operands import ALIGNMENT, Operands
+from ...core.settings import sums_in_fp16
 from ...core.torch_internals import compiles_callees
 from ...dispatch import state, tally
 from ...dispatch.state import known_layers
@@ -62,7 +63,10 @@ def make_forward(
                     if F.linear is not hook:
                         return F.linear(input, weights, bias)
                 # A patched layer also minds the rows of its gradients, rounds once, and reads shuffled bytes.
-                elif is_grad_enabled() or not (bias is None or input.is_contiguous()) or "is_shuffled" in vars(weights):
+                elif (
+                    is_grad_enabled() or not input.is_contiguous() or input.data_ptr() % ALIGNMENT
+                    or "is_shuffled" in vars(weights) or (sample.x.dtype is torch.float16 and sums_in_fp16())
+                ):  # fmt: skip
                     return run(check, (input, weights, bias))
                 if (route := routes.get(elements := input.numel())) is None:
                     route = _decide(routes, elements, sample, verdict)

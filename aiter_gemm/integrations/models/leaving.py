@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
 
-from ...backends.pytorch.captured import _start_blas
+from ...backends.pytorch.captured import start_blas
 from ...backends.pytorch.ops import linear, linear_plan
 from ...core.call import Plan
 from ...core.operands import Operands
@@ -53,7 +53,7 @@ def to_torch(place: torch.device, in_graphs: Plan | None = None) -> ToTorch:
     if in_graphs:
         return ToTorch(calls, True, in_graphs, functools.partial(gpu_calls(place).current_stream, place.index))
     if is_current_stream_capturing():  # If our kernels have served the warm-up, torch has no BLAS handle yet.
-        _start_blas(place)
+        start_blas(place)
     return ToTorch(calls, True)
 
 

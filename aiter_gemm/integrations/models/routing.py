@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
+from ...core.wording import counted
 from ...formats.tensor import FormattedTensor
 from . import classes
 from .kind import Kind
@@ -86,7 +87,7 @@ def summary(findings: list[Finding]) -> str | None:
         return f"{(math.floor(tenths) if some is routed else math.ceil(tenths)) / 10:g}%"  # Neither flatters us.
 
     lines = [
-        f"patch routes {len(routed)} of {len(findings)} layers, with {share(routed)} of the weights' bytes. "
+        f"patch routes {len(routed)} of {counted(len(findings), 'layer')}, with {share(routed)} of the weights' bytes. "
         "These keep their own code:"
     ]
     for reason, some in left.items():

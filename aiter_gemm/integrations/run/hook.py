@@ -14,6 +14,7 @@ from ...core.imports import after_import
 from ...core.torch_internals import dispatch_modes
 from ...dispatch import tally
 from ...ops.entry import PLAIN
+from ..models import loading
 from ..models.forward import check_linear, linear_verdict
 from ..models.forward import linear as routed
 from ..models.known_layers import make_forward
@@ -66,6 +67,7 @@ def install() -> None:
     nn.Linear.forward = _forward  # type: ignore[method-assign]
     after_import("torch._dynamo", lambda dynamo: compiler.teach(dynamo, linear, _linear, _restore_forward))
     after_import("aiter_gemm.tuner.cli", lambda commands: _withdraw())
+    loading.install()
     if session.budget():
         first_pass.begin()
 

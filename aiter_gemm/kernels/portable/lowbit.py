@@ -42,27 +42,43 @@ def _scales(records: tl.tensor, index: tl.tensor, D: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _decoded(records: tl.tensor, n: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    """In fp32, a step of the rows `n`, each of which has its own record. Both are columns."""
-    ROWS: tl.constexpr = n.shape[0]
-    WORDS: tl.constexpr = 4 * D.bits
-    FIELDS: tl.constexpr = 16 // D.bits
-    GROUPS: tl.constexpr = D.groups
-    DEPTH: tl.constexpr = D.depth
-    word = tl.arange(0, WORDS)[None, :]
-    words = tl.load(records.to(tl.pointer_type(tl.int32)) + ((n & 15) * 16 + word // 16 * 256 + word % 16))
-    words = words.reshape(ROWS, WORDS // 16, 4, 4).permute(0, 1, 3, 2).reshape(ROWS, WORDS // 4, 4)
-    shifts = tl.arange(0, FIELDS)[:, None, None] * D.bits + tl.arange(0, 2)[None, None, :] * 16
-    codes = (words[:, :, None, :, None] >> shifts[None, None, :, :, :] & (1 << D.bits) - 1).reshape(ROWS, GROUPS, DEPTH)
-    index = ((n & 7) * GROUPS + tl.arange(0, GROUPS)[None, :]) * 2 + (n >> 3 & 1)
+def _values(codes: tl.tensor, records: tl.tensor, index: tl.tensor, D: tl.constexpr) -> tl.tensor:
     if D.codes == "int4" or D.codes == "int8":
-        zeros = tl.load(records + D.zeros_at + index).to(tl.int32)[:, :, None] if D.has_zeros else 1 << D.bits - 1
+        zeros = tl.load(records + D.zeros_at + index).to(tl.int32) if D.has_zeros else 1 << D.bits - 1
         values = (codes - zeros).to(tl.float32)
     else:
         values = _minifloat(codes, D.codes)
     if D.scale_size:
-        values *= _scales(records, index, D)[:, :, None]
-    return values.reshape(ROWS, 128)
+        values *= _scales(records, index, D)
+    return values
+
+
+@triton.jit
+def _decoded(records: tl.tensor, n: tl.tensor, DTYPE: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """A step of the rows `n`, each of which has its own record. Both are columns.
+
+    It is decoded in the order of memory, one field of every word at a time, so a thread needs few scales.
+    """
+    ROWS: tl.constexpr = n.shape[0]
+    WORDS: tl.constexpr = 4 * D.bits
+    FIELDS: tl.constexpr = 16 // D.bits
+    word = tl.arange(0, WORDS)[None, :]
+    words = tl.load(records.to(tl.pointer_type(tl.int32)) + ((n & 15) * 16 + word // 16 * 256 + word % 16))
+    pairs = ()
+    for field in tl.static_range(FIELDS):
+        halves = ()
+        for half in tl.static_range(2):
+            index = (n & 7) * 2 * D.groups + (n >> 3 & 1)
+            if D.groups > 1:
+                k = (word // 16 * 4 + word % 4) * FIELDS * 8 + field * 8 // D.depth * D.depth
+                index += (k if D.depth >= 8 else k + word % 16 // 4 * 2 + half) // D.depth * 2
+            codes = words >> field * D.bits + 16 * half & (1 << D.bits) - 1
+            halves += (_values(codes, records, index, D).to(DTYPE),)  # type: ignore[assignment]
+        pairs += (tl.join(halves[0], halves[1]),)  # type: ignore[assignment, misc]
+    if FIELDS == 4:
+        pairs = tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3])  # type: ignore[assignment, misc]
+    values = tl.join(pairs[0], pairs[1]).reshape(ROWS, WORDS // 16, 4, 4, 2, FIELDS)  # type: ignore[misc]
+    return values.permute(0, 1, 3, 5, 2, 4).reshape(ROWS, 128)
 
 
 @triton.jit
@@ -73,8 +89,8 @@ def _dequantize(
     step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
     matrix, n = (tile // n_tiles).to(tl.int64), tile % n_tiles * ROWS + tl.arange(0, ROWS)[:, None]
     strips = w + matrix * strides[0] + (tl.minimum(n, N - 1) >> 4).to(tl.int64) * strides[1]
-    values, k = _decoded(strips + step.to(tl.int64) * D.record_bytes, n, D), step * 128 + tl.arange(0, 128)[None, :]
-    tl.store(y + (matrix * N + n) * K + k, values.to(y.dtype.element_ty), (n < N) & (k < K))
+    values, k = _decoded(strips + step.to(tl.int64) * D.record_bytes, n, y.dtype.element_ty, D), step * 128 + tl.arange(0, 128)[None, :]
+    tl.store(y + (matrix * N + n) * K + k, values, (n < N) & (k < K))
 
 
 @triton.jit(do_not_specialize=lowbit.RUN_TIME)
@@ -100,7 +116,7 @@ def _lowbit(
     for step in range(steps * part // split, steps * (part + 1) // split):
         k = step * 128 + tl.arange(0, 128)[:, None]
         x_tile = load_k(x + k.to(tl.int64) * strides.x_k, m < m_end, k < K, C.even_k)
-        acc = multiply_add(_decoded(strips + step * D.record_bytes, n, D).to(x_tile.dtype), x_tile, acc, 128, C)
+        acc = multiply_add(_decoded(strips + step * D.record_bytes, n, x_tile.dtype, D), x_tile, acc, 128, C)
     is_last = True
     if workspace is not None:
         partials = workspace + partial_offsets(BLOCK_N, BLOCK_M)

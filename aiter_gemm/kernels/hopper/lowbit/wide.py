@@ -134,7 +134,8 @@ def _sum_steps(
 @gluon.jit(do_not_specialize=[*lowbit.RUN_TIME, "rows"])
 def _lowbit_wide(
     x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_b: gl.tensor, workspace: gl.tensor,
-    counters: gl.tensor, layout: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, steps: gl.tensor, rows: gl.tensor,
+    counters: gl.tensor, layout: gl.tensor,
+    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, steps: gl.tensor, rows: gl.tensor,
     groups: gl.tensor, alignment: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor,
     C: gl.constexpr, D: gl.constexpr, F: gl.constexpr, R: gl.constexpr, PARTIAL_ROWS: gl.constexpr,
 ) -> None:  # fmt: skip
