@@ -1,0 +1,103 @@
+"""Times the linear layers of vLLM's own Llama decoder layer, in bf16 with random weights, with and without the plugin.
+
+python scripts/engine_layer.py [scripts/models/llama-3-8b.json]
+"""
+
+import argparse
+import functools
+import json
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import ModelRegistry, __version__, distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.models.llama import LlamaDecoderLayer, LlamaForCausalLM
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from aiter_gemm.core.device import identify
+from aiter_gemm.integrations.engines import layers
+from aiter_gemm.integrations.engines.loading import Loading
+from aiter_gemm.integrations.engines.vllm import engine_of
+from aiter_gemm.testing import timer
+from aiter_gemm.tuner import machine
+
+NAMES = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
+PLACE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+ROUNDS = 9
+
+
+def decoder_layer(config: Any, prefix: str) -> torch.nn.Module:
+    with PLACE, set_default_torch_dtype(torch.bfloat16):
+        made = LlamaDecoderLayer(config, prefix)
+    for layer in map(made.get_submodule, NAMES):
+        layer.weight.data.normal_(std=0.02)
+        layer.quant_method.process_weights_after_loading(layer)
+    return made
+
+
+def microseconds(sides: list[Any], m: int) -> list[float]:
+    """Of one linear layer's `forward`, without and with the plugin."""
+    weight = sides[0].weight.detach()
+    x = torch.randn(m, weight.shape[1], dtype=weight.dtype, device=PLACE)
+
+    def product(layer: Any, weights: Tensor) -> Tensor:
+        layer._parameters["weight"] = weights
+        return layer(x)[0]
+
+    products = [functools.partial(product, layers.twin(layer, {})) for layer in sides]
+    torch.testing.assert_close(*(each(weight) for each in products), rtol=2**-6, atol=2**-5)
+    clock = timer.timer_for((weight,), 2 * m * weight.numel())
+    without, routed = clock.race([clock.load(each) for each in products], ROUNDS)
+    baseline = statistics.median(without)
+    return [baseline, baseline / statistics.median(timer.ratios(without, routed))]
+
+
+@torch.no_grad()
+def measure(config: Any, sizes: list[int]) -> None:
+    sides, began = [decoder_layer(config, f"layers.{number}") for number in range(2)], time.monotonic()
+    (loading := Loading(engine_of(config))).finish(sides[1])
+    routed = [name for name, _ in loading.routed]
+    print(f"The plugin took {time.monotonic() - began:.1f} s to start, and routed: {', '.join(routed) or 'nothing'}")
+    print(f"\n{'M':>5}", *(f"{name.partition('.')[2]:>22}" for name in NAMES), f"{'all four':>22}")
+    gains = {}
+    for m in sizes:
+        times = [microseconds([side.get_submodule(name) for side in sides], m) for name in NAMES]
+        times.append([sum(side) for side in zip(*times, strict=True)])
+        gains[m] = times[-1][0] / times[-1][1]
+        print(f"{m:5}", *(f"{theirs:8.1f}{ours:8.1f}{theirs / ours:6.2f}" for theirs, ours in times), flush=True)
+    worst = min(gains, key=gains.__getitem__)
+    print("\nEach column has microseconds without the plugin, microseconds with it, and their ratio.")
+    print(f"Geometric mean {statistics.geometric_mean(gains.values()):.3f}; worst {gains[worst]:.3f}, at M = {worst}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("config", nargs="?", type=Path, default=Path(__file__).parent / "models/llama-3-8b.json")
+    parser.add_argument("-m", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
+    arguments = parser.parse_args()
+    versions = ", ".join([f"vLLM {__version__}", *machine.library_versions(PLACE).values()])
+    print(f"{arguments.config.stem} on {identify(PLACE)}: {versions}")
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+    with tempfile.TemporaryDirectory() as folder:
+        model = json.loads(arguments.config.read_text()) | {"architectures": ["LlamaForCausalLM"]}
+        Path(folder, "config.json").write_text(json.dumps(model))
+        config = EngineArgs(
+            folder, dtype="bfloat16", skip_tokenizer_init=True, load_format="dummy", max_model_len=128,
+            attention_backend="TRITON_ATTN", compilation_config={"mode": 0, "custom_ops": ["none"]},
+        ).create_engine_config()  # fmt: skip
+        with set_current_vllm_config(config):
+            distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+            distributed.initialize_model_parallel()
+            measure(config, arguments.m)
+            distributed.destroy_model_parallel()
+            distributed.destroy_distributed_environment()
+
+
+if __name__ == "__main__":
+    main()
