@@ -16,7 +16,7 @@ from support import GPU, HAS_GPU, TRITON_PLACE, Route, assert_close, column_majo
 
 NEEDS_HOPPER = pytest.mark.skipif(identify(TRITON_PLACE).arch != "sm90", reason="needs a Hopper GPU")
 HALVES = torch.float16, torch.bfloat16
-NARROW = Solution.of("triton", "lowbit_narrow", block_m=16, block_n=64, warps=4, team=2, split=2, cluster=1)
+NARROW = Solution.of("triton", "lowbit_narrow", block_m=16, block_n=32, warps=4, split=2, cluster=1)
 WIDE = Solution.of("triton", "lowbit_wide", block_m=24, block_n=128, split=2, cluster=1, stages=2)
 SHAPED = [
     Solution.of("triton", "lowbit_narrow", block_m=1, block_n=16, warps=8),

@@ -158,12 +158,11 @@ _KERNELS = (
         "lowbit_narrow", "hopper.lowbit.narrow", _OF_LOW_BITS,
         {
             "block_m": (1, 2, 4, 8, 16, 32),
-            "block_n": (16, 32, 64, 128),
+            "block_n": (16, 32, 64),
             "split": range(1, 33),
             "cluster": _FLAG,  # The parts of K, at most 8, meet in a cluster's shared memory.
             "warps": (4, 8, 16, 32),
             "ahead": range(9),  # steps of its own whose weights a warp fetches into L2 beforehand
-            "team": (1, 2, 4, 8),  # warps that share a step of x, each with its own strips
         },
         lowbit.narrow_defaults, lowbit.narrow_candidates, trial=Trial(_LOW_BIT, {"split": 2, "cluster": 1, "warps": 4}),
     ),

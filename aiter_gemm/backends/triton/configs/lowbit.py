@@ -59,7 +59,7 @@ def narrow_candidates(call: Call) -> Iterator[Params]:
     (n, k), rows, units = call.problem[1:3], _rows(call), call.device.cu_num
     if rows > _NARROW_ROWS:
         return
-    for block_n, warps, split, ahead in itertools.product((16, 32, 64), (4, 8, 16, 32), (1, 2, 4, 8), (0, 1, 2, 4)):
+    for block_n, warps, split, ahead in itertools.product((16, 32), (4, 8, 16, 32), (1, 2, 4), (0, 1, 2)):
         blocks = cdiv(n, block_n) * split
         if call.grouping:
             is_fair = split == 1 and warps <= 8
@@ -68,11 +68,9 @@ def narrow_candidates(call: Call) -> Iterator[Params]:
             is_fair = is_filled and (
                 split == 1 or ((rows > 8 or n < 8 * units) and block_n * 4 >= min(rows, 8) * split)
             )
-        if is_fair and warps * split * max(1, ahead) <= max(4, cdiv(k, 128)) and (block_n < 64 or rows > 8):
-            tile = {"block_m": power_of_two(rows), "block_n": block_n, "warps": warps, "ahead": ahead}
-            for team in (1, 2, 4) if rows > 8 else (1,):
-                if block_n <= 32 * team:
-                    yield tile | {"split": split, "cluster": int(split == 2), "team": team}
+        if is_fair and warps * split * max(1, ahead) <= max(4, cdiv(k, 128)):
+            tile = {"block_m": max(4, power_of_two(rows)), "block_n": block_n, "warps": warps}
+            yield tile | {"split": split, "cluster": int(split == 2), "ahead": ahead}
 
 
 def wide_defaults(call: Call) -> Iterator[Params]:

@@ -1,7 +1,7 @@
 """For few rows of x, where the time is that of reading the weights once, and of starting and ending.
 
-Teams of warps take the steps of K in turn, and share nothing until they add their sums. A warp loads its strips of a
-step straight into registers, and its team's x passes through shared memory. It does not load ahead, because the
+The warps take the steps of K in turn, and share nothing until they add their sums. A warp loads its strips of a
+step straight into registers, and its x passes through shared memory. It does not load ahead, because the
 assembler would make it wait for all its loads at once; the other warps hide the wait.
 """
 
@@ -53,16 +53,6 @@ def _prefetch(strips: gl.tuple, step: gl.tensor, end: gl.tensor, D: gl.constexpr
             )  # fmt: skip
 
 
-@gluon.jit
-def _meet_team(index: gl.tensor, TEAM: gl.constexpr, C: gl.constexpr) -> None:
-    if TEAM == 1:
-        ptx.sync_warp()
-    elif C.slices == 1:
-        ptx.run("bar.sync 0;", ())
-    else:
-        ptx.run("bar.sync $1, $2;", (index + 1, gl.to_tensor(32 * TEAM)))
-
-
 @gluon.constexpr_function
 def _multiplying(decoding: Any) -> str:
     element = "bf16" if decoding.element == "bf16" else "f16"
@@ -110,47 +100,41 @@ def _lowbit_narrow(
     C: gl.constexpr, D: gl.constexpr, F: gl.constexpr, R: gl.constexpr, PARTIAL_ROWS: gl.constexpr,
     AHEAD: gl.constexpr,
 ) -> None:  # fmt: skip
-    TEAM: gl.constexpr = C.warps // C.slices
-    STRIPS: gl.constexpr = C.block_n // (16 * TEAM)
+    STRIPS: gl.constexpr = C.block_n // 16
     EIGHTS: gl.constexpr = (C.block_m + 7) // 8
-    SHARE: gl.constexpr = C.block_m // TEAM
     sizes = M, N, K, groups, alignment, 0, layout_stride, group_m
     warp, lane, tile, begin, end = finish.start(layout, sizes, steps, C, F)
-    team, member = (warp.to(gl.uint32) // TEAM).to(gl.int32), warp & TEAM - 1
-    own, column, first_row = ptx.own_memory(C.own_bytes) + team * C.slice_bytes, 16 * STRIPS * member, SHARE * member
+    own = ptx.own_memory(C.own_bytes) + warp * C.slice_bytes
     strips = ()
     for strip in gl.static_range(STRIPS):
-        strips += (lowbit.strips_of(w, tile[0], tile[3] + column + 16 * strip, N, strides).to(gl.int64),)  # type: ignore[assignment]
-    source, rows = x + (tile[1] + first_row + (lane >> 4)).to(gl.int64) * strides.x_m, tile[2] - tile[1] - first_row
+        strips += (lowbit.strips_of(w, tile[0], tile[3] + 16 * strip, N, strides).to(gl.int64),)  # type: ignore[assignment]
+    source, rows = x + (tile[1] + (lane >> 4)).to(gl.int64) * strides.x_m, tile[2] - tile[1]
     scales = finish.load_row_scales(w, tile, sizes, strides, C, D)
 
     zero, acc = gl.full(lane.shape, 0, gl.float32, lane.type.layout), ()
     for _ in gl.static_range(STRIPS * EIGHTS):
         acc += ((zero, zero, zero, zero),)  # type: ignore[assignment]
-    stage = own
-    for step in range(begin + team, end, C.slices):
+    for step in range(begin + warp, end, C.slices):
         records = ()
         for strip in gl.static_range(STRIPS):
             record = strips[strip] + (step * D.record_bytes).to(gl.uint32)  # type: ignore[misc]
             records += (decode.load_record(record, lane, D),)  # type: ignore[assignment]
-        _copy_input(source, strides.x_m, step, stage + 272 * first_row, lane, rows, K, SHARE)
+        _copy_input(source, strides.x_m, step, own, lane, rows, K, C.block_m)
         if AHEAD > 1 and step < begin + C.slices:
             for nearer in gl.static_range(1, AHEAD):
                 _prefetch(strips, step + nearer * C.slices, end, D)
         if AHEAD > 0:
             _prefetch(strips, step + AHEAD * C.slices, end, D)
         ptx.run("bar.warp.sync -1; cp.async.wait_all;", ())  # The first keeps the assembler from loading later.
-        _meet_team(team, TEAM, C)
-        acc = _multiply(acc, records, stage, lane, C, D)
-        if TEAM > 1:  # Another member may still be reading.
-            stage = 2 * own + C.stage_bytes - stage
+        ptx.sync_warp()
+        acc = _multiply(acc, records, own, lane, C, D)
 
-    _meet_team(team, TEAM, C)
+    ptx.sync_warp()
     for strip in gl.static_range(STRIPS):
         sums = ()
         for eight in gl.static_range(EIGHTS):
             sums += acc[strip * EIGHTS + eight]  # type: ignore[misc, assignment]
-        finish.put_sums(sums, own + 4 * column + 64 * strip, lane, C)
+        finish.put_sums(sums, own + 64 * strip, lane, C)
     if workspace is None:
         finish.write_result((y, tile, N, scales), epilogue, strides, warp, C)
     else:
@@ -158,24 +142,20 @@ def _lowbit_narrow(
 
 
 def describe(
-    call: Call, *, block_m: int = 8, block_n: int = 32, split: int = 1, cluster: int = 0, warps: int = 8, team: int = 1,
-    ahead: int = 0,
-) -> Launch:  # fmt: skip
-    decoding, strips, slices = lowbit.decoding_of(call), block_n // (STRIP * team), warps // team
-    if not (strips and slices) or (team > 1 and (slices > 8 or block_m < 2 * team)):
-        raise Declined("each warp of a team needs a strip and two rows of x, and there are at most 8 teams")
+    call: Call, *, block_m: int = 8, block_n: int = 32, split: int = 1, cluster: int = 0, warps: int = 8, ahead: int = 0
+) -> Launch:
+    decoding, strips = lowbit.decoding_of(call), block_n // STRIP
     record = 2 * decoding.bits + triton.cdiv(decoding.groups * decoding.scale_size, 2) + decoding.has_zeros
     needed = strips * (record + 4 * triton.cdiv(block_m, 8)) + block_m // 2 + 29
     registers = next((each for each in (64, 80, 96, 128, 168, 255) if each >= needed), 256)
     if registers > min(255, 2048 // warps):
         raise Declined("the tile's weights and sums do not fit in registers")
-    stages, stage_bytes = min(team, 2), block_m * _ROW_BYTES
-    slice_bytes = max(stages * stage_bytes, finish.sums_bytes(block_m, block_n))
+    stage_bytes = block_m * _ROW_BYTES
+    slice_bytes = max(stage_bytes, finish.sums_bytes(block_m, block_n))
     split = min(split, triton.cdiv(call.sizes[2], STEP))
     config = finish.Config(
-        block_m, block_n, STEP, warps, split, bool(cluster), stages, stage_bytes, slices, slice_bytes,
-        slices * slice_bytes,
-    )  # fmt: skip
+        block_m, block_n, STEP, warps, split, bool(cluster), 1, stage_bytes, warps, slice_bytes, warps * slice_bytes
+    )
     launch = finish.finishing_launch(_lowbit_narrow, call, config)
     launch.constants.update(AHEAD=ahead)
     return launch._replace(options={"num_warps": warps, "maxnreg": registers})
