@@ -34,8 +34,8 @@ def shuffle_scale(
         checks.require_positive("experts_cnt", experts_cnt)
         assert experts_cnt is not None
         if len(rows) % (experts_cnt * TILE_ROWS):
-            rows = counted(len(src), "row")
-            raise ValueError(f"src has {rows}; expected a multiple of {TILE_ROWS} for each of {experts_cnt}")
+            given = counted(len(src), "row")
+            raise ValueError(f"src has {given}; expected a multiple of {TILE_ROWS} for each of {experts_cnt}")
         if gate_up:
             halves = rows.unflatten(0, (experts_cnt, 2, len(rows) // (experts_cnt * TILE_ROWS), TILE_ROWS // 2))
             rows = halves.transpose(1, 2).flatten(0, 3)

@@ -89,7 +89,8 @@ def _dequantize(
     step, tile = tl.program_id(0) % steps, tl.program_id(0) // steps
     matrix, n = (tile // n_tiles).to(tl.int64), tile % n_tiles * ROWS + tl.arange(0, ROWS)[:, None]
     strips = w + matrix * strides[0] + (tl.minimum(n, N - 1) >> 4).to(tl.int64) * strides[1]
-    values, k = _decoded(strips + step.to(tl.int64) * D.record_bytes, n, y.dtype.element_ty, D), step * 128 + tl.arange(0, 128)[None, :]
+    values = _decoded(strips + step.to(tl.int64) * D.record_bytes, n, y.dtype.element_ty, D)
+    k = step * 128 + tl.arange(0, 128)[None, :]
     tl.store(y + (matrix * N + n) * K + k, values, (n < N) & (k < K))
 
 

@@ -50,9 +50,8 @@ def narrow_defaults(call: Call) -> Iterator[Params]:
     warps = min(
         power_of_two(resident * units // (tiles * split) + 1) // 2, resident, power_of_two(cdiv(k, 128 * split))
     )
-    yield {
-        "block_m": block_m, "block_n": block_n, "warps": max(4, warps), "split": split, "cluster": split - 1, "ahead": 1,
-    }  # fmt: skip
+    tile = {"block_m": block_m, "block_n": block_n, "warps": max(4, warps)}
+    yield tile | {"split": split, "cluster": split - 1, "ahead": 1}
 
 
 def narrow_candidates(call: Call) -> Iterator[Params]:
