@@ -49,7 +49,7 @@ def from_compressed_tensors(
         weight_scale: `[N, K / G]`.
         weight_zero_point: int32 `[N * bits / 32, K / G]`, or int8 `[N, K / G]`.
         g_idx: `[K]`, the checkpoint's `weight_g_idx`.
-        bits: 4 or 8. The default is 4, unless packed zero points show that it is 8.
+        bits: 4 or 8. The default is 4, unless packed zero points or `g_idx` show that it is 8.
     """
     given = {
         "weight_packed": weight_packed, "weight_scale": weight_scale, "weight_zero_point": weight_zero_point,

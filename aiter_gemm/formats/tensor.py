@@ -38,7 +38,7 @@ class FormattedTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """The values as a plain tensor, which shares no memory with this one."""
-        return _Plain.apply(self)  # type: ignore[no-any-return]
+        return Plain.apply(self, None)  # type: ignore[no-any-return]
 
     def address(self) -> int:
         """Of `as_bytes`, but quicker."""
@@ -158,14 +158,16 @@ def restored(
 torch.serialization.add_safe_globals([restored])
 
 
-class _Plain(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: FormattedTensor) -> Tensor:
-        return tensor.read().detach()
+class Plain(torch.autograd.Function):
+    """`read`, with a gradient. A dtype is for a format whose `read` takes one."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad
+    def forward(ctx: Any, tensor: Any, dtype: torch.dtype | None) -> Tensor:
+        return (tensor.read() if dtype is None else tensor.read(dtype)).detach()  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
 
 
 def _on_values(operator: Any, arguments: Any, keywords: dict[str, Any]) -> Any:

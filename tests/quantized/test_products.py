@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import torch
-from checkpoints import KINDS, awq, experts
+from checkpoints import KINDS, awq, experts, words
 
-from aiter_gemm import grouped_mm, tgemm
+from aiter_gemm import grouped_mm, quantized, tgemm
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Solution
@@ -79,6 +79,13 @@ def test_ragged_shapes(solution):
     for m, n, k in [(1, 8, 32), (5, 72, 416), (33, 24, 160), *large]:
         x = torch.randn(m, k).to(TRITON_PLACE, torch.float16)
         assert_right(padded(x, 16, 16), KINDS["awq_32"](n, k, torch.float16))
+
+
+@pytest.mark.parametrize("solution", EACH_KERNEL, ids=str, indirect=True)
+def test_padding_does_not_overflow(solution):
+    packed, scales = words(torch.full((16, 32), 129), 8), torch.full((16, 1), 600.0).half()
+    weight = quantized.from_compressed_tensors(packed, scales, bits=8).to(TRITON_PLACE)
+    assert (tgemm.mm(torch.ones(1, 32).to(TRITON_PLACE, torch.float16), weight) == 32 * 600).all()
 
 
 @pytest.mark.parametrize("solution", PORTABLE, ids=str, indirect=True)

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from checkpoints import KINDS, awq, experts, fp8, gptq, mxfp4
+from checkpoints import KINDS, awq, compressed, experts, fp8, gptq, mxfp4
 from torch import nn
 
 import aiter_gemm
@@ -91,6 +91,74 @@ def test_copies_keep_the_format(kind, place):
     weight.copy_(other.weight())
     assert_multiplies(weight, other.values(HALF))
     assert_multiplies(copies[0], checkpoint.values(HALF))
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq_act_order", "nvfp4"])
+def test_a_copy_of_a_part_holds_only_that(kind, place):
+    weights = experts(kind, 4, 64, 512, HALF)[1].weight()
+    values = weights.dequantize()
+    for part, share in [(lambda w: w[2], 4), (lambda w: w[1:3].mT, 2), (lambda w: w[1:3, 16:43], 4)]:
+        for each in (part(weights).clone(), part(weights).to(place, copy=True), copy.deepcopy(part(weights))):
+            assert each.stored.untyped_storage().nbytes() * share == weights.stored.nbytes
+            assert torch.equal(each.dequantize().cpu(), part(values))
+            with pytest.raises(ValueError, match="only a whole quantized weight"):
+                each.to_checkpoint()
+
+
+@pytest.mark.parametrize("kind", ["mxfp4", "gptq_act_order"])
+def test_experts_are_reloaded_transposed_or_one_at_a_time(kind):
+    (_, old), (each, new) = (experts(kind, 3, 24, 512, HALF) for _ in range(2))
+    weights = old.weight().mT
+    weights.copy_(new.weight().mT)
+    assert torch.equal(weights.dequantize(), new.weight().dequantize().mT)
+    weights.mT[2].copy_(each[0].weight())
+    for expert, checkpoint in enumerate([each[0], each[1], each[0]]):
+        assert_multiplies(weights.mT[expert], checkpoint.values(HALF))
+        assert_multiplies(weights.mT[expert], checkpoint.values(HALF))
+
+
+def test_the_way_back_never_drops_scales():
+    codes = torch.ones(32, 256).to(torch.float8_e4m3fn)
+    for coarse, fine in [
+        (awq(16, 512, HALF, 256).weight(), awq(16, 512, HALF, 128).weight()),
+        *(
+            (quantized.from_fp8(codes, scale), quantized.from_fp8(codes, torch.rand(32, scale.shape[1])))
+            for scale in (torch.ones(1, 1), torch.ones(1, 2), torch.ones(32, 1).bfloat16())
+        ),
+    ]:
+        assert torch.equal(coarse.copy_(fine).dequantize(), fine.dequantize())
+        with pytest.raises(ValueError, match="finer scales"):
+            coarse.to_checkpoint()
+
+
+def test_it_can_be_shared_between_processes():
+    checkpoint = gptq(16, 256, HALF, act_order=True)
+    layer = layer_of(checkpoint.weight())
+    assert not layer.weight.is_shared() and layer.share_memory().weight.is_shared()
+    assert_multiplies(layer.weight, checkpoint.values(HALF))
+
+
+def test_it_exports_no_pointer():
+    with pytest.raises(BufferError, match="use its dequantize"):
+        torch.from_dlpack(awq(16, 128, HALF).weight())
+
+
+def test_each_type_that_it_is_dequantized_to(pass_place):
+    checkpoint = awq(16, 128, HALF)
+    weight = nn.Parameter(checkpoint.weight(pass_place))
+    values = weight.dequantize(torch.float64)
+    values.sum().backward()
+    assert torch.equal(values.cpu(), checkpoint.grouped) and (weight.grad == 1).all()
+    with pytest.raises(TypeError, match=r"dtype is torch\.int8"):
+        weight.dequantize(torch.int8)
+
+
+def test_g_idx_shows_the_width():
+    checkpoint = gptq(4, 64, HALF, 32, bits=8)  # Its zero points fill one word at either width.
+    assert torch.equal(checkpoint.weight().dequantize(), exact(checkpoint))
+    checkpoint = compressed(16, 256, HALF, bits=8)
+    weight = quantized.from_compressed_tensors(**checkpoint.tensors, g_idx=torch.arange(256) // 128)
+    assert torch.equal(weight.dequantize(), exact(checkpoint))
 
 
 def test_a_cast_keeps_the_format_in_16_bits():
@@ -216,6 +284,12 @@ def test_values_that_the_format_cannot_hold_are_refused():
     tensors["weight"].view(torch.uint8)[3, 4] = 255
     with pytest.raises(ValueError, match="weight holds NaN"):
         quantized.from_fp8(**tensors)
+    with pytest.raises(ValueError, match="scale holds NaN"):
+        quantized.from_fp8(tensors["weight"][:3], torch.tensor(float("nan")).to(torch.float8_e8m0fnu))
+    with pytest.raises(ValueError, match=r"weight_scale_2 has shape \[2, 1\]"):
+        quantized.from_nvfp4(**KINDS["nvfp4"](192, 32, HALF).tensors | {"weight_scale_2": torch.ones(2, 1)})
+    with pytest.raises(ValueError, match=r"bits is 4\.0"):
+        quantized.from_compressed_tensors(**compressed(16, 128, HALF).tensors, bits=4.0)
 
 
 def test_each_shape_of_an_fp8_scale():
@@ -227,3 +301,4 @@ def test_each_shape_of_an_fp8_scale():
     ]:  # fmt: skip
         assert torch.equal(quantized.from_fp8(weight, scale).dequantize(torch.float32), values.expand(192, 320))
     assert quantized.from_fp8(weight, blocks, block=(96, 128)).dequantize()[100, 0] == 3
+    assert quantized.from_fp8(weight[:5], rows[None, :5], block=(5, 64)).dequantize()[0, 319] == 4

@@ -16,6 +16,9 @@ _AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # that hold a word's eight columns
 _AWQ_COLUMNS = 0, 2, 4, 6, 1, 3, 5, 7
 _SCALE_NAMES = {dtype: name for name, dtype in SCALE_TYPES.items()}
 _BYTES = torch.uint8, torch.int8, torch.float4_e2m1fn_x2
+_TOO_FINE = (
+    "copy_ has given this weight finer scales than its reader's tensors can hold; use the source's to_checkpoint()"
+)
 
 
 class Origin(NamedTuple):
@@ -49,7 +52,8 @@ def gptq(given: dict[str, Any]) -> Read:
     _require_matrices("qweight", qweight, (torch.int32,), "[K * bits / 32, N]")
     _require_matrices("qzeros", qzeros, (torch.int32,), "[K / G, N * bits / 32]")
     *experts, words, n = qweight.shape
-    if (bits := next((bits for bits in (4, 8) if qzeros.shape[-1] == cdiv(n * bits, 32)), 0)) == 0:
+    widths = (8, 4) if _is_of_8_bits(g_idx, words) else (4, 8)
+    if (bits := next((bits for bits in widths if qzeros.shape[-1] == cdiv(n * bits, 32)), 0)) == 0:
         raise ValueError(
             f"qzeros has shape {list(qzeros.shape)}; expected {cdiv(n, 8)} columns for 4 bits or {cdiv(n, 4)} for 8, "
             f"because qweight has {n}"
@@ -65,11 +69,12 @@ def gptq(given: dict[str, Any]) -> Read:
 def compressed_tensors(given: dict[str, Any], bits: int | None) -> Read:
     words, scales, zeros, g_idx = _tensors(given, "weight_zero_point", "g_idx")
     _require_matrices("weight_packed", words, (torch.int32,), "[N, K * bits / 32]")
-    if bits not in (None, 4, 8):
+    if bits is not None and not (isinstance(bits, int) and bits in (4, 8)):
         raise ValueError(f"bits is {bits!r}; expected 4 or 8")
     *experts, n, _ = words.shape
     is_packed = zeros is not None and zeros.dtype == torch.int32
-    bits = bits or (8 if is_packed and zeros.shape[-2:-1] == (cdiv(n, 4),) != (cdiv(n, 8),) else 4)
+    has_wide_zeros = is_packed and zeros.shape[-2:-1] == (cdiv(n, 4),) != (cdiv(n, 8),)
+    bits = bits or (8 if has_wide_zeros or _is_of_8_bits(g_idx, words.shape[-1]) else 4)
     k = words.shape[-1] * 32 // bits if g_idx is None else 0
     groups = _count_groups("weight_scale", scales, -1, k, (*experts, n, -1), "weight_packed", words)
     if is_packed:
@@ -127,8 +132,8 @@ def tensors_of(read: Read) -> dict[str, Tensor]:
     parts, bits = unpacked(read.stored, read.packing, n, k), read.packing.bits
     every = max(1, group // read.packing.depth) if group < k else cdiv(k, read.packing.depth) or 1
     codes: Any = parts.codes
-    scales: Any = parts.row_scales if parts.scales is None else parts.scales[..., ::every]
-    zeros: Any = None if parts.zeros is None else parts.zeros[..., ::every]
+    scales: Any = parts.row_scales[..., None] if parts.scales is None else _once(parts.scales, every)  # type: ignore[index]
+    zeros: Any = None if parts.zeros is None else _once(parts.zeros, every)
     g_idx = (torch.arange(k, device=codes.device) // max(group, 1)).expand(*codes.shape[:-2], k)
     if read.order is not None:
         back = read.order.argsort(-1)
@@ -144,17 +149,27 @@ def tensors_of(read: Read) -> dict[str, Tensor]:
         "weight_zero_point": lambda: _words(zeros.mT, bits).mT if is_packed else zeros - (1 << bits - 1),
         "blocks": lambda: _bytes(codes, 4), "mxfp4 scales": lambda: scales, "weight": lambda: _bytes(codes, bits),
         "weight_scale_2": lambda: parts.row_scales,  # type: ignore[dict-item, return-value]
-        "scale": lambda: scales.reshape(*codes.shape[:-1], -1)[..., ::height, :],
+        "scale": lambda: _once(scales.mT, height).mT,
     }  # fmt: skip
 
     def restored(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         values = (makers.get(f"{reader} {name}") or makers[name])()
-        values = values.view(dtype) if values.itemsize == 1 else values.to(dtype)
         if 0 < math.prod(shape) < values.numel():  # It was repeated for each row.
-            values = values.reshape(math.prod(shape), -1)[:, 0]
+            values = _once(values.reshape(-1), values.numel() // math.prod(shape))
+        if values.dtype == torch.float32 != dtype:
+            _refuse((values.to(dtype).float() != values) & ~values.isnan(), _TOO_FINE)
+        values = values.view(dtype) if values.itemsize == 1 else values.to(dtype)
         return values.reshape(shape).clone(memory_format=torch.contiguous_format)
 
     return {name: restored(name, *form) for name, *form in arguments}  # type: ignore[arg-type]
+
+
+def _once(factors: Tensor, every: int) -> Tensor:
+    """The first of each run along the last dimension, which the others must repeat."""
+    bits = factors.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[factors.itemsize])
+    firsts = torch.arange(bits.shape[-1], device=bits.device) // every * every
+    _refuse(bits != bits[..., firsts] if every > 1 else None, _TOO_FINE)
+    return factors[..., ::every]
 
 
 def _read(
@@ -202,17 +217,18 @@ def _in_groups(reader: str, given: dict[str, Any], bits: int, parts: Any, g_idx:
 def _by_block(name: str, scale: Tensor, shape: tuple[int, ...], block: Any) -> tuple[Tensor, int, int]:
     """In fp32 with a row for each of the weights', and the size of a block."""
     checks.require_dtype(name, scale, checks.SCALE_TYPES)
+    _refuse(scale.view(torch.uint8) == 255 if scale.itemsize == 1 else None, f"{name} holds NaN")
+    if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
+        raise TypeError(f"block is {block!r}; expected a pair such as (128, 128)")
     *experts, n, k = shape
     given, scale = list(scale.shape), scale.float()
     if scale.numel() == 1 or given in (experts, [*experts, 1]):
         scale = scale.reshape(-1).expand(math.prod(experts)).reshape(*experts, 1, 1)
-    elif given in ([*experts, n], [*experts, 1, n]) and not (len(given) == len(shape) and n == cdiv(k, 128)):
+    elif given == [*experts, n] or (given == [*experts, 1, n] and not _side(k, n, block[1] if block else 128)):
         scale = scale.reshape(*experts, n, 1)
-    if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
-        raise TypeError(f"block is {block!r}; expected a pair such as (128, 128)")
     if scale.dim() == len(shape) and list(scale.shape[:-2]) == experts and all(scale.shape[-2:]):
         sides = [_side(*each) for each in zip((n, k), scale.shape[-2:], block or (None, None), strict=True)]
-        if all(sides):
+        if all(sides) and (k > 1 or scale.shape[-2] in (1, n)):
             return scale.repeat_interleave(sides[0], -2)[..., :n, :], sides[0], sides[1]
     raise ValueError(
         f"{name} has shape {given}; expected one element, one for each row as {[*experts, n, 1]}"
@@ -226,6 +242,10 @@ def _side(size: int, count: int, wanted: int | None) -> int:
         checks.require_positive("a side of block", wanted)
     sides = [wanted] if wanted else [128, *[max(size // count, 1)] * (size % count == 0), 32, 64]
     return next((side for side in sides if max(cdiv(size, side), 1) == count), 0)
+
+
+def _is_of_8_bits(g_idx: Tensor | None, words: int) -> bool:
+    return g_idx is not None and g_idx.shape[-1:] == (4 * words,)
 
 
 def _tensors(given: dict[str, Any], *optional: str) -> list[Any]:

@@ -80,7 +80,10 @@ def packed(parts: Parts, packing: Packing) -> Tensor:
     def padded(values: Tensor, columns: int) -> Tensor:
         return pad(values, (0, columns - values.shape[-1], 0, strips * STRIP - n))
 
-    codes = padded(parts.codes, steps * STEP).reshape(len(stored), STRIP, steps, *_code_axes(packing))
+    codes = padded(parts.codes, steps * STEP)
+    if k % STEP:  # A code of 0 might overflow with the last group's scale, and infinity times 0 is NaN.
+        codes[..., :n, k:] = parts.codes[..., -1:]
+    codes = codes.reshape(len(stored), STRIP, steps, *_code_axes(packing))
     codes = codes[..., 0, :, :] | codes[..., 1, :, :] << 4 if packing.bits == 4 else codes[..., 0, :, :]
     _code_bytes(records, packing).copy_(codes)
     for values, start, size in (

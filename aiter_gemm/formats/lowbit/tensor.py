@@ -8,15 +8,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ...core.checks import listed
 from ...core.elements import NAMES, cdiv
 from ...core.operands import Operands, span
-from ..tensor import FormattedTensor
+from ..tensor import FormattedTensor, Plain
 from . import checkpoints
 from .checkpoints import Origin, Read
 from .format import name_of, weights
 from .packing import STRIP, Packing, packed, row_scales, unpacked
 
 _HALVES = torch.bfloat16, torch.float16
+_PLAIN = *_HALVES, torch.float32, torch.float64
 
 
 class QuantizedTensor(FormattedTensor):
@@ -34,7 +36,7 @@ class QuantizedTensor(FormattedTensor):
 
     def __new__(cls, read: Read, dtype: torch.dtype, shape: Any = None, strides: Any = None, start: int = 0) -> Any:
         if shape is None:
-            shape, strides = read.shape, [math.prod(read.shape[axis + 1 :]) for axis in range(len(read.shape))]
+            shape, strides = read.shape, _dense(read.shape)
         # A view that is made in inference mode is an inference tensor only if its base is.
         with torch.inference_mode(read.stored.is_inference()):
             self = Tensor._make_wrapper_subclass(cls, shape, strides, start, dtype=dtype, device=read.stored.device)
@@ -74,13 +76,28 @@ class QuantizedTensor(FormattedTensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor. In float32 none is rounded to 16 bits."""
-        return super().dequantize() if dtype is None else self.read(dtype)
+        if dtype not in (None, *_PLAIN):
+            raise TypeError(f"dtype is {dtype!r}; expected {listed(_PLAIN)}")
+        values: Tensor = Plain.apply(self, torch.float32 if dtype == torch.float64 else dtype)
+        return values.to(dtype or self.dtype)
 
     def to_checkpoint(self) -> dict[str, Tensor]:
         """The tensors that this was made from, by the names of its reader's arguments."""
-        if not self._is_whole():
-            raise ValueError("only a whole quantized weight has a checkpoint's tensors, and this is a view of one")
+        if not (self._is_whole() and self.origin.arguments):
+            raise ValueError("only a whole quantized weight has a checkpoint's tensors, not a part or a transpose")
         return checkpoints.tensors_of(self._held())
+
+    def share_memory_(self) -> Any:
+        """torch's own would read the wrapper's storage, which has no memory."""
+        for part in self.parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self.stored.is_shared()
+
+    def __dlpack__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise BufferError("DLPack cannot hold the format of a quantized weight; use its dequantize()")
 
     def address(self) -> int:
         stored = self.as_bytes() if self.start else None
@@ -91,10 +108,10 @@ class QuantizedTensor(FormattedTensor):
         is_linear = operands.scale_a is None and operands.scale_b is None and not (operands.recipe or operands.format)
         if stored is None or not is_linear or x.dtype not in _HALVES or (self.dim() == 3) != bool(operands.groups):
             return None
-        if self.order is not None:
-            if self.order.dim() > 1:
+        if (order := self._own_order()) is not None:
+            if order.dim() > 1:
                 return None
-            x = x.index_select(-1, self.order)
+            x = x.index_select(-1, order)
         return operands._replace(x=x, w=stored, format=name_of(self.packing, self.shape[-2]))
 
     def as_bytes(self) -> Tensor:
@@ -128,14 +145,17 @@ class QuantizedTensor(FormattedTensor):
             source = source._cast(self.dtype)
         if source.packing != self.packing or (self.order is None and source.order is not None):
             raise ValueError(f"the source is {source._kind()}; expected {self._kind()}")
-        target, values = self._as_stored(), source._as_stored()
-        shares_strips = self.shape[-2] % STRIP and self.shape[-2] != self.whole[-2]
-        shares_order = self.order is not None and not (self._is_whole() and source._is_whole())
-        if target is None or values is None or shares_strips or shares_order:
-            raise ValueError(f"copy_ takes whole quantized weights or experts, or their rows in multiples of {STRIP}")
+        is_transposed = self._as_stored() is None
+        target, values = self._as_stored(is_transposed), source._as_stored(is_transposed)
+        rows = 0 if target is None else self.shape[-1 if is_transposed else -2]
+        if target is None or values is None or (rows != self.whole[-2] and (rows % STRIP or self.order is not None)):
+            raise ValueError(
+                f"copy_ takes whole quantized weights or experts, or without act-order their rows in multiples of "
+                f"{STRIP}; both may be transposed, but not just one"
+            )
         target.copy_(values)
-        if self.order is not None:
-            self.order.copy_(torch.arange(self.shape[-1]) if source.order is None else source.order)
+        if (order := self._own_order()) is not None:
+            order.copy_(order.sort().values if source.order is None else source._own_order())  # type: ignore[arg-type]
 
     def viewed(self, view: Any, *arguments: Any, **keywords: Any) -> Any:
         def wrapped(like: Tensor) -> Tensor:
@@ -156,10 +176,10 @@ class QuantizedTensor(FormattedTensor):
         dtype, order = keywords.get("dtype") or self.dtype, keywords.get("memory_format")
         if dtype not in _HALVES or not (self.is_contiguous() or order in (None, torch.preserve_format)):
             return make_copy(self.read(), **keywords)  # type: ignore[no-any-return]
-        cast = self._cast(dtype)
+        cast = self._trimmed()._cast(dtype)
         moves = {name: value for name, value in keywords.items() if name not in ("dtype", "memory_format")}
         parts = tree_map_only(Tensor, lambda part: make_copy(part, **moves), cast._held()[:2])
-        return QuantizedTensor(Read(*parts, *cast._held()[2:]), dtype, self.shape, self.stride(), self.start)  # type: ignore[call-arg]
+        return QuantizedTensor(Read(*parts, *cast._held()[2:]), dtype, cast.shape, cast.stride(), cast.start)  # type: ignore[call-arg]
 
     def alike(self, values: Tensor) -> Tensor:
         return values
@@ -183,6 +203,23 @@ class QuantizedTensor(FormattedTensor):
             read = read._replace(stored=stored, packing=packing, origin=self.origin._replace(arguments=forms))
         return QuantizedTensor(read, dtype, self.shape, self.stride(), self.start)
 
+    def _trimmed(self) -> "QuantizedTensor":
+        """With only the memory of its own rows and experts, if it is a view of some."""
+        is_transposed = self._as_stored() is None
+        if (stored := self._as_stored(is_transposed)) is None or stored is self.stored:
+            return self
+        whole = _swapped(self.shape) if is_transposed else tuple(self.shape)
+        read = Read(stored, self._own_order(), self.packing, self.origin._replace(arguments=()), whole)
+        strides = _dense(whole)
+        return QuantizedTensor(read, self.dtype, self.shape, _swapped(strides) if is_transposed else strides)
+
+    def _own_order(self) -> Tensor | None:
+        """Of a view that `_as_stored` takes."""
+        if self.order is None or self.order.dim() == 1:
+            return self.order
+        expert = self.start // max(math.prod(self.whole[-2:]), 1)
+        return self.order[expert] if self.dim() == 2 else self.order[expert:][: self.shape[0]]
+
     def _is_whole(self) -> bool:
         return self.shape == self.whole and self.is_contiguous()
 
@@ -190,7 +227,7 @@ class QuantizedTensor(FormattedTensor):
         """The strips of this view, if it is whole rows of some experts, and starts a strip."""
         (n, k), shape, strides = self.whole[-2:], tuple(self.shape), self.stride()
         if is_transposed:
-            shape, strides = ((*each[:-2], *each[:-3:-1]) for each in (shape, strides))
+            shape, strides = _swapped(shape), _swapped(strides)
         dense = zip(shape[::-1], strides[::-1], (1, k, n * k), strict=False)
         if len(shape) not in (2, len(self.whole)) or not all(
             size < 2 or step == wanted for size, step, wanted in dense
@@ -205,6 +242,14 @@ class QuantizedTensor(FormattedTensor):
             return None
         strips = self.stored.narrow(-2, within // (STRIP * k), cdiv(shape[-2], STRIP))
         return strips if strips.dim() == 2 else strips[expert] if len(shape) == 2 else strips[expert:][: shape[0]]
+
+
+def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return *sizes[:-2], *sizes[:-3:-1]
 
 
 torch.serialization.add_safe_globals([QuantizedTensor])
