@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,9 +20,10 @@ from aiter_gemm.ops.shuffle import shuffle_weight
 from aiter_gemm.tables.rows import Shape, Table
 from aiter_gemm.tables.write import update_table
 from aiter_gemm.tuner.launch.summary import summary
-from aiter_gemm.tuner.warmup import caller
+from aiter_gemm.tuner.tuning.search import Skipped, Trial
+from aiter_gemm.tuner.warmup import caller, verdict
 from aiter_gemm.tuner.warmup.claims import Claims
-from support import GPU, row_for
+from support import CPU, GPU, row_for
 
 
 @pytest.fixture
@@ -110,6 +112,19 @@ def test_a_server_is_tuned_before_it_listens(at_exit, requests):
         assert len(requests) == 1
 
 
+@pytest.mark.parametrize("runs_inside", [False, True])
+def test_so_is_one_that_listens_in_an_event_loop_unless_the_model_ran_there(at_exit, requests, runs_inside):
+    async def serve():
+        if runs_inside:
+            one_pass([weights()], 1)
+        (await asyncio.start_server(print, "127.0.0.1", 0)).close()
+
+    if not runs_inside:
+        one_pass([weights()], 1)
+    asyncio.run(serve())
+    assert len(requests) == (not runs_inside)
+
+
 def after_a_connection(work):
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
         server.accept()[0].close()
@@ -170,6 +185,23 @@ def test_a_table_that_cannot_be_written_does_not_stop_the_program(requests, monk
     monkeypatch.setenv("XDG_DATA_HOME", os.devnull)
     with pytest.warns(TableWarning, match="not tuning"):
         session.warm_up([weight_of(weights())], [1])
+
+
+def test_nor_does_any_other_fault_of_tuning(at_exit, monkeypatch):
+    def missing(*arguments):
+        raise torch.OutOfMemoryError("the card is full")
+
+    monkeypatch.setattr(caller, "missing", missing)
+    with pytest.warns(TableWarning, match="not tuning: OutOfMemoryError: the card is full"):
+        one_pass([weights()] * 2, 1)
+
+
+def test_a_default_that_found_the_card_full_is_not_hidden_by_a_row_for_torch(monkeypatch):
+    shape, default = Shape(Problem(4, 32, 64)), Solution("torch", "swap")
+    full = Trial(default, "failed", "OutOfMemoryError: CUDA out of memory.")
+    monkeypatch.setattr(verdict, "search", lambda *arguments: [full, row_for(shape.problem, Solution("torch"))])
+    monkeypatch.setattr(verdict, "by_default", lambda call: SimpleNamespace(solution=default))
+    assert list(verdict.search_keeping_default(shape, CPU, [], {}))[-1] == Skipped("it cannot fit in memory")
 
 
 def test_ranks_divide_the_shapes_and_take_over_from_one_that_dies(tmp_path):

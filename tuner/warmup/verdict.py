@@ -26,6 +26,7 @@ from ..tuning.workers import Worker
 
 _ROUNDS = 16
 _TORCH = Solution("torch")
+_NO_ROOM = Skipped("it cannot fit in memory")
 
 
 def search_keeping_default(
@@ -41,13 +42,18 @@ def search_keeping_default(
             yield event
     if outcome is not None:  # The search has let go of its tensors by now.
         yield Running(None)
-        with products.torch_precision(shape.problem):
-            outcome = _against_default(outcome, shape, place, trials)
-        yield outcome
+        try:
+            with products.torch_precision(shape.problem):
+                verdict = _against_default(outcome, shape, place, trials)
+        except torch.OutOfMemoryError:
+            verdict = _NO_ROOM
+        yield verdict
 
 
-def _against_default(row: Row, shape: Shape, place: torch.device, trials: dict[Solution, Trial]) -> Row:
+def _against_default(row: Row, shape: Shape, place: torch.device, trials: dict[Solution, Trial]) -> Row | Skipped:
     default = by_default(products.call_for(shape, place)).solution
+    if default in trials and "out of memory" in trials[default].detail:  # Another program may have taken it.
+        return _NO_ROOM
     if default == _TORCH or default not in trials or trials[default].verdict != "ok":
         return row
     inputs = products.make_operands(shape, place)

@@ -32,6 +32,7 @@ _NETWORKS = socket.AF_INET, socket.AF_INET6  # Processes of one program talk thr
 
 is_on = False
 _calls = 0
+_ran_in_loop = False
 _met: dict[Any, Weight] = {}
 _used: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()  # the offsets in each storage
 
@@ -41,13 +42,13 @@ def begin() -> None:
     is_on = True
     atexit.register(lambda: stop() if hasattr(sys, "last_value") else _end())  # An exception has left that name.
     precede(torch.cuda.CUDAGraph, "capture_begin", lambda graph: _end() if _met else None)
-    precede(socket.socket, "listen", lambda each: _end() if _met and each.family in _NETWORKS else None)
+    precede(socket.socket, "listen", _before_listening)
     precede(socket.socket, "accept", lambda each: _note_serving() if is_on and each.family in _NETWORKS else None)
 
 
 def stop() -> None:
-    global is_on
-    is_on = False
+    global is_on, _ran_in_loop
+    is_on = _ran_in_loop = False
     _met.clear()
     _used.clear()
 
@@ -70,7 +71,9 @@ def see(x: Any, weights: Any, bias: Any = None) -> None:
 
 
 def meet(weight: Weight) -> None:
+    global _ran_in_loop
     if is_on and all(weight.sample.problem[:3]):
+        _ran_in_loop |= _is_in_loop()
         known = _met.get(key := (weight.sample.problem, weight.sample.place))
         _met[key] = known._replace(layers=known.layers + 1) if known else weight
 
@@ -87,13 +90,19 @@ def _described(x: Any, weights: Any, bias: Any) -> Weight | None:
     return None
 
 
-def _end(rows: int = 0) -> None:
+def _before_listening(server: socket.socket) -> None:
+    """asyncio's servers start to listen inside their loop, wherever the model has run."""
+    if _met and server.family in _NETWORKS:
+        _end(by_model=False)
+
+
+def _end(rows: int = 0, by_model: bool = True) -> None:
     """`rows` is the M of the second pass, which is a decoder's batch. Every weight is about to meet it."""
-    weights = list(_met.values())
+    weights, in_loop = list(_met.values()), _is_in_loop() if by_model else _ran_in_loop
     stop()
     if not weights or not session.tunes_first_pass():
         return
-    if reason := _why_serving():
+    if reason := _why_serving(in_loop):
         print(f"aiter_gemm: not tuning, as {reason}. Use --record, and then `aiter-gemm tune`.", file=sys.stderr)
         return
     # A few layers on the host must not spend the budget of a model on the card.
@@ -103,11 +112,15 @@ def _end(rows: int = 0) -> None:
     session.tune(weights, None, own_first=True)
 
 
-def _why_serving() -> str | None:
+def _is_in_loop() -> bool:
     asyncio = sys.modules.get("asyncio")
+    return bool(asyncio and asyncio._get_running_loop())
+
+
+def _why_serving(in_loop: bool) -> str | None:
     if tally.folder() and Path(tally.folder(), "serving").exists():
         return "the program already takes connections"
-    if threading.current_thread() is not threading.main_thread() or (asyncio and asyncio._get_running_loop()):
+    if threading.current_thread() is not threading.main_thread() or in_loop:
         return "the model runs in a thread or an event loop, and so may be serving requests"
     return None
 

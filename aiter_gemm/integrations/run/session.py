@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 
 from ...core import environment
-from ...core.errors import InputError
+from ...core.errors import InputError, cause_of
 from ...core.warning import warn_once
 from ...dispatch import tally
 from ...ops import warmup
@@ -64,7 +64,8 @@ def tune(weights: Sequence[Weight], sizes: Sequence[int] | None, own_first: bool
     began = time.monotonic()
     try:
         warmup.tune(weights, sizes, budget() - _spent, warmup.Start(budget(), own_first))
-    except (InputError, OSError) as error:
-        warn_once(str(error), f"not tuning: {error}")
+    except Exception as error:
+        cause = str(error) if isinstance(error, InputError | OSError) else cause_of(error)
+        warn_once(cause, f"not tuning: {cause}")
     finally:
         _spent += time.monotonic() - began
