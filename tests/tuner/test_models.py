@@ -298,6 +298,25 @@ def test_model_optimizers_own_file(derive, tmp_path):
     assert found[f"{MASKED} 2x256x768 B=4 bf16"] == 3
 
 
+def test_model_optimizers_file_is_not_passed_over_in_silence(tmp_path, capsys):
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    (path := tmp_path / "llama.json").write_text(json.dumps(LLAMA))
+    assert {shape.problem.dtype for shape in shapes_of(str(path), Serving(tokens=[1]))} == {"bf16"}
+    assert "hf_quant_config.json is not read" in capsys.readouterr().err
+
+
+def test_a_config_that_transformers_saved_with_an_infinity(derive, tmp_path):
+    config = {"model_type": "nemotron_h", **SIZES, **PARTICULAR["nemotron_h"]}
+    built = transformers.AutoConfig.for_model(**config, time_step_limit=(0.0, float("inf")))
+    assert "Infinity" in (text := built.to_json_string())
+    assert derive(json.loads(text)) == derive(config)
+
+
+def test_block_sizes_with_a_decimal_point(derive):
+    whole, pointed = ({"quant_method": "fp8", "weight_block_size": [size, size]} for size in (128, 128.0))
+    assert derive(LLAMA | {"quantization_config": pointed}) == derive(LLAMA | {"quantization_config": whole})
+
+
 def test_the_older_key_of_compressed_tensors(derive):
     assert "3x256x768 int8>bf16 scale=row" in derive(
         {**LLAMA, "compression_config": compressed("int", "channel", "token")}

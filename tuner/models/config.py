@@ -41,9 +41,7 @@ class Config:
         return InputError(f"{self.origin}: {self._prefix}{key} {found}; expected {expected}")
 
     def _get(self, key: str, kind: type, expected: str, default: Any) -> Any:
-        value = self.values[key] if self.has(key) else default
-        if type(value) is float and value.is_integer():
-            value = int(value)
+        value = _whole(self.values[key]) if self.has(key) else default
         if type(value) is not kind:
             raise self.error(key, expected)
         return value
@@ -63,13 +61,17 @@ class Config:
 
     def items(self, key: str, kind: type) -> list[Any]:
         expected = f"a list of {'integers' if kind is int else 'names'}"
-        values: list[Any] = self._get(key, list, expected, [])
+        values = list(map(_whole, self._get(key, list, expected, [])))
         if any(type(value) is not kind for value in values):
             raise self.error(key, expected)
         return values
 
     def section(self, key: str) -> "Config":
         return Config(self._get(key, dict, "an object", {}), self.origin, f"{self._prefix}{key}.")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def read_config(model: str) -> Config:
@@ -85,7 +87,12 @@ def read_modelopt_config(config: Config) -> Config | None:
     """The file beside the config in which NVIDIA's Model Optimizer says how it quantized the model."""
     if os.path.exists(config.origin):
         path = Path(config.origin.removesuffix(_CONFIG) + _MODELOPT)
-        return _read(path, str(path)) if os.path.lexists(path) else None
+        if os.path.lexists(path):
+            return _read(path, str(path))
+        # A config under a name of its own may share its folder with another model's files.
+        if os.path.lexists(other := path.with_name(_MODELOPT)):
+            say(f"{config.origin}: {other} is not read. If it is this model's, name the config {_CONFIG}.")
+        return None
     from huggingface_hub import errors, hf_hub_download
 
     try:
@@ -109,12 +116,18 @@ def _read(path: Path, origin: str) -> Config:
     if len(content) > _MAX_BYTES:
         raise InputError(f"{origin}: this is too large for a config; name the model's folder or its config.json")
     try:
-        values = json.loads(content)
+        values = json.loads(content, object_hook=_with_special_floats)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin}: this is not JSON ({error})") from None
     if not isinstance(values, dict):
         raise InputError(f"{origin}: this is not a model's config; expected a JSON object")
     return Config(values, origin)
+
+
+def _with_special_floats(values: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes an object for it, as in every Mamba-2's `time_step_limit`."""
+    is_tagged = len(values) == 1 and values.get("__float__") in ("Infinity", "-Infinity", "NaN")
+    return float(values["__float__"]) if is_tagged else values
 
 
 def _download(name: str) -> Path:
