@@ -34,7 +34,9 @@ _OF_ROWS, _OF_K = Groups(BY_ENDS, alignment=1), Groups(K_GROUPED, alignment=1)
 
 
 @operation
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
+def grouped_mm(
+    a: Tensor, b: Tensor, offs: Tensor | None = None, bias: None = None, out_dtype: torch.dtype | None = None
+) -> Tensor:
     """A product for each group, as `torch._grouped_mm` has it, summed in fp32 and rounded once.
 
     With `part` for `offs[g - 1] : offs[g]`:
@@ -49,7 +51,10 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None = None) -> Tensor:
         a, b: In bf16, fp16 or fp32, with any strides. `b` may be the transpose of weights from `quantized`.
         offs: `[G]` in int32, where each group ends. Only the device reads it. A group may have any size, or none.
             What lies beyond the last end is ignored, and is zero in the result and in the gradients.
+        bias, out_dtype: Only what torch takes: no bias, and the type that the result has anyway.
     """
+    if bias is not None or out_dtype is not None:
+        _require_torchs_defaults(a, bias, out_dtype)
     return run(_check, (a, b, None, None, None, None, None, None, None, None, offs))
 
 
@@ -123,6 +128,14 @@ def _validate(given: Any, *block: Any) -> str:
     if offs.shape[0] == 0:
         raise ValueError("offs has no groups; expected at least one")
     return _validate_scales(given, *block) if block else ""
+
+
+def _require_torchs_defaults(a: Tensor, bias: Any, out_dtype: Any) -> None:
+    if bias is not None:
+        raise ValueError("bias is given; expected None, as in torch. Add it to the result.")
+    checks.require_tensors({"a": a})
+    if out_dtype != (dtype := checks.autocast_type(a) or a.dtype):
+        raise TypeError(f"out_dtype is {out_dtype!r}; expected None or {dtype}, in which a is multiplied")
 
 
 def _validate_scales(given: Any, block: Any) -> str:

@@ -138,6 +138,8 @@ def test_the_conventions_are_torchs(form):
         given = inputs(CPU, form, [8, 8, 40, 64], 64, dtype=torch.bfloat16)
     assert torch.equal(grouped_mm(*given), torch._grouped_mm(*given))
     assert grouped_mm.explain(*given).backend == "torch"
+    keywords = {"offs": given[2], "bias": None, "out_dtype": torch.bfloat16}
+    assert torch.equal(grouped_mm(*given[:2], **keywords), torch._grouped_mm(*given[:2], **keywords))
 
 
 def test_sums_are_rounded_once(place):
@@ -286,6 +288,8 @@ def test_bad_arguments_are_named():
         ((a[0], b, offs), r"a has shape \[24\]"),
         ((b.mT, b, offs), "offs is given; expected None"),
         ((b.mT, b[:1]), r"b has shape \[1, 24, 40\]; expected \[5, 24, 40\]"),
+        ((a, b, offs, b[:, 0]), "bias is given; expected None"),
+        ((a, b, offs, None, torch.float32), "out_dtype is torch.float32; expected None or torch.float16"),
         ((a, marked, offs), "b is marked is_shuffled"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
