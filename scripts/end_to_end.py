@@ -74,14 +74,16 @@ def decode(model: Any, filler: Any, batch: int, context: int, steps: int) -> Run
         cache.reset()
         filler(prompt, logits_to_keep=1, **{name: cache})
 
-    fill()  # It also keeps the prompt and the cache alive, which a graph does not.
-    step: Callable[[], Any] = functools.partial(model, prompt[:, -1:], **{name: cache})
-    if PLACE.type == "cuda":
-        graph, result = captured(step, step)
+    fill()
+    eager = functools.partial(model, prompt[:, -1:], **{name: cache})
+    graph, result = captured(eager, eager) if PLACE.type == "cuda" else (None, None)
 
-        def step() -> Any:
-            graph.replay()
-            return result
+    def step() -> Any:
+        """Through `eager` it keeps the model, the prompt and the cache alive, which a graph does not."""
+        if graph is None:
+            return eager()
+        graph.replay()
+        return result
 
     return fill, lambda: [step() for _ in range(steps)][-1]
 
@@ -154,10 +156,10 @@ def fp8_kernels() -> str | None:
     except Exception as error:
         try:
             local = importlib.import_module("finegrained_fp8")
-        except ImportError:
-            print(f"  transformers' fp8 kernels do not load, so only bf16 is compared: {error}")
+            fp8._FINEGRAINED_FP8 = fp8.FineGrainedFP8(local.matmul_2d, local.matmul_batched, local.matmul_grouped)
+        except Exception as second:  # They may be for another Triton.
+            print(f"  transformers' fp8 kernels do not load, so only bf16 is compared: {error}; {second!r}")
             return None
-        fp8._FINEGRAINED_FP8 = fp8.FineGrainedFP8(local.matmul_2d, local.matmul_batched, local.matmul_grouped)
     return "fp8 in Triton" + (" and DeepGEMM" if fp8.is_deepgemm_loadable() else ", without DeepGEMM")
 
 
