@@ -32,6 +32,9 @@ def backends_for(call: Call) -> tuple[str, ...]:
 
 def _repays_a_copy(call: Call) -> bool:
     """Whether packed weights are better dequantized first. Hopper's kernels for low-bit weights keep up at any M."""
-    is_low_bit = call.problem.op == "lowbit" or repacking.as_low_bit(call)
-    keeps_up = call.grouping or (is_low_bit and call.device.generation == 90)
-    return call.problem.is_packed and call.problem.m > NO_COPY_UP_TO_M and not keeps_up
+    problem = call.problem
+    if not problem.is_packed or problem.m <= NO_COPY_UP_TO_M or call.grouping:
+        return False
+    is_low_bit = problem.op == "lowbit" or repacking.as_low_bit(call)
+    is_usual = is_low_bit and call.x.has_aligned_rows(problem.k) and problem.k % 8 == 0 and problem.group_size >= 16
+    return not (is_usual and call.device.generation == 90)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.elements import FLOATS
 from ..core.operands import Operands, tensors_of
 from ..formats import dequantized
+from ..formats.lowbit.tensor import QuantizedTensor
 from ..formats.shuffled import shuffled
 from . import path
 from .passes import DEQUANTIZERS, no_gradient
@@ -43,6 +44,8 @@ def save(ctx: Any, operands: Operands) -> None:
 def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
     saved: Any = ctx.settings._replace(**dict(zip(ctx.saved, ctx.saved_tensors[1:], strict=True)))
     is_shuffled, is_batched = saved.format == "shuffled", len(ctx.forms["w"][0]) == 3
+    if isinstance(saved.w, QuantizedTensor):  # The product rounded the weights to the input's type, not their own.
+        saved = saved._replace(w=saved.w.dequantize(ctx.forms["x"][1]))
     if saved.w is not None:
         saved = dequantized(saved, DEQUANTIZERS)
     g, x = (each if each is None or is_batched else _as_rows(each) for each in (grad, saved.x))

@@ -120,8 +120,9 @@ mm_op.register_autograd(_backward, setup_context=_save)
 def unwrapped(operands: Any) -> Operands:
     """With formatted weights as they are stored if a kernel can read them so, and all else as plain values."""
     stored = isinstance(operands.w, FormattedTensor) and operands.w.as_weights(operands)
-    plain: Operands = tree_map_only(FormattedTensor, lambda each: each.read(), stored or operands)
-    return plain._replace(w=plain.w.to(plain.x.dtype)) if not stored and checks.input_types_of(operands.w) else plain
+    if not stored and isinstance(operands.w, QuantizedTensor):
+        operands = operands._replace(w=operands.w.read(operands.x.dtype))
+    return tree_map_only(FormattedTensor, lambda each: each.read(), stored or operands)  # type: ignore[no-any-return]
 
 
 def _with_stored_weights(kind: Any, operator: Any, types: Any, arguments: Any, keywords: Any) -> Tensor:

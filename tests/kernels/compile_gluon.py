@@ -10,15 +10,15 @@ import torch
 from triton.backends.nvidia.compiler import get_ptxas
 
 from aiter_gemm.backends.triton import backend as triton_gemm
-from aiter_gemm.backends.triton.registry import KERNELS
 from aiter_gemm.core.device import Device
-from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem
+from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import call_for
 
 HOPPER = Device("sm90", 132, "any")
 FP8 = {"dtype": "e4m3fn", "wdtype": "e4m3fn", "scale": "1x128/128x128", "s_major": "mn"}
+FP4 = {"dtype": "e4m3fn", "wdtype": "fp4", "scale": "1x128/1x32/ue8m0"}
 GRADIENT = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
 LARGE = 4096, 4096, 2048
 FEW_ROWS = {"block_m": 32, "block_k": 256}
@@ -37,6 +37,8 @@ CASES = [
     ("lowbit_wide", Problem(*LARGE, wdtype="int4", scale="none/1x128", op="lowbit"), {"block_m": 256}),
     ("lowbit_wide", Problem(32, 4096, 4096, wdtype="fp4", scale="none/1x16", op="lowbit"), FEW_ROWS | {"split": 4}),
     ("lowbit_wide", Problem(20, 4096, 2048, wdtype="int8", scale="none/1x64", op=BY_ENDS, batch=32), FEW_ROWS),
+    ("lowbit_wide", Problem(20, 4096, 2048, op=MASKED, batch=4, **FP4), FEW_ROWS | {"widened": 1}),
+    ("lowbit_wide", Problem(512, 4096, 2048, op=BY_IDS, batch=4, **FP4), {"widened": 1}),
 ]
 
 
@@ -50,7 +52,7 @@ def assembler_remarks(ptx):
 def main():
     for kernel, problem, params in CASES:
         call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
-        launch = KERNELS[kernel].describe(call, **params)
+        launch = triton_gemm.describe(call, Solution.of("triton", kernel, **params))
         built = compiled(binary_of(launch, HOPPER))
         ptx = built.asm["ptx"]
         remarks = assembler_remarks(ptx)

@@ -55,6 +55,11 @@ def low_bit_cases():
     for recipe in ("1x128/1x32", "1x128/1x32/ue8m0"):
         widened = triton("lowbit_wide", block_m=16, block_k=256, widened=1)
         yield widened, operands_for(GPU, 19, 50, 384, "fp8", wdtype="fp4", scale=recipe)
+    for op in (BY_IDS, BY_ENDS, MASKED):
+        lying = row_groups(GPU, op, [3, 0, 21], 50, 384, "fp4", alignment=16)
+        yield from (
+            (widened, each) for each in (lying, *(with_layout(lying, values) for values in WRONG if op != BY_IDS))
+        )
     groups = operands_for(GPU, 9, 40, 288, wdtype="fp4", scale="none/1x16", op=BY_ENDS, batch=3)
     for solution in (triton("lowbit"), narrow, wide):
         yield from ((solution, each) for each in (groups, *(with_layout(groups, values) for values in WRONG)))

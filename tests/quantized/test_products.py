@@ -141,3 +141,20 @@ def test_a_graph_sees_reloaded_weights(kind):
         y.fill_(float("nan"))
         graph.replay()
         assert_close(y, expected(x, checkpoint))
+
+
+def test_weights_are_rounded_to_the_inputs_type_on_every_route(place):
+    """Their values are beyond fp16, which is their own type."""
+    codes, exponents = (
+        torch.full(shape, value, dtype=torch.uint8) for shape, value in (((2, 32, 16), 0x22), ((2, 32, 1), 150))
+    )
+    experts = quantized.from_mxfp4(codes, exponents, dtype=torch.float16).to(place)
+    x = torch.ones(2, 32, dtype=torch.bfloat16, device=place, requires_grad=True)
+    offs = torch.tensor([1, 2], dtype=torch.int32, device=place)
+    for product in (
+        lambda: tgemm.mm(x, experts[0]), lambda: tgemm.mm(x, experts[0, 1:17]),
+        lambda: grouped_mm(x, experts.mT, offs), lambda: grouped_mm(x, experts[:, 1:17].mT, offs),
+    ):  # fmt: skip
+        y = product()
+        assert (y == 2**28).all()
+        assert (torch.autograd.grad(y.sum(), x)[0] == y.shape[1] * 2**23).all()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...core.backend import Parameters
 from ...core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
 from ...core.elements import cdiv
-from ...core.problem import BY_ENDS, GROUPED, MASKED, Problem, Solution
+from ...core.problem import BY_ENDS, BY_IDS, GROUPED, MASKED, Problem, Solution
 from ...formats import format_of
 from .configs import amd, awq, dense, grouped, hopper, lowbit, nvidia
 from .configs.common import Params
@@ -167,7 +167,7 @@ _KERNELS = (
         lowbit.narrow_defaults, lowbit.narrow_candidates, trial=Trial(_LOW_BIT, {"split": 2, "cluster": 1, "warps": 4}),
     ),
     Kernel(
-        "lowbit_wide", "hopper.lowbit.wide", _OF_LOW_BITS,
+        "lowbit_wide", "hopper.lowbit.wide", (*_OF_LOW_BITS, f"lowbit {BY_IDS}", f"lowbit {MASKED}"),
         {
             "block_m": range(8, 257, 8),
             "block_n": (64, 128, 256),

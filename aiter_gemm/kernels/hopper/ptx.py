@@ -65,6 +65,15 @@ def init_barriers(first: gl.tensor, COUNT: gl.constexpr, ARRIVALS: gl.constexpr)
 
 
 @gluon.jit
+def retire_barriers(first: gl.tensor, COUNT: gl.constexpr) -> None:
+    """By the warp that will make them again, once nobody waits for them."""
+    run(
+        "{ .reg .pred p; setp.lt.u32 p, $2, $3; @p mbarrier.inval.shared::cta.b64 [$1]; bar.warp.sync -1; }",
+        (first + 8 * thread(), thread(), gl.to_tensor(COUNT)),
+    )
+
+
+@gluon.jit
 def publish_barriers() -> None:
     """To TMA, and to the cluster."""
     run("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta; bar.warp.sync -1;", ())

@@ -79,10 +79,8 @@ def describe(
     problem, form = call.problem, schedule.form_of(call, block_m, block_n)
     if problem.blocks and problem.blocks.a_rows > 1 and not (form.is_masked or form.along_k):
         raise Declined("grouped needs a scale for each row of A, where a group may start on any row")
-    # Blocks without a job cost time, so a buffer that is mostly unused gets few. Too few cost only balance.
-    expected = problem._replace(m=problem.m + problem.m // 3).tiles(form.lanes if form.by_ids else block_m, block_n)
-    units = call.device.cu_num
-    grid = call.launches.blocks(min(schedule.most_jobs(call, form), max(expected, 2 * units), blocks * units))
+    jobs = min(schedule.most_jobs(call, form), schedule.likely_jobs(call, form))
+    grid = call.launches.blocks(min(jobs, blocks * call.device.cu_num))
     launch = product_launch(_grouped, call, (grid, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
     launch.arguments.update(schedule.arguments(call), apart=(rows_apart(call.x), rows_apart(call.w)) if tma else (0, 0))
     constants = launch.constants

@@ -1,6 +1,7 @@
 """What the kernels for low-bit weights share: how the weights are packed, and which tile a block has.
 
-A block has one tile, of a dense product or of groups that lie end to end. `formats.lowbit.packing` has the layout.
+A block has one tile, of a dense product or of groups that lie end to end. For DeepGEMM's groups it has many.
+`formats.lowbit.packing` has the layout.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import triton.language as tl
 from ...core.call import Call
 from ...core.errors import Declined
 from ...core.operands import ALIGNMENT
-from ...core.problem import BY_ENDS
+from ...core.problem import BY_ENDS, BY_IDS, MASKED
 from ...formats.lowbit.format import parsed
 from ...formats.lowbit.packing import STEP, Packing
 from ..launching.launch import Launch
@@ -104,15 +105,20 @@ def lowbit_launch(
         raise Declined("low-bit weights must be dense, and start on 16 bytes")
     if w.strides[0] >= 2**31:
         raise Declined("16 rows of low-bit weights must take less than 2 GiB")
-    if grouping and (call.problem.op != BY_ENDS or grouping.alignment != 1 or split > 1):
+    if grouping and call.format and (call.problem.op != BY_ENDS or grouping.alignment != 1 or split > 1):
         raise Declined("groups of low-bit weights lie end to end, and have no split through the workspace")
+    if call.problem.op == BY_IDS and block_m & block_m - 1:
+        raise Declined("with ids, block_m is a power of two")
     form = schedule.form_of(call, block_m, block_n) if grouping else None
     tiles = schedule.most_jobs(call, form) if form else call.problem.tiles(block_m, block_n)
+    if form and not call.format:
+        tiles = call.launches.blocks(min(tiles, schedule.likely_jobs(call, form)))
     partials = tiles * split * (partial_rows or block_m) * block_n if split > 1 else 0
     launch = product_launch(kernel, call, (tiles, split), block, warps, stages, 0, amd or {}, partials=partials)
     ungrouped = {"layout": None, "groups": 1, "alignment": 0, "scale_columns": 0, "layout_stride": 1}
     launch.arguments.update(schedule.arguments(call) if grouping else ungrouped, split=split, group_m=GROUP_M)
     launch.arguments.update(steps=triton.cdiv(call.sizes[2], STEP))
-    launch.arguments.update(strides=launch.arguments["strides"]._replace(y_batch=None))
+    if call.problem.op != MASKED:
+        launch.arguments.update(strides=launch.arguments["strides"]._replace(y_batch=None))
     launch.constants.update(D=decoding_of(call), F=form)
     return launch

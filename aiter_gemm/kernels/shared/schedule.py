@@ -206,6 +206,12 @@ def most_jobs(call: Call, form: Form) -> int:
     return jobs  # type: ignore[no-any-return]
 
 
+def likely_jobs(call: Call, form: Form) -> int:
+    """Blocks without a job cost time, so a buffer that is mostly unused gets few. Too few cost only balance."""
+    larger = call.problem._replace(m=call.problem.m + call.problem.m // 3)
+    return max(larger.tiles(form.lanes if form.by_ids else form.block_m, form.block_n), 2 * call.device.cu_num)
+
+
 def arguments(call: Call) -> dict[str, Any]:
     grouping = call.grouping
     assert grouping is not None

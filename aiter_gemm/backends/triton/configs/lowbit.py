@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ....core.call import Call
 from ....core.elements import bits_of, cdiv
+from ....core.problem import BY_IDS
 from .common import Params, power_of_two, splits_for
 
 _NARROW_ROWS = 16
@@ -85,15 +86,18 @@ def wide_candidates(call: Call) -> Iterator[Params]:
 def _by_cost(call: Call) -> list[Params]:
     problem, rows, units = call.problem, _rows(call), call.device.cu_num
     heights = [power_of_two(max(8, rows))] if rows <= 16 else [each for each in _HEIGHTS if each < rows + 64]
-    costs = {}
-    for block_m, block_n, split in itertools.product(heights, (64, 128, 256), (1, 2, 3, 4, 6, 8)):
+    if problem.op == BY_IDS:  # A job is 128 rows.
+        heights = [each for each in heights if each in (8, 16, 32, 64, 128)]
+    costs, splits = {}, (1,) if call.grouping and not call.format else (1, 2, 3, 4, 6, 8)
+    for block_m, block_n, split in itertools.product(heights, (64, 128, 256), splits):
         fits = block_m * block_n <= (128 * 256 if bits_of(problem.wdtype) == 4 and call.format else 96 * 256)
         is_split_well = split == 1 or (
             split * 256 <= problem.k and (split == 2 or (block_m <= 64 and not call.grouping))
         )
         blocks = problem.batch * cdiv(rows, block_m) * cdiv(problem.n, block_n) * split
         if (fits or block_n < 256) and is_split_well and (split == 1 or blocks <= 4 * units):
-            residents = min(cdiv(blocks, units), 256 // block_n, 4 if block_m <= 32 else 2 if block_m <= 128 else 1)
+            by_registers = 4 if block_m <= 32 else 2 if block_m <= (128 if call.format else 96) else 1
+            residents = min(cdiv(blocks, units), 256 // block_n, by_registers)
             costs[block_m, block_n, split, residents] = _cycles(call, block_m, block_n, split, residents, blocks)
     return [
         {"block_m": m, "block_n": n, "block_k": 256 if m <= 32 and blocks * n <= 128 else 128, "split": split,

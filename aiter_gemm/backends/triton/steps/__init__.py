@@ -22,7 +22,7 @@ STEPS = {
     ),
     "widened": Step(
         widening.as_low_bit, widening.after_widening,
-        "a dense K-major product of e4m3fn and fp4 on sm90, with K a multiple of 128",
+        "a K-major product of e4m3fn and fp4 on sm90, with K a multiple of 128, and for groups packed scales",
     ),
     "repacked": Step(
         repacking.as_low_bit, repacking.after_repacking,

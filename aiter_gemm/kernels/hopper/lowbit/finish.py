@@ -13,7 +13,7 @@ from triton.experimental.gluon import language as gl
 from ....core.call import Call
 from ....core.errors import Declined
 from ...launching.launch import Launch
-from ...shared import lowbit
+from ...shared import lowbit, schedule
 from ...shared.epilogue import store_result
 from ...shared.reduction import reduce_partials, reduction_for
 from .. import ptx
@@ -68,19 +68,35 @@ def finishing_launch(kernel: Any, call: Call, config: Config) -> Launch:
 
 
 @gluon.jit
+def group_lanes(C: gl.constexpr, F: gl.constexpr) -> gl.tensor:
+    """The scheduler's. Each warp has them all, so that none waits for another."""
+    lanes = 0
+    if F is not None:
+        lanes = gl.arange(0, F.lanes, gl.BlockedLayout([F.lanes // 32], [32], [C.warps], [0]))
+    return lanes
+
+
+@gluon.jit
+def declare_memory(C: gl.constexpr) -> None:
+    """The compiler declares shared memory, from which ours is found, only if it has a use for some itself."""
+    gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(
+        gl.zeros([1], gl.int32, gl.BlockedLayout([1], [32], [C.warps], [0]))
+    )
+
+
+@gluon.jit
+def warp_and_lane(C: gl.constexpr) -> gl.tuple:
+    lane = gl.arange(0, 32 * C.warps, gl.BlockedLayout([1], [32], [C.warps], [0])) & 31
+    return ptx.uniform(ptx.thread() >> 5), lane
+
+
+@gluon.jit
 def start(layout: gl.tensor, sizes: gl.tuple, steps: gl.tensor, C: gl.constexpr, F: gl.constexpr) -> gl.tuple:
     """The thread's warp and lane, the tile as `place_tile` has it, and this block's first and last step."""
-    THREADS: gl.constexpr = gl.BlockedLayout([1], [32], [C.warps], [0])
-    # The compiler declares shared memory, from which ours is found, only if it has a use for some itself.
-    gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0])).store(
-        gl.zeros([1], gl.int32, THREADS)
-    )
-    lanes = 0
-    if F is not None:  # Each warp has them all, so that none waits for another.
-        lanes = gl.arange(0, F.lanes, gl.BlockedLayout([F.lanes // 32], [32], [C.warps], [0]))
-    tile = lowbit.place_tile(gl.program_id(0) // C.split, gl.program_id(1), layout, lanes, sizes, steps, C, F)
-    warp = ptx.uniform(ptx.thread() >> 5)
-    lane = gl.arange(0, 32 * C.warps, THREADS) & 31
+    declare_memory(C)
+    across, down = gl.program_id(0) // C.split, gl.program_id(1)
+    tile = lowbit.place_tile(across, down, layout, group_lanes(C, F), sizes, steps, C, F)
+    warp, lane = warp_and_lane(C)
     steps, part = tile[4].to(gl.uint32), (gl.program_id(0) % C.split).to(gl.uint32)
     return warp, lane, tile, (steps * part // C.split).to(gl.int32), (steps * (part + 1) // C.split).to(gl.int32)
 
@@ -152,6 +168,14 @@ def load_row_scales(
 ) -> gl.tensor:
     n = tile[3] + _columns(C)
     return gl.to_tensor(lowbit.row_scales(lowbit.strips_of(w, tile[0], n, sizes[1], strides), n, sizes[2], D))
+
+
+@gluon.jit
+def clear_rows(
+    y: gl.tensor, rows: gl.tuple, n_start: gl.tensor, N: gl.tensor, strides: gl.tuple, C: gl.constexpr, F: gl.constexpr
+) -> None:
+    some = gl.arange(0, _rows_at_once(C, 1), gl.SliceLayout(1, _layout(C)))[:, None]
+    schedule.clear_padding(y, rows[0], rows[1], some, n_start + _columns(C), N, strides, F)
 
 
 @gluon.jit

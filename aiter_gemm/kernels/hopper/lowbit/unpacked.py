@@ -9,9 +9,13 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def locate(
-    w: gl.tensor, scales: gl.tensor, first: gl.tensor, lane: gl.tensor, N: gl.tensor, strides: gl.tuple
-) -> gl.tuple:
+    w: gl.tensor, scales: gl.tensor, group: gl.tensor, first: gl.tensor, lane: gl.tensor, N: gl.tensor,
+    strides: gl.tuple,
+) -> gl.tuple:  # fmt: skip
     """Where the lane's two rows start, and their scales."""
+    if strides.w_batch is not None:
+        w += gl.cast(group, gl.int64) * strides.w_batch
+        scales += gl.cast(group, gl.int64) * strides.b_batch
     upper, lower = gl.minimum(first + (lane >> 2), N - 1), gl.minimum(first + (lane >> 2) + 8, N - 1)
     upper, lower, w = upper.to(gl.int64), lower.to(gl.int64), w + 16 * (lane & 3)
     of_rows = scales + upper * strides.b_n, scales + lower * strides.b_n

@@ -12,9 +12,10 @@ from triton.experimental.gluon import language as gl
 
 from ....core.call import Call
 from ....core.errors import Declined
+from ....core.problem import MASKED
 from ....formats.lowbit.packing import STEP, STRIP
 from ...launching.launch import Launch
-from ...shared import lowbit
+from ...shared import lowbit, schedule
 from .. import ptx
 from ..config import boxes
 from ..producer import advanced
@@ -131,33 +132,28 @@ def _sum_steps(
     )
 
 
-@gluon.jit(do_not_specialize=[*lowbit.RUN_TIME, "rows"])
-def _lowbit_wide(
-    x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_b: gl.tensor, workspace: gl.tensor,
-    counters: gl.tensor, layout: gl.tensor,
-    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, steps: gl.tensor, rows: gl.tensor,
-    groups: gl.tensor, alignment: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor,
-    C: gl.constexpr, D: gl.constexpr, F: gl.constexpr, R: gl.constexpr, PARTIAL_ROWS: gl.constexpr,
-) -> None:  # fmt: skip
-    """`x` is a descriptor, whose boxes have `rows` rows. TMA is slow to pad, so any others keep what they held."""
-    STAGES: gl.constexpr = C.stages
-    ptx.prefetch(ptx.given_descriptor("_lowbit_wide", 0))
-    memory = ptx.uniform(ptx.own_memory(C.own_bytes))
+@gluon.jit
+def _make_barriers(memory: gl.tensor, C: gl.constexpr, D: gl.constexpr) -> None:
     if ptx.thread() < 32:
-        ptx.init_barriers(_filled(memory, 0, C), STAGES, C.warps * (33 if D.lying_depth else 1))
+        ptx.init_barriers(_filled(memory, 0, C), C.stages, C.warps * (33 if D.lying_depth else 1))
         ptx.store_word(_filled(memory, ptx.thread() & 15, C) + 128, gl.to_tensor(0))
         ptx.publish_barriers()
-    sizes = M, N, K, groups, alignment, 0, layout_stride, group_m
-    warp, lane, tile, begin, end = finish.start(layout, sizes, steps, C, F)
-    lying = unpacked.locate(w, scale_b, tile[3] + 16 * warp, lane, N, strides) if D.lying_depth else 0
-    source = (
-        memory,
-        lowbit.strips_of(w, tile[0], tile[3] + 16 * warp, N, strides).to(gl.int64),
-        tile[1],
-        rows,
-        end,
-        lying,
-    )
+
+
+@gluon.jit
+def _sum_tile(
+    memory: gl.tensor, w: gl.tensor, scale_b: gl.tensor, placed: gl.tuple, inputs: gl.tuple, sizes: gl.tuple,
+    strides: gl.tuple, C: gl.constexpr, D: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Puts the sums, and returns their row scales. `placed` is as `finish.start` gives it.
+
+    `inputs` are the tile's first row in the descriptor of x, and the rows of a box.
+    """
+    STAGES: gl.constexpr = C.stages
+    warp, lane, tile, begin, end = placed
+    N, n = sizes[1], tile[3] + 16 * warp
+    lying = unpacked.locate(w, scale_b, tile[0], n, lane, N, strides) if D.lying_depth else 0
+    source = memory, lowbit.strips_of(w, tile[0], n, N, strides).to(gl.int64), inputs[0], inputs[1], end, lying
     ptx.run("bar.sync 0;", ())
     for first in range(min(gl.cdiv(end - begin, C.block_k // 128), STAGES)):
         _fill(source, begin + first * (C.block_k // 128), first, warp, warp == first % C.warps, C, D)
@@ -171,10 +167,63 @@ def _lowbit_wide(
 
     ptx.run("bar.sync 0;", ())  # The sums take the stages' place.
     finish.put_sums(acc, memory + 64 * warp, lane, C)
-    if workspace is None:
-        finish.write_result((y, tile, N, scales), epilogue, strides, warp, C)
+    return scales
+
+
+@gluon.jit
+def _run_jobs(
+    memory: gl.tensor, w: gl.tensor, scale_b: gl.tensor, y: gl.tensor, epilogue: gl.tuple, layout: gl.tensor,
+    steps: gl.tensor, rows: gl.tensor, sizes: gl.tuple, strides: gl.tuple,
+    C: gl.constexpr, D: gl.constexpr, F: gl.constexpr,
+) -> None:  # fmt: skip
+    """DeepGEMM's groups may have padding, and use little of their buffer. So a block has any number of tiles."""
+    finish.declare_memory(C)
+    lanes = finish.group_lanes(C, F)
+    warp, lane = finish.warp_and_lane(C)
+    jobs, table = schedule.read_groups(layout, lanes, sizes, F)
+    for job in range(gl.program_id(0), ptx.uniform(jobs), gl.num_programs(0)):
+        located = schedule.locate(job, table, lanes, sizes, F)
+        row, last, n_start = ptx.uniform(located[1]), ptx.uniform(located[3]), ptx.uniform(located[4])
+        while row < last:
+            piece = schedule.next_piece(row, located, layout, lanes, sizes, F)
+            group, end, padded_end = ptx.uniform(piece[0]), ptx.uniform(piece[1]), ptx.uniform(piece[2])
+            if row < end:
+                tile, above = (group, row, end, n_start, steps), group * sizes[0] if F.is_masked else 0
+                placed = warp, lane, tile, gl.to_tensor(0), steps
+                scales = _sum_tile(memory, w, scale_b, placed, (above + row, rows), sizes, strides, C, D)
+                own = y + group.to(gl.int64) * strides.y_batch if F.is_masked else y
+                finish.write_result((own, tile, sizes[1], scales), epilogue, strides, warp, C)
+                ptx.run("fence.proxy.async.shared::cta; bar.sync 0;", ())  # TMA will write over the sums.
+                if ptx.thread() < 32:
+                    ptx.retire_barriers(_filled(memory, 0, C), C.stages)
+                _make_barriers(memory, C, D)
+            finish.clear_rows(y, (end, padded_end), n_start, sizes[1], strides, C, F)
+            row = padded_end
+
+
+@gluon.jit(do_not_specialize=[*lowbit.RUN_TIME, "rows"])
+def _lowbit_wide(
+    x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_b: gl.tensor, workspace: gl.tensor,
+    counters: gl.tensor, layout: gl.tensor,
+    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, steps: gl.tensor, rows: gl.tensor,
+    groups: gl.tensor, alignment: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor,
+    C: gl.constexpr, D: gl.constexpr, F: gl.constexpr, R: gl.constexpr, PARTIAL_ROWS: gl.constexpr,
+) -> None:  # fmt: skip
+    """`x` is a descriptor, whose boxes have `rows` rows. TMA is slow to pad, so any others keep what they held."""
+    ptx.prefetch(ptx.given_descriptor("_lowbit_wide", 0))
+    memory = ptx.uniform(ptx.own_memory(C.own_bytes))
+    _make_barriers(memory, C, D)
+    sizes = M, N, K, groups, alignment, 0, layout_stride, group_m
+    if F is not None and D.lying_depth:
+        _run_jobs(memory, w, scale_b, y, epilogue, layout, steps, rows, sizes, strides, C, D, F)
     else:
-        finish.write_through_workspace((y, tile, N, scales), epilogue, strides, workspace, counters, PARTIAL_ROWS, C, R)
+        placed = finish.start(layout, sizes, steps, C, F)
+        tile = placed[2]
+        target = y, tile, N, _sum_tile(memory, w, scale_b, placed, (tile[1], rows), sizes, strides, C, D)
+        if workspace is None:
+            finish.write_result(target, epilogue, strides, placed[0], C)
+        else:
+            finish.write_through_workspace(target, epilogue, strides, workspace, counters, PARTIAL_ROWS, C, R)
 
 
 def describe(
@@ -183,7 +232,10 @@ def describe(
 ) -> Launch:  # fmt: skip
     (m, _, k), decoding, warps = call.sizes, lowbit.decoding_of(call), block_n // STRIP
     registers = min(255, 2048 // (warps * blocks) // 8 * 8)
-    if block_m // 2 + 2 * decoding.bits + 48 + 12 * bool(decoding.lying_depth) > registers:
+    has_jobs = bool(call.grouping and decoding.lying_depth)
+    if has_jobs and split > 1:
+        raise Declined("groups of weights that are not repacked have no split")
+    if block_m // 2 + 2 * decoding.bits + 48 + 12 * bool(decoding.lying_depth) + 12 * has_jobs > registers:
         raise Declined("the tile's sums do not fit in registers")
     stage_bytes = triton.cdiv(2 * block_m * block_k + warps * block_k // STEP * decoding.record_bytes, 1024) * 1024
     room = (finish.SHARED_BYTES + 2048) // blocks // 1024 * 1024 - 3072
@@ -195,5 +247,6 @@ def describe(
         sums_bytes, max(stages * stage_bytes, sums_bytes) + _CONTROL_BYTES,
     )  # fmt: skip
     launch = finish.finishing_launch(_lowbit_wide, call, config)
-    launch.arguments.update(x=boxes("operands.x", call.x, 1, (m, k), min(m, block_m)), rows=min(m, block_m))
+    matrices = call.problem.batch if call.problem.op == MASKED else 1
+    launch.arguments.update(x=boxes("operands.x", call.x, matrices, (m, k), min(m, block_m)), rows=min(m, block_m))
     return launch._replace(options={"num_warps": warps, "maxnreg": registers})
