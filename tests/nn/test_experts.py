@@ -68,6 +68,22 @@ def test_experts_are_saved_copied_moved_and_compiled(family, place):
     assert_a_citizen(*experts_of(family, place, torch.bfloat16))
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_torch_func_and_forward_mode_get_the_experts_own_code(family):
+    layer, x, ids, shares = experts_of(family, "cpu")
+    tangent = torch.randn_like(x)
+
+    def derivatives():
+        with torch.autograd.forward_ad.dual_level():
+            y = layer(torch.autograd.forward_ad.make_dual(x, tangent), ids, shares)
+            forwards = torch.autograd.forward_ad.unpack_dual(y).tangent
+        return forwards, torch.func.grad(lambda x: layer(x, ids, shares).square().sum())(x)
+
+    expected = derivatives()
+    patch(layer)
+    torch.testing.assert_close(derivatives(), expected)
+
+
 @torch.no_grad()
 def test_a_router_is_compiled_with_our_product():
     router, x, graphs = model_of("qwen3_moe").model.layers[0].mlp.gate, torch.randn(3, 128), []

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...backends.passes import experts as steps
 from ...backends.passes.experts import Sorted
 from ...core.imports import after_import
+from ...core.torch_internals import is_transformed
 from ...ops.entry import is_plain
 from ...ops.grouped import grouped_mm
 from ...ops.operation import checked_operands
@@ -82,11 +83,17 @@ def _product(layer: Any, name: str, rows: Tensor, order: Sorted) -> Tensor:
     return grouped_mm(rows.to(b.dtype), b, order.ends)
 
 
+def _is_for_torch(layer: Any, x: Tensor, shares: Tensor) -> bool:
+    """Our products have no rules for torch.func or forward-mode AD."""
+    first, last = (getattr(layer, name) for name in projections(layer))
+    return bool(why_not_routed(last)) or is_transformed(x, shares, first, last)
+
+
 def experts_forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """An implementation of transformers' experts interface."""
-    if why_not_routed(weights := self.down_proj):
+    if _is_for_torch(self, hidden_states, top_k_weights):
         return imported(f"{INTERFACE}.grouped_mm_experts_forward")(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-    return through_experts(self, hidden_states, top_k_index, top_k_weights, weights.shape[0], _product)
+    return through_experts(self, hidden_states, top_k_index, top_k_weights, self.down_proj.shape[0], _product)
 
 
 def _register(module: ModuleType) -> None:
@@ -120,9 +127,9 @@ class Experts(Kind):
         own = base.forward
 
         def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            if why_not_routed(self.down_proj):
+            if _is_for_torch(self, hidden_states, top_k_weights):
                 return own(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
-            return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+            return through_experts(self, hidden_states, top_k_index, top_k_weights, self.down_proj.shape[0], _product)
 
         return {"forward": forward}
 
