@@ -344,6 +344,12 @@ def test_the_command_lists_engines_sizes_and_few_rows_cover_them(command, tmp_pa
     assert len({row for row, _ in importance.rows_for(shapes, [], [], Device("sm90", 132, ""))}) <= 7 * 19
 
 
+def test_a_report_says_that_a_configs_calls_are_notional(command, tmp_path):
+    command("report", "--card", "H200", "--model", MODELS / "llama-3-8b.json", "--tokens", "1")
+    page = (tmp_path / "report.html").read_text()
+    assert "its calls are notional" in page and "captured graph was counted" not in page
+
+
 def test_tuning_a_model_begins_with_decoding(command, tmp_path):
     small = {**LLAMA, "hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 8, "vocab_size": 32}
     (tmp_path / "config.json").write_text(json.dumps(small))
