@@ -4,6 +4,7 @@ Both sides run on copies of the layer with random weights. So a layout or a step
 difference, whatever the engine's version, and even if the real weights are yet to be loaded.
 """
 
+import hashlib
 import importlib
 import statistics
 from collections.abc import Callable
@@ -135,6 +136,15 @@ def require_gain(engine: str, contest: Contest) -> None:
         raise Declined("the engine's kernel is as fast")
     if min(ratios.values()) < LEAST_RATIO:
         raise Declined(f"the engine's kernel is faster at M = {min(ratios, key=ratios.__getitem__)}")
+
+
+def choices(contest: Contest) -> str:
+    """A digest of the solutions in force at every M. Two processes with the same one give the same bits."""
+    weight = contest.weight
+    sizes = {*DECODE_SIZES, *PREFILL_SIZES, *state.index().sizes(weight.sample.device, weight.call_at(2).problem)}
+    chosen = {size: state.select(weight.call_at(size)) for size in sorted(sizes)}
+    facts = [(size, str(each.solution), each.row and each.row.min_m) for size, each in chosen.items()]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
 def _as_plain(parameter: Tensor) -> Tensor:

@@ -68,6 +68,12 @@ def depth_of(layer: Any) -> int:
     return next(getattr(layer, name) for name in names if hasattr(layer, name))  # type: ignore[no-any-return]
 
 
+def is_replicated(layer: Module) -> bool:
+    """Whether each rank computes all of it."""
+    parts = getattr(layer, "tp_size", None) or getattr(getattr(layer, "tp_group", None), "world_size", 1)
+    return parts == 1 or any(each.__name__ == "ReplicatedLinear" for each in type(layer).__mro__)
+
+
 def multiplying(model: Module, linear: type[Module], embedding: type[Module]) -> Iterator[tuple[str, Module]]:
     """The linear layers and the LM head, each once. A model with no head of its own multiplies by its embeddings."""
     # LoRA wraps a layer in one that calls its method.

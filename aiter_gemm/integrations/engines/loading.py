@@ -29,7 +29,7 @@ _OF_CHECKPOINTS = (
     "auto", "dummy", "fastsafetensors", "hf", "instanttensor", "mistral", "npcache", "pt", "runai_streamer",
     "safetensors",
 )  # fmt: skip
-_ON_ANOTHER_RANK = "another rank keeps the engine's kernel"
+_ON_ANOTHER_RANK = "another rank keeps the engine's kernel, or has other rows for it"
 
 
 class Engine(NamedTuple):
@@ -63,7 +63,8 @@ class Loading:
         self.routed: list[tuple[str, str]] = []  # each layer's name and kind
         self._kinds: dict[Module, str] = {}
         self._reasons: dict[str, str | None] = {}  # by kind, why the engine's kernel stays
-        self._low_bit: dict[Module, str | None] = {}  # the same, for each layer that was decided as it was loaded
+        self._choices: dict[str, str] = {}  # by kind, what the tables give
+        self._low_bit: dict[Module, str | None] = {}  # the reason for each layer that was decided as it was loaded
         self._finished: set[Module] = set()  # A draft model may share layers with its target.
 
     @contextlib.contextmanager
@@ -99,7 +100,7 @@ class Loading:
                 repacked = low_bit.Repacked(layer, self._engine.dtype)
             except Exception as error:
                 reason = cause_of(error)
-        if self._ranks.agree({"this layer"} if repacked else set()) and repacked:
+        if self._ranks.agree({self._offer("this layer", layer)} if repacked else set()) and repacked:
             repacked.take_over(layer)
             vars(layer).update(repacked.changes(layer, path.run))
             self._low_bit[layer] = None
@@ -134,9 +135,10 @@ class Loading:
                 left[name] = cause_of(error)
         self._decide(trials)
         left |= {name: self._reasons[self._kinds[named[name]]] for name in routes}
-        agreed = self._ranks.agree({name for name in routes if left[name] is None})
+        offers = {name: self._offer(name, named[name]) for name in routes if left[name] is None}
+        agreed = self._ranks.agree(set(offers.values()))
         for name, changes in routes.items():
-            if name in agreed:
+            if offers.get(name) in agreed:
                 vars(named[name]).update(changes)
                 self.routed.append((name, self._kinds[named[name]]))
             else:
@@ -145,6 +147,10 @@ class Loading:
             logger().debug("%s: %s", name, f"left to {self._engine.name}, as {reason}" if reason else "routed")
             if reason:
                 session.leave(name, reason)
+
+    def _offer(self, name: str, layer: Module) -> str:
+        """Tables differ between hosts, and on one host if a rank has gone on tuning after another had to stop."""
+        return f"{name} {self._choices[self._kinds[layer]]}" if layers.is_replicated(layer) else name
 
     def _try_out(self, kind: str, layer: Module, route: Route) -> Contest:
         theirs = contest.with_random_weights(layer)
@@ -161,10 +167,14 @@ class Loading:
             session.warm_up([each.weight._replace(layers=counts[each.kind]) for each in contests])
         while contests:
             with self._judging([contests[-1].kind]):
-                contest.require_gain(self._engine.name, contests.pop())
+                self._race(contests.pop())
         if trials and torch.cuda.is_initialized():  # The engine gives its cache all memory that is free.
             gc.collect()
             torch.cuda.empty_cache()
+
+    def _race(self, entered: Contest) -> None:
+        contest.require_gain(self._engine.name, entered)
+        self._choices[entered.kind] = contest.choices(entered)
 
     @contextlib.contextmanager
     def _judging(self, kinds: list[str]) -> Iterator[None]:

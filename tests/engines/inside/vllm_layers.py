@@ -22,10 +22,14 @@ from vllm.model_executor.models.llama import LlamaForCausalLM
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 from watching import NAMES, PLACE, address_of, captured, check_compiled, routed, weights_seen
 
+import aiter_gemm
+from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import TableWarning
 from aiter_gemm.integrations.engines import vllm as plugin
 from aiter_gemm.integrations.engines.loading import Loading
+from aiter_gemm.integrations.engines.ranks import Ranks
 from aiter_gemm.integrations.run import session
+from aiter_gemm.testing import timer
 from aiter_gemm.tuner import races
 
 # vLLM's own Llama. By default it builds one from transformers' code, as it does for `vllm_generate`.
@@ -127,6 +131,17 @@ def test_batch_invariant_mode_is_left_alone(tmp_path, monkeypatch, ratios, left,
     assert not any("apply" in vars(model.get_submodule(name).quant_method) for name in NAMES)
 
 
+def test_a_layer_that_every_rank_computes_stays_if_their_tables_differ(tmp_path, monkeypatch, ratios, left):
+    checkpoint, offers = tiny_llama.write(tmp_path, "bf16"), []
+    monkeypatch.setattr(Ranks, "agree", lambda self, names: offers.append(names) or names & offers[0])
+    assert routed(load(checkpoint)[0], checkpoint) == NAMES
+    row = f"{identify(PLACE).arch},{identify(PLACE).cu_num},100,{tiny_llama.WORDS},{tiny_llama.WIDTH},torch,swap"
+    (table := tmp_path / "of_one_rank.csv").write_text(f"gfx,cu_num,M,N,K,libtype,kernelName\n{row}")
+    aiter_gemm.load_tables(table)
+    assert routed(load(checkpoint)[0], checkpoint) == NAMES[:-1]
+    assert "has other rows" in left["lm_head"]
+
+
 def test_timings_are_kept_and_a_damaged_file_is_made_again(tmp_path, monkeypatch):
     raced, race = [], races.race
     monkeypatch.setattr(races, "race", lambda *sides: raced.append(1) or (race(*sides) if len(raced) <= 2 else 1.2))
@@ -217,7 +232,8 @@ def test_inductor(tmp_path, few_kernels, ratios, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FAMILIES[1:])
-def test_a_race_against_its_triton_kernels(tmp_path, few_kernels, left, kind):
+def test_a_race_against_its_triton_kernels(tmp_path, monkeypatch, few_kernels, left, kind):
+    monkeypatch.setattr(timer, "_MAX_COPIES", 4)  # Such small weights would get hundreds, in each of 30 races.
     checkpoint = tiny_llama.write(tmp_path, kind)
     model, _ = load(checkpoint, configured(checkpoint, linear_backend="triton"))
     assert all(reason.startswith("the engine's kernel is") for reason in left.values()), left
