@@ -243,7 +243,7 @@ def _with_stored_weights(kind: Any, product: Any, types: Any, arguments: Any, ke
     stored = isinstance(b, QuantizedTensor) and b.dim() == 3 and b.mT.as_weights(Operands(a, b, groups=_OF_ROWS))  # type: ignore[attr-defined]
     if stored:
         return product(a, stored.w, *others, stored.format)  # type: ignore[no-any-return]
-    a, b = (each.read().to(a.dtype) if isinstance(each, QuantizedTensor) else each for each in (a, b))
+    a, b = (each.read(a.dtype) if isinstance(each, QuantizedTensor) else each for each in (a, b))
     return product(a, b, *others, "")  # type: ignore[no-any-return]
 
 

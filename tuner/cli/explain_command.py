@@ -47,7 +47,7 @@ def explain_command(
     batch: Annotated[int, Option(min=1, metavar="N", help="The number of batches or groups.")] = 1,
     op: Annotated[
         str | None,
-        Option(metavar="NAME", help=f"A grouped product, with the sizes of one group: {', '.join(GROUPED)}."),
+        Option(metavar="NAME", help=f"lowbit, or a grouped product with one group's sizes: {', '.join(GROUPED)}."),
     ] = None,
     accumulate: Annotated[bool, Option("--accumulate", help="Adding to a matrix.")] = False,
     amajor: Annotated[Major, Option(metavar="k|mn", help="The dimension along which the input is dense.")] = Major.k,
