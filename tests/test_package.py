@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "tables": {"formats", "core"},
     "dispatch": {"tables", "backends", "core"},
     "ops": {"dispatch", "backends", "formats", "core"},
-    "integrations": {"ops", "dispatch", "backends", "formats", "core"},
+    "integrations": {"quantized", "ops", "dispatch", "backends", "formats", "core"},
     "deep_gemm": {"integrations", "formats", "core"},
     "nn": {"integrations"},
     "testing": set(RUNTIME),

@@ -31,7 +31,7 @@ def test_the_example_keeps_a_public_models_logits(tmp_path, name, is_needed_in_c
         float, re.search(r"logit is (\S+) from fp32's when patched, and (\S+) when", done.stdout).groups()
     )
     assert 0 < ours <= 2 * theirs
-    assert re.search(r"Timed rows serve ([\d,]+) of the \1 calls", done.stdout)
+    assert re.search(r"Timed rows serve ([\d,]+) of \1 calls", done.stdout)
     assert {row.problem.m for row in read_whole_table(tmp_path / "table.csv").rows} > {1}
 
 

@@ -250,7 +250,7 @@ def test_one_compiled_graph_serves_every_size(place, form):
 @pytest.mark.parametrize("form", FORMS[:2])
 def test_the_operator(form):
     a, b, offs = inputs(CPU, form, size=71, dtype=torch.float32)
-    torch.library.opcheck(grouped_op, (a.requires_grad_(), b.requires_grad_(), offs, None, None, a.dtype, ""))
+    torch.library.opcheck(grouped_op, (a.requires_grad_(), b.requires_grad_(), offs, None, None, a.dtype, "", ""))
 
 
 def test_weights_in_a_format_count_by_their_values(place):

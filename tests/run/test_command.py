@@ -106,7 +106,7 @@ def test_a_python_that_lacks_the_package_runs_as_before(run, tmp_path):
         (["--", ROOT / "README.md"], 126, "Permission denied"),
         ([], 2, "COMMAND"),
         (["--budget", "5", "true"], 2, "give both"),
-        (["--tune", "--budget", "nan", "true"], 2, "positive number"),
+        (["--tune", "--budget", "nan", "true"], 2, "such as 90s"),
         (["--record", "", "true"], 2, "empty name"),
         (["--record", os.devnull, "true"], 2, "cannot create"),
     ],
@@ -139,7 +139,7 @@ def test_the_first_start_tunes_and_the_second_has_the_rows(run, place):
     sizes = [4, 8, 16, 32, 64, 128, 256]  # so that one shape is left to tune
     table = default_table(identify(place))[0]
     write_rows(table, *(row_for(Problem(m, 192, 256), Solution("torch"), place) for m in sizes))
-    command = "--tune", "--budget", 600, "--record", "shapes", *python(TUNED.format(device=place))
+    command = "--tune", "--budget", "10m", "--record", "shapes", *python(TUNED.format(device=place))
     status, out, err = run(*command)
     assert (status, out.split()) == (0, ["neighbour", "exact", "exact"]) and "3 calls routed" in err, err
     assert [row.evidence.err <= 1 for row in read_whole_table(table).rows if row.problem.m == 1] == [True]

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -43,3 +44,11 @@ def parsed(option: str, text: str, parse: Callable[[str], T]) -> T:
         return parse(text)
     except ValueError as error:
         raise InputError(f"{option} is {text!r}; {error}") from None
+
+
+def duration(text: str) -> float:
+    """In seconds."""
+    found = re.fullmatch(r"(\d+\.?\d*) ?(s?|m|min|h)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise ValueError("expected a time such as 90s, 5m or 1.5h, or a number of seconds")
+    return float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1)

@@ -1,7 +1,6 @@
 """`aiter-gemm run`."""
 
 import contextlib
-import math
 import os
 import shlex
 import sys
@@ -21,6 +20,7 @@ from aiter_gemm.tables import sources
 from ..launch.process import end_as, wait_for
 from ..launch.summary import summary
 from ..output import say
+from .options import duration, parsed
 
 # Whatever follows the command's name is the command's, with or without "--".
 SETTINGS: dict[str, Any] = {"context_settings": {"allow_interspersed_args": False}}
@@ -34,7 +34,8 @@ def run_command(
     ] = None,
     tune: Annotated[bool, Option("--tune", help="Tune the shapes met during warm-up, and keep the rows.")] = False,
     budget: Annotated[
-        float | None, Option(metavar="SECONDS", help=f"The most that --tune may take. Default: {DEFAULT_BUDGET}.")
+        str | None,
+        Option(metavar="TIME", help=f"The most that --tune may take. Default: {DEFAULT_BUDGET}s."),
     ] = None,
 ) -> None:
     """Run any Python program with faster linear layers."""
@@ -62,14 +63,12 @@ def run_command(
     end_as(status)
 
 
-def _seconds(tune: bool, budget: float | None) -> float:
+def _seconds(tune: bool, budget: str | None) -> float:
     if budget is None:
         return DEFAULT_BUDGET * tune
     if not tune:
         raise InputError("--budget is for --tune; give both")
-    if not 0 < budget < math.inf:
-        raise InputError(f"--budget is {budget:g}; expected a positive number of seconds")
-    return budget
+    return parsed("--budget", budget, duration)
 
 
 def _recording_folder(named: str | None) -> Path | None:

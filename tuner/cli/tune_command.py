@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -34,7 +33,7 @@ from ..tuning.pool import Local, Pool
 from ..tuning.progress import PROFILE_COLUMNS
 from ..tuning.seeds import Seeded
 from . import model_options
-from .options import DeviceName, Inputs, Suites, output_path, parsed
+from .options import DeviceName, Inputs, Suites, duration, output_path, parsed
 
 
 def tune_command(
@@ -99,7 +98,7 @@ def tune_command(
         raise InputError("--update_improved needs --compare")
     if ray is not None and (comparing or run_config is not None):
         raise InputError("--compare and --run_config benchmark on this machine, so they do not go with --ray")
-    seconds = None if budget is None else parsed("--budget", budget, _seconds)
+    seconds = None if budget is None else parsed("--budget", budget, duration)
     indtype = parsed("--indtype", indtype, cells.dtype) if indtype else None
     outdtype = parsed("--outdtype", outdtype, cells.dtype) if outdtype else None
     # By steps, the largest prefill would seem to matter most, and a budget would run out before decoding.
@@ -140,13 +139,6 @@ def tune_command(
     if table.is_file() and not is_stream(table) and not _is_in_force(table):
         say(f"To serve from {table}, name it in AITER_GEMM_TABLES or pass it to aiter_gemm.load_tables.")
     raise Exit(0 if is_whole else 1)
-
-
-def _seconds(budget: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*) ?(s?|m|min|h)", budget.strip().lower())
-    if not found or not float(found[1]):
-        raise ValueError("expected a time such as 90s, 5m or 1.5h, or a number of seconds")
-    return float(found[1]) * {"m": 60, "h": 3600}.get(found[2][:1], 1)
 
 
 def _shapes(inputs: list[Path], suites: list[str], derived: list[Shape]) -> tuple[list[Shape], list[Shape]]:

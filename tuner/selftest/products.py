@@ -41,7 +41,7 @@ _MORE = (
     Problem(24, 256, 512, "fp8", "fp8", scale=f"{_BLOCKS}/ue8m0", batch=3),
     Problem(100, 512, 1024, "bf16", "int4", bias=True, scale="none/1x128", op="awq"),
     Problem(5, 512, 1024, "fp16", "int4", "fp16", bias=True, scale="none/1x128", op="lowbit"),
-    Problem(100, 512, 1024, "bf16", "e4m3fn", scale="none/1x1024", op="lowbit"),
+    Problem(100, 512, 512, "bf16", "e4m3fn", scale="none/1x512", op="lowbit"),
     Problem(5, 256, 512, "bf16", "fp4", scale="none/1x32", op=BY_ENDS, batch=3),
     Problem(200, 256, 512, "fp8", "fp8", scale=_BLOCKS, op=BY_IDS, batch=3),
     Problem(256, 384, 512, outdtype="fp32", a_major="mn", b_major="mn", op=K_GROUPED, batch=3, accumulate=True),
@@ -68,7 +68,7 @@ class Only(Narrowed):
 
 def with_result(inputs: Operands) -> Operands:
     """For `public_call`: where the function writes a tensor, a new one, which is the addend or else all NaN."""
-    if inputs.recipe or inputs.groups:
+    if inputs.recipe or (inputs.groups and not inputs.format):
         otype = TORCH_TYPES[call_of(inputs).problem.outdtype]
         inputs = inputs._replace(out=poisoned(result_shape(inputs), otype, inputs.x.device))
     return for_timing(inputs)

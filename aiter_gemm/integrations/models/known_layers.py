@@ -56,7 +56,8 @@ def make_forward(
             weights, bias = held.get("weight"), held.get("bias", self)
             try:  # The address changes when the weights are moved or cast.
                 is_same = type(weights) is Parameter and weights.data_ptr() == address and type(bias) is bias_kind
-            except RuntimeError:  # Sparse ones have none.
+                is_dense = hook or (input.is_contiguous() and not input.data_ptr() % ALIGNMENT)
+            except RuntimeError:  # Sparse tensors have none, nor has an input under `vmap`.
                 is_same = False
             if is_same and type(self) is kind and "weight" not in own and "bias" not in own:
                 if hook:
@@ -64,8 +65,8 @@ def make_forward(
                         return F.linear(input, weights, bias)
                 # A patched layer also minds the rows of its gradients, rounds once, and reads shuffled bytes.
                 elif (
-                    is_grad_enabled() or not input.is_contiguous() or input.data_ptr() % ALIGNMENT
-                    or "is_shuffled" in vars(weights) or (sample.x.dtype is torch.float16 and sums_in_fp16())
+                    is_grad_enabled() or not is_dense or "is_shuffled" in vars(weights)
+                    or (sample.x.dtype is torch.float16 and sums_in_fp16())
                 ):  # fmt: skip
                     return run(check, (input, weights, bias))
                 if (route := routes.get(elements := input.numel())) is None:

@@ -128,7 +128,7 @@ def _tiled(call: Call) -> Iterator[Params]:
         if block_m > power_of_two(m) or tiles < units // 2 or (tiles > 8 * units and not is_large):
             continue
         # Asking for more waves helps only a kernel that is just over a step in its use of registers.
-        waves = (0, 2) if block_m * block_n <= 128 * 128 else (0,)
+        waves = (0, 2) if block_m * block_n <= 128 * 128 and _has_mfma(call.device) else (0,)
         compilations = variants(call, block_m, block_n, 128, 8 if is_large else 4)
         for compiled, xcds, wanted in itertools.product(compilations, remappings(call, block_m), waves):
             yield {**compiled, "xcds": xcds, "waves": wanted}
