@@ -120,7 +120,8 @@ def test_any_tensors(solution):
 def test_the_default_rule_at_full_size(m, dtype):
     for k, n, group in CASES:
         operands = awq_operands(GPU, m, n, k, group, dtype)
-        checked(operands, served_by="triton" if m <= 128 else "torch")
+        is_repacked = identify(GPU).arch == "sm90" and k % 128 == n % 16 == 0
+        checked(operands, served_by="triton" if m <= 128 or is_repacked else "torch")
 
 
 def test_gradients_reach_the_input_and_the_bias(place):
