@@ -10,11 +10,12 @@ from aiter_gemm.tuner.shapes import BENCHMARK_SUITES, for_device, from_suite
 from support import ROOT
 
 TABLES = sorted((ROOT / "configs/tables").glob("*.csv"))
+SUITES = {"h100": ("shipped", "shipped_lowbit"), "h200": ("shipped",)}
 
 
 def test_the_shipped_list_covers_the_benchmark_suites():
     assert TABLES
-    shipped = set(from_suite("shipped"))
+    shipped = {*from_suite("shipped"), *from_suite("shipped_lowbit")}
     assert all(set(from_suite(name)) <= shipped for name in (*BENCHMARK_SUITES, "models"))
     assert not set(from_suite("between")) & shipped
 
@@ -44,9 +45,8 @@ def test_a_table_is_complete_measured_and_as_the_tuner_wrote_it(path):
     table = read_whole_table(path)
     (device,) = {row.device for row in table.rows}
     assert device.name
-    assert {row.problem for row in table.rows} == {
-        each.problem for each in for_device(from_suite("shipped"), device.arch)
-    }
+    listed = [shape for name in SUITES[path.stem] for shape in from_suite(name)]
+    assert {row.problem for row in table.rows} == {each.problem for each in for_device(listed, device.arch)}
     for row in table.rows:
         assert staleness(row, None) is None, row.where
         assert row.evidence.us > 0 and row.evidence.err <= 1, row.where

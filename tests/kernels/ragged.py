@@ -51,7 +51,7 @@ def low_bit_cases():
     for solution in (triton("lowbit", split=2), triton("lowbit_narrow", split=2), narrow, wide):
         yield solution, dense
     yield triton("lowbit_wide", block_m=24, split=2, cluster=1), dense
-    yield triton("lowbit_wide", block_m=72, repacked=1), awq_operands(GPU, 70, 48, 384)
+    yield triton("lowbit_wide", block_m=72, repacked=1), awq_operands(GPU, 130, 48, 384)
     for recipe in ("1x128/1x32", "1x128/1x32/ue8m0"):
         widened = triton("lowbit_wide", block_m=16, block_k=256, widened=1)
         yield widened, operands_for(GPU, 19, 50, 384, "fp8", wdtype="fp4", scale=recipe)

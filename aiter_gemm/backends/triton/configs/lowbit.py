@@ -43,7 +43,7 @@ def narrow_defaults(call: Call) -> Iterator[Params]:
         return
     block_m, units = max(4, power_of_two(rows)), call.device.cu_num
     if call.grouping:
-        yield {"block_m": block_m, "block_n": 32, "warps": 8 if m == 1 else 4, "ahead": 1}
+        yield {"block_m": block_m, "block_n": 32, "warps": 8 if m == 1 else 4}
         return
     block_n, resident = (16, 32) if rows <= 8 else (32, 16)
     tiles = cdiv(n, block_n)
@@ -51,15 +51,14 @@ def narrow_defaults(call: Call) -> Iterator[Params]:
     warps = min(
         power_of_two(resident * units // (tiles * split) + 1) // 2, resident, power_of_two(cdiv(k, 128 * split))
     )
-    tile = {"block_m": block_m, "block_n": block_n, "warps": max(4, warps)}
-    yield tile | {"split": split, "cluster": split - 1, "ahead": 1}
+    yield {"block_m": block_m, "block_n": block_n, "warps": max(4, warps), "split": split, "cluster": split - 1}
 
 
 def narrow_candidates(call: Call) -> Iterator[Params]:
     (n, k), rows, units = call.problem[1:3], _rows(call), call.device.cu_num
     if rows > _NARROW_ROWS:
         return
-    for block_n, warps, split, ahead in itertools.product((16, 32), (4, 8, 16, 32), (1, 2, 4), (0, 1, 2)):
+    for block_n, warps, split, ahead in itertools.product((16, 32), (4, 8, 16, 32), (1, 2, 4), (0, 1)):
         blocks = cdiv(n, block_n) * split
         if call.grouping:
             is_fair = split == 1 and warps <= 8
@@ -68,7 +67,7 @@ def narrow_candidates(call: Call) -> Iterator[Params]:
             is_fair = is_filled and (
                 split == 1 or ((rows > 8 or n < 8 * units) and block_n * 4 >= min(rows, 8) * split)
             )
-        if is_fair and warps * split * max(1, ahead) <= max(4, cdiv(k, 128)):
+        if is_fair and warps * split <= max(4, cdiv(k, 128)):
             tile = {"block_m": max(4, power_of_two(rows)), "block_n": block_n, "warps": warps}
             yield tile | {"split": split, "cluster": int(split == 2), "ahead": ahead}
 

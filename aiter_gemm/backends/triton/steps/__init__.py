@@ -26,6 +26,6 @@ STEPS = {
     ),
     "repacked": Step(
         repacking.as_low_bit, repacking.after_repacking,
-        f"row-major AWQ weights on sm90, with M above {repacking.LEAST_M}, N a multiple of 16 and K of 128",
+        f"row-major AWQ weights on sm90, with M above {NO_COPY_UP_TO_M}, N a multiple of 16 and K of 128",
     ),
 }  # fmt: skip

@@ -5,18 +5,16 @@ from typing import Any
 
 import torch
 
-from ....core.call import Call, Plan
+from ....core.call import NO_COPY_UP_TO_M, Call, Plan
 from ....core.operands import Operand
 from ....formats.lowbit.format import name_of, parsed, problem_for
 from ....formats.lowbit.packing import STEP, STRIP, Packing
 from ..modules import bound_pass
 
-LEAST_M = 64
-
 
 def as_low_bit(call: Call) -> Call | None:
     problem, (m, n, k) = call.problem, call.sizes
-    if problem.op != "awq" or call.device.generation != 90 or m <= LEAST_M or n % STRIP or k % STEP:
+    if problem.op != "awq" or call.device.generation != 90 or m <= NO_COPY_UP_TO_M or n % STRIP or k % STEP:
         return None
     if any(each is None or each.strides[1] != 1 for each in (call.w, call.scale_b, call.zeros)):
         return None
