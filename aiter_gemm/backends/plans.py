@@ -1,13 +1,12 @@
 """Turns a back end's core step into a Plan: shapes, the output tensor, the device and the stream."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..core.call import Call, Inlined, Plan
-from ..core.operands import Operand, Operands
+from ..core.operands import Operand, Operands, dense_strides
 from ..core.scratch import Pool, Scratch, scratch_on
 from ..core.torch_internals import gpu_calls
 
@@ -20,7 +19,7 @@ def launching_plan(pool: Pool, call: Call, launch: Launcher, workspace_bytes: in
         return self_contained_plan(call, launch, workspace_bytes, counters)
     current_device, current_stream, empty = gpu_calls(call.place)
     shape, dtype, index = call.shape, call.y.dtype, call.place.index
-    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = dense_strides(shape)
     has_others = torch.cuda.device_count() > 1
     scratch = scratch_on(call.place, pool)
 

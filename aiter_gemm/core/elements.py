@@ -19,6 +19,8 @@ STORED_TYPES = {**TORCH_TYPES, "int8": torch.int8, "fp4": torch.int8, "int4": to
 
 # In a shape list, "whichever fp8 format the device has".
 ANY_FP8 = "fp8"
+# By item size, for viewing values as their bits. torch has few operations for fp8.
+AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def bits_of(name: str) -> int:

@@ -1,5 +1,6 @@
 """The arguments of any product by name, and how one tensor lies in memory."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -69,6 +70,10 @@ class Operand(NamedTuple):
     def has_aligned_rows(self, width: int) -> bool:
         steps = self.strides[0] | self.batch_stride
         return self.is_row_major(width) and steps * self.dtype.itemsize % ALIGNMENT == 0
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def span(tensor: Tensor) -> int:

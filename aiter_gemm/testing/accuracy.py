@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..core.elements import AS_INTEGERS
+
 
 class Expected(NamedTuple):
     value: torch.Tensor  # fp64
@@ -48,5 +50,5 @@ def poisoned(shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) ->
 
 
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
-    as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[a.element_size()]
+    as_integers = AS_INTEGERS[a.element_size()]
     return a.dtype == b.dtype and torch.equal(a.view(as_integers), b.view(as_integers))

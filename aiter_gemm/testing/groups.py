@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.call import FLAT_MULTIPLE
-from ..core.elements import FP8, HALVES, TORCH_TYPES, cdiv
+from ..core.elements import AS_INTEGERS, FP8, HALVES, TORCH_TYPES, cdiv
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem
 from ..formats import format_of
@@ -107,7 +107,7 @@ def make_operands(
 
 def _with_nan(tensor: Tensor, ids: Tensor) -> Tensor:
     """Bits that are all set are NaN in each format that has one, but for fnuz."""
-    as_integers = {1: torch.int8, 2: torch.int16, 4: torch.int32}[tensor.element_size()]
+    as_integers = AS_INTEGERS[tensor.element_size()]
     tensor.view(as_integers).masked_fill_(ids[..., None] < 0, -128 if tensor.dtype == torch.float8_e4m3fnuz else -1)
     return tensor
 

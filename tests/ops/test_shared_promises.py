@@ -174,4 +174,4 @@ def test_no_copy_of_the_weights_up_to_128_rows(kind, m):
     before = torch.cuda.memory_allocated()
     call()
     widened_input = (2 * m * 7168 + 2048) * (kind == "fp4")
-    assert torch.cuda.max_memory_allocated() - before <= 2 * m * 4096 + 1024 + widened_input < operands.w.nbytes / 4
+    assert torch.cuda.max_memory_allocated() - before - widened_input <= 2 * m * 4096 + 1024 < operands.w.nbytes / 8

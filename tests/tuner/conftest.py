@@ -1,3 +1,4 @@
+import json
 import multiprocessing.forkserver
 import os
 import signal
@@ -6,11 +7,15 @@ import sys
 import pytest
 import torch
 
+from aiter_gemm.core.device import identify
 from aiter_gemm.dispatch import state
-from aiter_gemm.testing import timer
+from aiter_gemm.testing import products, timer
 from aiter_gemm.tuner import machine
 from aiter_gemm.tuner.cli.app import main
-from support import HAS_GPU, ROOT
+from aiter_gemm.tuner.models import Serving, shapes_of
+from aiter_gemm.tuner.shapes import for_device
+from model_configs import MODELS
+from support import CPU, HAS_GPU, ROOT
 
 
 @pytest.fixture(scope="session")
@@ -51,5 +56,22 @@ def command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as exit_:
             main()
         return exit_.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def derive(tmp_path):
+    """The problems in words, each with its calls."""
+
+    def run(config, tokens=(3,), forms=("fused",), **serving):
+        if isinstance(config, dict):
+            (tmp_path / "config.json").write_text(json.dumps(config))
+        model = tmp_path if isinstance(config, dict) else MODELS / f"{config}.json"
+        shapes = shapes_of(str(model), Serving(tokens=tokens, forms=forms, **serving))
+        for shape in for_device(shapes, identify(CPU).arch):
+            assert products.unsupported(shape, CPU) is None
+            assert products.call_for(shape, CPU).problem == shape.problem  # A real call finds the row.
+        return {str(shape.problem): shape.calls for shape in shapes}
 
     return run

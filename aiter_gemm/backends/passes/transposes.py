@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...core.elements import AS_INTEGERS
 from .fused import is_done_without_data, launched
-
-_AS_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def transpose(x: Tensor) -> Tensor:
@@ -19,7 +18,7 @@ def transpose_into(y: Tensor, x: Tensor, kernel: str = "transpose") -> None:
     """The last stride of `y` is 1."""
     if is_done_without_data(y):
         return
-    if integers := _AS_INTEGERS.get(x.element_size()):
+    if integers := AS_INTEGERS.get(x.element_size()):
         x, y = (each.view(integers) if each.dim() == 3 else each.view(integers)[None] for each in (x, y))
     if not (integers and launched(f"layout.transposes.{kernel}", (x, y), *x.shape)):
         y.copy_(x.mT)

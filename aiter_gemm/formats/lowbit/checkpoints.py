@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...core import checks
-from ...core.elements import FLOATS, NAMES, cdiv
+from ...core.elements import AS_INTEGERS, FLOATS, NAMES, cdiv
 from .packing import SCALE_TYPES, STEP, Packing, Parts, packed, unpacked
 
 _AWQ_NIBBLES = 0, 4, 1, 5, 2, 6, 3, 7  # that hold a word's eight columns
@@ -166,7 +166,7 @@ def tensors_of(read: Read) -> dict[str, Tensor]:
 
 def _once(factors: Tensor, every: int) -> Tensor:
     """The first of each run along the last dimension, which the others must repeat."""
-    bits = factors.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[factors.itemsize])
+    bits = factors.view(AS_INTEGERS[factors.itemsize])
     firsts = torch.arange(bits.shape[-1], device=bits.device) // every * every
     _refuse(bits != bits[..., firsts] if every > 1 else None, _TOO_FINE)
     return factors[..., ::every]

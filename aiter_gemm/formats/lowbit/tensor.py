@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...core.checks import listed
 from ...core.elements import NAMES, cdiv
-from ...core.operands import Operands, span
+from ...core.operands import Operands, dense_strides, span
 from ..tensor import FormattedTensor, Plain
 from . import checkpoints
 from .checkpoints import Origin, Read
@@ -36,7 +36,7 @@ class QuantizedTensor(FormattedTensor):
 
     def __new__(cls, read: Read, dtype: torch.dtype, shape: Any = None, strides: Any = None, start: int = 0) -> Any:
         if shape is None:
-            shape, strides = read.shape, _dense(read.shape)
+            shape, strides = read.shape, dense_strides(read.shape)
         # A view that is made in inference mode is an inference tensor only if its base is.
         with torch.inference_mode(read.stored.is_inference()):
             self = Tensor._make_wrapper_subclass(cls, shape, strides, start, dtype=dtype, device=read.stored.device)
@@ -210,7 +210,7 @@ class QuantizedTensor(FormattedTensor):
             return self
         whole = _swapped(self.shape) if is_transposed else tuple(self.shape)
         read = Read(stored, self._own_order(), self.packing, self.origin._replace(arguments=()), whole)
-        strides = _dense(whole)
+        strides = dense_strides(whole)
         return QuantizedTensor(read, self.dtype, self.shape, _swapped(strides) if is_transposed else strides)
 
     def _own_order(self) -> Tensor | None:
@@ -242,10 +242,6 @@ class QuantizedTensor(FormattedTensor):
             return None
         strips = self.stored.narrow(-2, within // (STRIP * k), cdiv(shape[-2], STRIP))
         return strips if strips.dim() == 2 else strips[expert] if len(shape) == 2 else strips[expert:][: shape[0]]
-
-
-def _dense(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _swapped(sizes: tuple[int, ...]) -> tuple[int, ...]:
