@@ -4,18 +4,27 @@ from typing import NamedTuple
 
 import torch
 
+from . import environment
+
 
 class Launches(NamedTuple):
-    """What the user has asked of our kernels, whichever solution is chosen."""
+    """What the user has asked of every product."""
 
     most_blocks: int = 0  # of a kernel whose blocks loop over their work; 0 for no limit
     pdl: bool | None = None  # in place of a solution's own `pdl`
+    is_invariant: bool = False  # whether a row's bits must not depend on the other rows, nor on their number
 
     def blocks(self, wanted: int) -> int:
         return min(wanted, self.most_blocks or wanted)
 
 
 launches = Launches()  # Whoever changes it drops the cached plans.
+holds_invariant = False  # whether the program has asked for batch invariance; `dispatch.state` sets it
+
+
+def launches_now() -> Launches:
+    is_invariant = holds_invariant or environment.is_on("AITER_GEMM_BATCH_INVARIANT")
+    return launches._replace(is_invariant=True) if is_invariant else launches
 
 
 def reduces_fp32_precision(device_type: str) -> bool:

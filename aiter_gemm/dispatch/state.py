@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..backends import backend_named
-from ..core import environment, scratch
+from ..core import environment, scratch, settings
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
@@ -38,6 +38,8 @@ entries: dict[Hashable, tuple[Entry, ...]] = {}
 # Calls that go to `F.linear` need no entry. They are known by their kind, or by the id of a living layer.
 shortcuts: dict[Hashable, Any] = {}
 known_layers: dict[int, Any] = {}
+# Entries and shortcuts wait here while batch invariance is switched the other way. A `Call` says which it is for.
+_parked: tuple[dict[Hashable, Any], ...] = {}, {}
 _plans: dict[Call, Plan] = {}
 _older: dict[Call, Plan] = {}
 epoch = 0  # changes with the tables, so that what was chosen under the old ones is not kept
@@ -46,6 +48,7 @@ _lock = threading.Lock()
 _layers = Layers()
 _counts: Counter[tuple[str, str]] = Counter()
 _forced: Solution | None = None
+_holders: set[Hashable] = set()  # of batch invariance: the open blocks, and the switch for the process
 _has_read_environment = False
 
 
@@ -153,8 +156,49 @@ def drop_plans() -> None:
     global epoch
     with _lock:
         epoch += 1
-        for each in (entries, shortcuts, known_layers, _plans, _older):
+        for each in (entries, shortcuts, known_layers, *_parked, _plans, _older):
             each.clear()
+
+
+@contextlib.contextmanager
+def batch_invariant() -> Iterator[None]:
+    """Gives a row of each product the same bits whatever M is, wherever it sits and whatever the other rows hold.
+
+    It holds for the whole process while any thread is inside such a block. A product that cannot be made so raises
+    `RuntimeError`. Graphs that are already captured keep their kernels.
+    """
+    _hold_invariance(holder := object(), True)
+    try:
+        yield
+    finally:
+        _hold_invariance(holder, False)
+
+
+def set_batch_invariant(is_on: bool) -> None:
+    """For the process. Turning it off overrides neither an open block nor the environment."""
+    _hold_invariance("process", is_on)
+
+
+def is_batch_invariant() -> bool:
+    return settings.launches_now().is_invariant
+
+
+def _hold_invariance(holder: Hashable, holds: bool) -> None:
+    global epoch
+    with _lock:
+        (_holders.add if holds else _holders.discard)(holder)
+        if settings.holds_invariant == bool(_holders):
+            return
+        # In this order, whoever has seen the new epoch also sees the new setting.
+        settings.holds_invariant = bool(_holders)
+        epoch += 1
+        known_layers.clear()  # A layer that dies could not be struck from a parked copy.
+        for live, parked in zip((entries, shortcuts), _parked, strict=True):
+            leaving = live.copy()
+            live.clear()
+            live.update(parked)
+            parked.clear()
+            parked.update(leaving)
 
 
 def load_tables(*paths: str | os.PathLike[str]) -> None:
@@ -253,7 +297,7 @@ def forcing(solution: Solution) -> Iterator[None]:
 
 
 def reset() -> None:
-    """Forgets tables, plans, counts and warnings, and ends recordings."""
+    """Forgets tables, plans, counts and warnings, and ends recordings and the process's batch invariance."""
     global _layers, _has_read_environment
     while recording.active:
         recording.active.pop().close()
@@ -262,4 +306,5 @@ def reset() -> None:
     _counts.clear()
     forget_warnings()
     tally.forget()
+    set_batch_invariant(False)
     drop_plans()
