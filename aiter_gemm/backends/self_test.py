@@ -1,7 +1,7 @@
 """A small product whose result is exact, for a library or a kernel to prove itself on.
 
 A library can accept an argument and then ignore it, so the product has all the features of the call that is
-waiting: its dtypes, majors, batches, bias or addend, factors, scales and weight order.
+waiting: its dtypes, majors, batches, bias, addend or residual, relu, factors, scales and weight order.
 """
 
 import torch
@@ -57,10 +57,11 @@ def _resized(call: Call, m: int, n: int, k: int) -> Call:
             laid_out(scale, cdiv(rows, height), cdiv(k, depth), "mn" if height == 1 else "k", 4)
             for scale, rows, height, depth in ((scale_a, m, *blocks[:2]), (scale_b, n, *blocks[2:]))
         )
+    added = {name: laid_out(each, m, n) for name in ("addend", "residual") if (each := getattr(call.epilogue, name))}
     return call._replace(
         problem=problem, shape=(problem.batch, m, n), has_out=True, scale_a=scale_a, scale_b=scale_b,
         x=laid_out(call.x, m, k, problem.a_major), w=laid_out(call.w, n, k, problem.b_major), y=laid_out(call.y, m, n),
-        epilogue=call.epilogue._replace(addend=call.epilogue.addend and laid_out(call.epilogue.addend, m, n)),
+        epilogue=call.epilogue._replace(**added),  # type: ignore[arg-type]
     )  # fmt: skip
 
 
@@ -119,7 +120,11 @@ def wrong_elements(call: Call, plan: Plan, reach: int = 1) -> int:
     w = shuffled(w.to(call.w.dtype)) if problem.preshuffled else w
     out = placed(torch.full_like(expected, float("nan")), call.y)
     bias, addend = added(call.epilogue.bias, (n,), 1), added(call.epilogue.addend, call.shape, beta)
+    if call.epilogue.activation:  # A library is asked for no other.
+        expected.relu_()
+    residual = added(call.epilogue.residual, call.shape, 1)
     layout = placed(x.new_full((problem.batch,), m), call.grouping.layout) if call.grouping else None
     x, w = placed(x, call.x), placed(w, call.w)
-    plan(Operands(x, w, bias, out.dtype, scale_a, scale_b, None, out, addend, zeros, layout, alpha, beta))
+    operands = Operands(x, w, bias, out.dtype, scale_a, scale_b, None, out, addend, zeros, layout, alpha, beta)
+    plan(operands._replace(residual=residual))
     return int((to_host(out) != expected.to(out.dtype)).sum())

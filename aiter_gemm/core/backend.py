@@ -52,6 +52,10 @@ class Backend(Protocol):
     def declines(self, call: Call) -> str | None:
         """Why no solution could serve this call with every argument honoured."""
 
+    def fuses(self, call: Call) -> bool:
+        """Whether it applies the call's activation or residual in the same launch, so that its rows still hold."""
+        return False
+
     def candidates(self, call: Call) -> list[Solution]:
         """What the tuner should try, for a call that is not declined. May raise `Declined`."""
 

@@ -123,13 +123,13 @@ class Call(NamedTuple):
 
     @property
     def stored_matrices(self) -> tuple[tuple[Operand, int, int], ...]:
-        """`matrices` and any addend, with an MN-major operand as its transpose."""
+        """`matrices` and any addend or residual, with an MN-major operand as its transpose."""
         w, x, y = self.matrices
         operands = (
             (each.transposed, columns, rows) if major == "mn" else (each, rows, columns)
             for (each, rows, columns), major in ((w, self.problem.b_major), (x, self.problem.a_major))
         )
-        return *operands, y, *([(addend, *y[1:])] if (addend := self.epilogue.addend) else [])
+        return *operands, y, *([(added, *y[1:])] if (added := self.epilogue.added) else [])
 
     @property
     def fits_blas(self) -> bool:

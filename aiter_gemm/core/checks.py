@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .activations import ACTIVATIONS, SWIGLU
 from .elements import FLOATS, FP8, NAMES, TORCH_TYPES
 
 FP8_TYPES = tuple(TORCH_TYPES[name] for name in FP8)
 SCALE_TYPES = torch.float32, torch.bfloat16, torch.float16, torch.float8_e8m0fnu  # fp32 holds them all exactly
+_OPTIONAL = "bias", "scale_a", "scale_b", "scale_c", "out", "residual"  # tensors of `tgemm.mm`
 
 
 def require_tensors(required: dict[str, Any], optional: dict[str, Any] | None = None) -> None:
@@ -124,8 +126,11 @@ def result_type(name: str, given: Any, out_name: str, out: Tensor | None, defaul
 
 def require_mm_kinds(operands: Any) -> None:
     """Of the arguments of `tgemm.mm`, in an `Operands`."""
-    optional = {name: getattr(operands, name) for name in ("bias", "scale_a", "scale_b", "scale_c", "out")}
+    optional = {name: getattr(operands, name) for name in _OPTIONAL}
     require_tensors({"inp": operands.x, "weights": operands.w}, optional)
+    if not isinstance(operands.activation, str) or operands.activation not in ("", *ACTIVATIONS):
+        names = ", ".join([repr(name) for name in ACTIVATIONS])
+        raise ValueError(f"activation is {operands.activation!r}; expected None or one of {names}")
     if operands.otype is not None and not (isinstance(operands.otype, torch.dtype) and operands.otype in NAMES):
         raise TypeError(f"otype is {operands.otype!r}; expected {listed(NAMES)}")
 
@@ -143,12 +148,20 @@ def require_mm(operands: Any) -> Any:
         require_dtype("scale_c", scale_c, SCALE_TYPES)
         if scale_c.numel() != 1:
             raise ValueError(f"scale_c has shape {list(scale_c.shape)}; expected one element")
+    columns, why = weights.shape[0], ""
+    if operands.activation == SWIGLU:
+        if columns % 2:
+            raise ValueError(f"weights has {columns} rows; expected an even number for swiglu: the gate's, then up's")
+        columns, why = columns // 2, ", as swiglu halves the columns"
+    if operands.residual is not None:
+        require_dtype("residual", operands.residual, FLOATS)
+        require_shape("residual", operands.residual, (*inp.shape[:-1], columns), why)
     if out is None:
         if otype is None and inp.dtype == torch.int8:
             raise TypeError(f"otype is None; expected {listed(NAMES)}, because inp is int8")
         return inp.dtype if otype is None else otype
     require_dtype("out", out, NAMES if otype is None else (otype,))
-    require_shape("out", out, (*inp.shape[:-1], weights.shape[0]))
+    require_shape("out", out, (*inp.shape[:-1], columns), why)
     return out.dtype
 
 

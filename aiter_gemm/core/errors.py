@@ -25,6 +25,10 @@ class BelowMinM(Declined):
     """The row is slower than torch at this M. That is no fault, and deserves no warning."""
 
 
+class CannotFuse(Declined):
+    """The kernel cannot apply this activation or residual itself. That deserves no warning either."""
+
+
 class Stale(Declined):
     """The solution belongs to another build of its library."""
 

@@ -17,7 +17,8 @@ class Groups(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """`out = otype(scale_c * (alpha * (scale_a * x) @ (scale_b * w).mT + bias + beta * addend))`.
+    """`out = otype(scale_c * (activation(sums) + residual))`, where
+    `sums = alpha * (scale_a * x) @ (scale_b * w).mT + bias + beta * addend`.
 
     The first eight are the arguments of `tgemm.mm`. A plan reads only the tensors, `alpha` and `beta`.
     """
@@ -43,6 +44,9 @@ class Operands(NamedTuple):
     # Groups of M have w as [G, N, K], and x as [M, K] or, if masked, [G, M, K].
     # Groups of K have x as [M, K] and w as [N, K], or both flat. The dimensions of pairs do not count that of groups.
     groups: Groups | None = None
+    # Only a linear layer has the last two. So they never come with a batch, groups, an addend or factors.
+    residual: Tensor | None = None  # in the result's shape; it may be `out`
+    activation: str = ""  # one of `activations.ACTIVATIONS`
 
 
 def tensors_of(operands: Operands) -> dict[str, Tensor]:

@@ -14,7 +14,7 @@ from ..backends.vendor.proofs.trial import steps_of
 from ..backends.vendor.rocm import RocmBackend
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.errors import BelowMinM, Declined, InputError, NotDuringCapture, Stale, Unavailable
+from ..core.errors import BelowMinM, CannotFuse, Declined, InputError, NotDuringCapture, Stale, Unavailable
 from ..core.problem import Solution
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
@@ -154,6 +154,9 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
         if row is not None and forced is None and row.turns_away(call.problem):
             misses.append(Miss(row, BelowMinM(f"M is below the row's min_M of {row.min_m}")))
             break
+        if row is not None and forced is None and not _fuses(backend, call):
+            misses.append(Miss(row, CannotFuse(f"{backend} does not fuse this activation or residual")))
+            break
         try:
             if row is not None:
                 return Choice(prepare_row(row, call), row.solution, source, row, misses)
@@ -162,6 +165,10 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
             misses.append(Miss(row, _detached(error)))
     choice = by_default(call)
     return choice._replace(misses=misses + choice.misses)
+
+
+def _fuses(backend: str, call: Call) -> bool:
+    return not call.epilogue.has_tail or backend not in BACKENDS or BACKENDS[backend].fuses(call)
 
 
 def _preferred(

@@ -15,7 +15,7 @@ from ..backends import backend_named
 from ..core import environment, scratch, settings
 from ..core.backend import Backend
 from ..core.call import Call, Plan
-from ..core.errors import BelowMinM, InputError, NotBuilt, Stale, Unavailable
+from ..core.errors import BelowMinM, CannotFuse, InputError, NotBuilt, Stale, Unavailable
 from ..core.problem import Solution
 from ..core.threads import after_fork
 from ..core.warning import forget_warnings, logger, printable, warn_once
@@ -78,7 +78,7 @@ def select_and_report(call: Call) -> Choice:
     logger().debug("%s: %s", call.problem, choice.explanation())
     _layers.warn_of_foreign_tables(call.device)
     for miss in choice.misses:
-        if not isinstance(miss.error, BelowMinM):
+        if not isinstance(miss.error, BelowMinM | CannotFuse):
             _report(miss, call, choice)
     if choice.row is not None and not call.device.has_units(choice.row.device.cu_num):
         warn_once(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..core import settings
+from ..core.activations import SWIGLU
 from ..core.call import Call, Grouping, Plan
 from ..core.device import identify
 from ..core.elements import FP8, NAMES, cdiv
@@ -19,6 +20,11 @@ from ..formats import FORMATS, exponents
 
 
 def result_shape(operands: Operands) -> tuple[int, ...]:
+    shape = sums_shape(operands)
+    return (*shape[:-1], shape[-1] // 2) if operands.activation == SWIGLU else shape
+
+
+def sums_shape(operands: Operands) -> tuple[int, ...]:
     x, w = operands[:2]
     if operands.groups is not None and operands.out is not None:
         return tuple(operands.out.shape)
@@ -41,7 +47,7 @@ def call_of(operands: Operands) -> Call:
     operands = _by_rows(operands)
     x, w, bias, otype, _, _, scale_c, out, addend, zeros = operands[:10]
     assert otype is not None
-    shape = result_shape(operands)
+    shape, result = sums_shape(operands), result_shape(operands)
     batch = shape[0] if _is_batched(operands, shape) else 1
     m, n = shape[-2] if batch > 1 else math.prod(shape[:-1]), shape[-1]
     k = x.shape[-1] * (2 if operands.x_pairs == 1 else 1)
@@ -60,13 +66,15 @@ def call_of(operands: Operands) -> Call:
     )  # fmt: skip
     if operands.format and (problem := FORMATS[operands.format].problem(problem, operands)).is_packed:
         b, scale_b = _stored(w), _stored(operands.scale_b)
+    residual, width = operands.residual, result[-1]
     laid_out = {
         "bias": _vector(bias) if batch == 1 else _vectors(bias, 2),
         "addend": None if addend is None else _matrix(addend, batch),
+        "residual": None if residual is None else _matrix(residual, 1) or Operand(residual.dtype, (width, 1)),
         "scale_c": _single(scale_c),
     }
     return Call(
-        problem, identify(x.device), x.device, shape, a, b, y or Operand(otype, (n, 1), True, m * n * (batch > 1)),
+        problem, identify(x.device), x.device, result, a, b, y or Operand(otype, (width, 1), True, m * n * (batch > 1)),
         scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
         torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), launches=settings.launches,
         format=operands.format,
@@ -89,7 +97,7 @@ def _by_rows(operands: Operands) -> Operands:
     x, w, out, addend = operands.x, operands.w, operands.out, operands.addend
     if out is None or not tensors_of(operands).keys() <= {"x", "w", "out", "addend"} or operands.format:
         return operands
-    if x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
+    if operands.activation or x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
         return operands
     return operands._replace(x=w, w=x, out=out.mT, addend=None if addend is None else addend.mT)
 
@@ -162,13 +170,14 @@ def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
     copy_input, copy_output = _matrix(inp, call.problem.batch) is None, out is not None and not call.has_out
     has_column = call.problem.scale == "row" and call.problem.batch == 1
     copy_scales = has_column and scale_a is not None and _column(scale_a) is None
+    copy_residual = operands.residual is not None and _matrix(operands.residual, 1) is None
     # torch picks its kernel by the row stride even of a single row, so that must be as described too.
     restride = inp.dim() == 2 and len(inp) == 1 and inp.stride() != call.x.strides
     shares_weights = operands.w.dim() == 3 and call.problem.batch == 1 and len(operands.w) > 0
     restride, shares_weights = (
         each and not hasattr(plan, "reads_only_addresses") for each in (restride, shares_weights)
     )
-    if not (copy_input or copy_output or copy_scales or restride or shares_weights):
+    if not (copy_input or copy_output or copy_scales or copy_residual or restride or shares_weights):
         return plan
 
     def adapted(operands: Any) -> torch.Tensor:
@@ -179,6 +188,8 @@ def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
             x = x.as_strided(x.shape, call.x.strides)
         if copy_scales:
             a = a.clone(memory_format=torch.contiguous_format)
+        if copy_residual:
+            operands = operands._replace(residual=operands.residual.clone(memory_format=torch.contiguous_format))
         y = plan(operands._replace(x=x, w=w[0] if shares_weights else w, scale_a=a, out=None if copy_output else out))
         return out.copy_(y) if copy_output else y
 

@@ -66,13 +66,16 @@ def overlaps(operands: Operands) -> bool:
 
 def _clashes(operands: Operands) -> dict[str, tuple[int, int, int | None]]:
     """For each input, the range of distances from `out` at which they overlap, and one at which that is harmless."""
-    out, addend = operands.out, operands.addend
+    out = operands.out
     if out is None or not out.numel():
         return {}
-    # Each element of the addend is read before that of the result is written, so the two may be one.
-    is_alike = addend is not None and (addend.stride(), addend.dtype) == (out.stride(), out.dtype)
+
+    def may_be_out(name: str, tensor: Tensor) -> bool:
+        """Each element of these is read before that of the result is written."""
+        return name in ("addend", "residual") and (tensor.stride(), tensor.dtype) == (out.stride(), out.dtype)
+
     return {
-        name: (-span(each) * each.itemsize, span(out) * out.itemsize, 0 if name == "addend" and is_alike else None)
+        name: (-span(each) * each.itemsize, span(out) * out.itemsize, 0 if may_be_out(name, each) else None)
         for name, each in tensors_of(operands).items()
         if name != "out" and each.numel()
     }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.activations import activated, pulled_back
 from ..core.elements import FLOATS
 from ..core.operands import Operands, tensors_of
 from ..formats import dequantized
@@ -27,14 +28,15 @@ def save(ctx: Any, operands: Operands) -> None:
     ctx.differentiable = {
         "bias",
         "addend",
+        "residual",
         *["x"] * is_wide,
         *["w", *_SCALES] * (is_wide and operands.w.dtype in FLOATS),
     }
     wanted = {name for name, each in tensors.items() if each.requires_grad} & ctx.differentiable
     # As in torch, frozen weights do not keep their input alive, nor forbid changing it in place.
-    needed = (
-        {*tensors} if wanted & {*_SCALES} else {*_SCALES, "zeros", *["w"] * ("x" in wanted), *["x"] * ("w" in wanted)}
-    )
+    needed = {*_SCALES, "zeros", *["w"] * ("x" in wanted), *["x"] * ("w" in wanted)}
+    if wanted & {*_SCALES} or (operands.activation and wanted - {"residual"}):
+        needed = {*tensors} if "scale_c" in wanted else {*tensors} - {"residual"}
     ctx.saved = [name for name in tensors if name in needed - {"out"}]
     # A patched layer may have called `F.linear` in a checkpoint's other pass. With a first tensor like no other,
     # torch notices that, and does not hand us what that saved.
@@ -44,6 +46,12 @@ def save(ctx: Any, operands: Operands) -> None:
 def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
     saved: Any = ctx.settings._replace(**dict(zip(ctx.saved, ctx.saved_tensors[1:], strict=True)))
     is_shuffled, is_batched = saved.format == "shuffled", len(ctx.forms["w"][0]) == 3
+    of_result, sums = grad, None
+    if saved.activation and ctx.differentiable.intersection(wanted) - {"residual"}:
+        # The sums are made again, as keeping them would take twice the memory of a 16-bit result.
+        bare = saved._replace(otype=torch.float32, scale_c=None, residual=None, activation="")
+        sums = path.run(path.as_checked, bare)
+        grad = pulled_back(saved.activation, sums, grad.float()).to(grad.dtype)
     if isinstance(saved.w, QuantizedTensor):  # The product rounded the weights to the input's type, not their own.
         saved = saved._replace(w=saved.w.dequantize(ctx.forms["x"][1]))
     if saved.w is not None:
@@ -79,12 +87,20 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
             return times(g.sum(-2, keepdim=True, dtype=torch.float32), "scale_c").reshape(shape).to(dtype)
         if name == "addend":
             return (grad.float() * saved.beta).to(dtype)
+        if name == "residual":
+            return times(_as_rows(of_result).float(), "scale_c").reshape(shape).to(dtype)
+        if name == "scale_c":
+            return (of_result.float() * _before_scale_c(saved, sums)).sum().reshape(shape).to(dtype)
         slope = times(g.float() * _matmul(x, saved.w.mT, torch.float32), *(each for each in scales if each != name))
-        if name == "scale_c" and saved.bias is not None:
-            slope = slope + g.float() * saved.bias.float()
         return slope.sum_to_size(scales[name].shape).reshape(shape).to(dtype)
 
     return {name: gradient(name, *ctx.forms[name]) for name in wanted}
+
+
+def _before_scale_c(saved: Operands, sums: Tensor | None) -> Tensor:
+    if sums is None:
+        return path.run(path.as_checked, saved._replace(otype=torch.float32, scale_c=None))
+    return activated(saved.activation, sums) + (0 if saved.residual is None else saved.residual)
 
 
 def _as_rows(tensor: Tensor) -> Tensor:

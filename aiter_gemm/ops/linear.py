@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from ..core import checks
+from ..core.activations import SWIGLU
 from ..core.elements import FLOATS
 from ..core.operands import Operands, tensors_of
 from ..formats import shuffled
 from .operation import checked_operands, operation
 from .path import run
 from .warmup import Weight, budget_of, sizes_of, warm
+
+_BETWEEN = tuple(Operands._field_defaults[name] for name in Operands._fields[8:-2])  # quicker than an `Operands`
 
 
 @operation
@@ -26,8 +29,10 @@ def mm(
     scale_c: Tensor | None = None,
     *,
     out: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """`otype(scale_c * (scale_a * scale_b * inp @ weights.T + bias))`, summed in fp32 and rounded once.
+    """`otype(scale_c * (activation(scale_a * scale_b * inp @ weights.T + bias) + residual))`, in fp32 and rounded once.
 
     Args:
         inp: `[..., K]` in bf16, fp16, fp32, fp8 e4m3 or int8, with any strides.
@@ -37,8 +42,14 @@ def mm(
         scale_a, scale_b: fp32 tensors on the same device, with one element, or one for each row of their operand.
         scale_c: The same, with one element.
         out: A tensor `[..., N]` to write into and return.
+        activation: "relu", "silu", "gelu", "gelu_tanh", or "swiglu". For that, `weights` stack gate then up, and the
+            result is `silu(gate) * up`, with N / 2 columns.
+        residual: In the result's shape, in bf16, fp16 or fp32. It may be `out`.
     """
-    return run(check, (inp, weights, bias, otype, scale_a, scale_b, scale_c, out))
+    given = inp, weights, bias, otype, scale_a, scale_b, scale_c, out
+    if activation is None and residual is None:
+        return run(check, given)
+    return run(check, (*given, *_BETWEEN, residual, "" if activation is None else activation))
 
 
 def check(given: Operands) -> Operands:
@@ -75,19 +86,23 @@ def warmup(
     scale_b: Tensor | None = None,
     scale_c: Tensor | None = None,
     *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
     m: int | Iterable[int] | None = None,
     tune: bool = False,
     budget: float | None = None,
 ) -> None:
     """Readies `mm` for these arguments and a dense input: at every M, at each up to `m`, or at each in `m`.
 
-    A `scale_a` of more than one element stands for a scale for each row, whatever M is.
+    A `scale_a` of more than one element stands for a scale for each row, whatever M is. Of `residual`, only
+    the dtype counts.
 
     Args:
         tune: First time a few candidates for each shape that has no row, and keep the winners in the user's table.
         budget: The most seconds that tuning may take, compilation included. The default is 60.
     """
-    warm([weight_of(weights, bias, otype, scale_a, scale_b, scale_c)], sizes_of("m", m), budget_of(tune, budget))
+    weight = weight_of(weights, bias, otype, scale_a, scale_b, scale_c, activation, residual)
+    warm([weight], sizes_of("m", m), budget_of(tune, budget))
 
 
 def weight_of(
@@ -97,11 +112,16 @@ def weight_of(
     scale_a: Tensor | None = None,
     scale_b: Tensor | None = None,
     scale_c: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
 ) -> Weight:
     """The products that `mm` makes of these arguments and a dense input."""
-    checks.require_tensors({"weights": weights}, {"scale_a": scale_a})
+    checks.require_tensors({"weights": weights}, {"scale_a": scale_a, "residual": residual})
     x = torch.zeros((2, weights.shape[-1] if weights.dim() else 0), dtype=weights.dtype, device=weights.device)
     if scale_a is not None and scale_a.numel() != 1:
         scale_a = scale_a.new_ones(2, dtype=torch.float32)
+    if residual is not None and weights.dim():
+        residual = residual.new_zeros(2, len(weights) // (2 if activation == SWIGLU else 1))
     with torch.no_grad():
-        return Weight.of(checked_operands(mm, x, weights, bias, otype, scale_a, scale_b, scale_c))
+        arguments = x, weights, bias, otype, scale_a, scale_b, scale_c
+        return Weight.of(checked_operands(mm, *arguments, activation=activation, residual=residual))

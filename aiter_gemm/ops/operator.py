@@ -23,7 +23,7 @@ from ..formats.lowbit.tensor import QuantizedTensor
 from ..formats.shuffled_tensor import ShuffledTensor
 from ..formats.tensor import FormattedTensor
 from . import gradients, path
-from .describe import result_shape
+from .describe import result_shape, sums_shape
 from .entry import is_in_memory
 from .passes import as_operator, refuse_tangents
 
@@ -184,8 +184,8 @@ _without_gradient = as_operator("grouped_input", _nothing)
 def _count_flops(flop_counter: ModuleType) -> None:
     @flop_counter.register_flop_formula(torch.ops.aiter_gemm.mm, get_raw=True)
     def of_mm(*arguments: Any, out_val: Tensor) -> int:
-        x_pairs = dict(zip(ARGUMENTS, arguments, strict=False)).get("x_pairs")
-        return 2 * out_val.numel() * arguments[0].shape[-1] * (2 if x_pairs == 1 else 1)
+        operands = operands_of(arguments)
+        return 2 * math.prod(sums_shape(operands)) * operands.x.shape[-1] * (2 if operands.x_pairs == 1 else 1)
 
     @flop_counter.register_flop_formula(torch.ops.aiter_gemm.grouped_product)
     def of_groups(x: Any, w: Any, a: Any, b: Any, out: Any, *others: Any, out_shape: None) -> int:

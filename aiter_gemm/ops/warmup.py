@@ -153,7 +153,7 @@ def _as_rows(operands: Operands) -> Operands:
 
 
 def _with_m(operands: Operands) -> dict[str, Tensor]:
-    return {name: each for name in ("x", "out", "addend") if (each := getattr(operands, name)) is not None}
+    return {name: each for name in ("x", "out", "addend", "residual") if (each := getattr(operands, name)) is not None}
 
 
 def _resized(operands: Operands, m: int, place: torch.device) -> Operands:

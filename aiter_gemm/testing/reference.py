@@ -9,16 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.activations import SWIGLU
 from ..core.elements import cdiv
 from ..core.operands import Groups, Operands
 from ..core.problem import BY_IDS, K_GROUPED, MASKED, blocks_of
 from ..formats import dequantized, shuffled
 from ..formats.exponents import are_shuffled
-from ..ops.describe import result_shape
+from ..ops.describe import result_shape, sums_shape
 from .accuracy import Expected, rounded_once, summing_error
 
 CHUNK = 2**27  # elements of the weights that are multiplied at a time
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_SHARES = {  # of its argument, that each activation keeps
+    "relu": lambda x: x > 0,
+    "silu": torch.sigmoid,
+    "gelu": torch.special.ndtr,
+    "gelu_tanh": lambda x: (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
 
 
 def decoded(values: Tensor, pairs: int | None) -> Tensor:
@@ -58,7 +65,7 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
         if groups.alignment and _has_no_gaps(operands.layout, groups.alignment):
             groups = groups._replace(alignment=1)
         return (_by_depth if groups.op == K_GROUPED else _by_rows)(operands, groups)
-    shape = result_shape(operands)
+    shape = sums_shape(operands)
     operands = dequantized(shuffled.checked("w", operands))
     x, w = decoded(operands.x, operands.x_pairs), decoded(operands.w, operands.w_pairs)
     scale_b, blocks = operands.scale_b, blocks_of(operands.recipe)
@@ -75,13 +82,30 @@ def reference(operands: Operands, tf32: bool = False) -> Expected:
     # A running total wanders from the straight line to its end by about the root of its terms' squares.
     slack = spread.sqrt_().mul_(2).add_(sums.abs()).mul_(summing_error(k, units, tf32))
     sums, slack = sums.view(shape), slack.view(shape)
-    for added, factor in ((operands.bias, 1.0), (operands.addend, operands.beta)):
-        if added is not None:
-            added = added.reshape(-1) if added is operands.bias and added.dim() < 3 else added
-            sums += added.double() * factor
-            slack += added.double().abs() * (abs(factor) * 2.0**-22)
+    bias = operands.bias
+    _add(sums, slack, bias.reshape(-1) if bias is not None and bias.dim() < 3 else bias)
+    _add(sums, slack, operands.addend, operands.beta)
+    if operands.activation:
+        sums, slack = _activated(operands.activation, sums, slack)
+    _add(sums, slack, operands.residual)
     c = 1.0 if operands.scale_c is None else float(operands.scale_c)
     return rounded_once(sums.mul_(c), slack.mul_(abs(c)), operands.otype or operands.x.dtype)
+
+
+def _add(sums: Tensor, slack: Tensor, added: Tensor | None, factor: float = 1.0) -> None:
+    if added is not None:
+        sums += added.double() * factor
+        slack += added.double().abs() * (abs(factor) * 2.0**-22)
+
+
+def _activated(name: str, sums: Tensor, slack: Tensor) -> tuple[Tensor, Tensor]:
+    """No activation is steeper than 1.13, and fp32 gives each to within a few steps of its argument."""
+    if name == SWIGLU:
+        half = sums.shape[-1] // 2
+        gate, of_gate = _activated("silu", sums[..., :half], slack[..., :half])
+        up, of_up = sums[..., half:], slack[..., half:]
+        return gate * up, of_gate * (up.abs() + of_up) + gate.abs() * of_up
+    return sums * _SHARES[name](sums), 1.13 * slack + sums.abs() * 2.0**-21
 
 
 def _has_no_gaps(layout: Any, alignment: int) -> bool:

@@ -13,6 +13,7 @@ from ...core.errors import Declined
 from ...core.operands import Operand, Operands
 from ...core.problem import Solution
 from ...formats import Format, dequantized, format_of
+from ..finishing import finished, sums_of
 from ..passes.weights import dequantizers
 from ..plans import as_described, matrix_plan
 from .captured import safe_to_capture
@@ -52,6 +53,8 @@ class TorchOps(Backend):
     def prepare(self, call: Call, solution: Solution) -> Plan:
         if 0 in call.shape:
             return lambda given: given.x.new_empty(call.shape, dtype=call.y.dtype) if given.out is None else given.out
+        if call.epilogue.has_tail:
+            return finished(self.prepare(sums_of(call), solution), call)
         if stored := format_of(call.problem):
             plan, name = self.prepare(_dequantized(call, stored), solution), call.format or stored.name
             return lambda operands: plan(dequantized(operands._replace(format=name), _FUSED))

@@ -8,6 +8,7 @@ from ...core.elements import HALVES
 from ...core.operands import ALIGNMENT, Operand, Operands
 from ...core.problem import Solution
 from ...core.torch_internals import scaled_mm
+from ..finishing import finished, sums_of
 from ..plans import matrix_plan
 from .captured import safe_to_capture
 from .fp8_on_rocm import why_lacking
@@ -19,6 +20,8 @@ class ScaledMm(Backend):
     name = "scaled_mm"
 
     def declines(self, call: Call) -> str | None:
+        if call.epilogue.has_tail:
+            return self.declines(sums_of(call))
         problem, arch = call.problem, call.device.arch
         if scaled_mm is None:
             return "this torch has no _scaled_mm"
@@ -43,6 +46,8 @@ class ScaledMm(Backend):
         return Solution(self.name)
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
+        if call.epilogue.has_tail:
+            return finished(self.prepare(sums_of(call), solution), call)
         dtype, fused, (m, n) = call.y.dtype, _is_fused(call), call.problem[:2]
         by_rows = call.problem.scale == "row"
 

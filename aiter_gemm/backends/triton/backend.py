@@ -13,6 +13,7 @@ from ...core.elements import FP8
 from ...core.errors import Declined, cause_of
 from ...core.problem import BY_IDS, Solution
 from ...core.scratch import Pool
+from ..finishing import finished, sums_of
 from ..plans import launching_plan
 from .modules import MAX_SIZE, bound, cannot_run, is_interpreted, kernels, not_built, unavailable
 from .registry import KERNELS, defaults, operation_of, search_space, serving
@@ -27,6 +28,19 @@ _MAX_INT8_K = 2**17 - 1  # so that no sum can outgrow int32
 
 
 def describe(call: Call, solution: Solution) -> "Launch":
+    return _in_one_step_or_two(call, solution)[1]
+
+
+def _in_one_step_or_two(call: Call, solution: Solution) -> tuple[Call, "Launch"]:
+    """What the kernel computes, which is only the sums if it cannot pair gate and up, and its launch."""
+    if call.epilogue.is_gated:
+        with contextlib.suppress(Declined):
+            return call, _launch(call, solution)
+        call = sums_of(call)
+    return call, _launch(call, solution)
+
+
+def _launch(call: Call, solution: Solution) -> "Launch":
     kernel, params = KERNELS[solution.kernel], dict(solution.params)
     for name, step in STEPS.items():
         if params.pop(name, 0):
@@ -91,6 +105,9 @@ class TritonGemm(Backend):
                 return f"{device.arch} has no instructions for {name}"
         return None
 
+    def fuses(self, call: Call) -> bool:
+        return True
+
     def candidates(self, call: Call) -> list[Solution]:
         return list(self._searched(call))
 
@@ -106,7 +123,9 @@ class TritonGemm(Backend):
         return last
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
-        launch = describe(call, solution)
+        computed, launch = _in_one_step_or_two(call, solution)
+        if computed is not call:
+            return finished(self.prepare(computed, solution), call)
         _require_trial(call, solution)
         run = bound(launch, call.device, call.place)
         plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])

@@ -10,23 +10,21 @@ import triton.language as tl
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.arguments import must_decode, product_launch
+from ..shared.arguments import gates_plainly, must_decode, product_launch
 from ..shared.block_scales import load_block_scales
-from ..shared.epilogue import load_scale, preload, store_result
-from ..shared.tiles import enter_batch, load_k, shuffled_offsets, zero_acc
+from ..shared.epilogue import load_scale, preload, store_tile
+from ..shared.tiles import enter_batch, load_k, shuffled_offsets, weight_rows, zero_acc
 
 _MAX_PRODUCTS_PER_THREAD = 512
 _REGISTERS = 65536  # of a block
 
 
 @triton.jit
-def _prefetch_rows(
-    w: tl.tensor, start: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, K: tl.tensor, ROWS: tl.constexpr
-) -> None:
+def _prefetch_rows(w: tl.tensor, n: tl.tensor, N: tl.tensor, stride_w_n: tl.tensor, K: tl.tensor) -> None:
     """Starts weights on their way to L2. It reads no value, so the previous kernel need not have ended."""
     LINE: tl.constexpr = 1024 // w.dtype.element_ty.primitive_bitwidth
-    LINES: tl.constexpr = 256 // ROWS
-    rows = w + tl.minimum(start + tl.arange(0, ROWS), N - 1)[:, None].to(tl.int64) * stride_w_n
+    LINES: tl.constexpr = 256 // n.numel
+    rows = w + tl.minimum(n, N - 1)[:, None].to(tl.int64) * stride_w_n
     for k in range(0, K, LINES * LINE):
         addresses = rows + tl.minimum(k + tl.arange(0, LINES) * LINE, K - 1)[None, :]
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [addresses], tl.int32, False, 1)
@@ -85,15 +83,18 @@ def _gemv(
     if strides.a_batch is not None:
         scale_a, scale_b = scale_a + batch * strides.a_batch, scale_b + batch * strides.b_batch
     m_start, n_start = tile % m_tiles * BLOCK_M, tile // m_tiles * BLOCK_N
-    rows, columns = m_start + tl.arange(0, BLOCK_M), n_start + tl.arange(0, BLOCK_N)
+    rows, columns = m_start + tl.arange(0, BLOCK_M), weight_rows(n_start, tl.arange(0, BLOCK_N), N, BLOCK_N, C.is_gated)
     if PDL:
-        _prefetch_rows(w, n_start, N, strides.w_n, K, BLOCK_N)
+        _prefetch_rows(w, columns, N, strides.w_n, K)
     # A run is one wide load of one thread. The runs of all rows lie along one axis, so that the threads take
     # neighbouring runs. Given an axis for each, which of them the threads follow differs between releases of Triton.
     RUNS: tl.constexpr = C.block_k // RUN
     x_run, w_run = tl.arange(0, BLOCK_M * RUNS)[:, None], tl.arange(0, BLOCK_N * RUNS)[:, None]
     m, x_k = m_start + x_run // RUNS, x_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
-    n, w_k = n_start + w_run // RUNS, w_run % RUNS * RUN + tl.arange(0, RUN)[None, :]
+    n, w_k = (
+        weight_rows(n_start, w_run // RUNS, N, BLOCK_N, C.is_gated),
+        w_run % RUNS * RUN + tl.arange(0, RUN)[None, :],
+    )
     x += m.to(tl.int64) * strides.x_m + x_k.to(tl.int64) * strides.x_k
     if C.shuffle is not None:
         w += shuffled_offsets(n, w_k, K, RUN)
@@ -119,7 +120,7 @@ def _gemv(
         x += C.block_k * tl.cast(strides.x_k, tl.int64)
         w += C.block_k * tl.cast(strides.w_k if C.shuffle is None else 16, tl.int64)
     total = tl.sum(acc, 2)
-    store_result(total, batch, rows[:, None], columns[None, :], M, N, y, strides, epilogue, of_a * of_b, preloaded)
+    store_tile(total, batch, rows[:, None], n_start, M, N, y, strides, epilogue, 1, of_a * of_b, preloaded)
 
 
 def describe(
@@ -135,10 +136,12 @@ def describe(
         raise Declined("pdl needs row-major weights")
     if must_decode(call):
         raise Declined("gemv reads only values that the device can convert")
+    if gates := gates_plainly(call):
+        block_n = max(block_n, 2)
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = call.problem.tiles(block_m, block_n)
-    launch = product_launch(_gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd)
+    launch = product_launch(_gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd, gates=gates)
     launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl))
     if pdl:
         launch.options.update(launch_pdl=True)

@@ -9,9 +9,9 @@ from ...core.operands import Operand
 from ...formats.lowbit.packing import STEP, Packing
 from ..launching.launch import Launch, pass_launch
 from ..shared import lowbit
-from ..shared.epilogue import store_result
+from ..shared.epilogue import store_tile
 from ..shared.reduction import partial_offsets, reduce_partials, reduction_for
-from ..shared.tiles import load_k, multiply_add
+from ..shared.tiles import load_k, multiply_add, weight_rows
 
 
 @triton.jit
@@ -110,7 +110,8 @@ def _lowbit(
     if F is None:
         across, down = tile % tl.cdiv(N, BLOCK_N), tile // tl.cdiv(N, BLOCK_N)
     group, m_start, m_end, n_start, steps = lowbit.place_tile(across, down, layout, lanes, sizes, steps, C, F)
-    m, n = m_start + tl.arange(0, BLOCK_M)[None, :], n_start + tl.arange(0, BLOCK_N)[:, None]
+    m = m_start + tl.arange(0, BLOCK_M)[None, :]
+    n = weight_rows(n_start, tl.arange(0, BLOCK_N), N, BLOCK_N, C.is_gated)[:, None]
     strips = lowbit.strips_of(w, group, n, N, strides)
     x += m.to(tl.int64) * strides.x_m
     acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -123,7 +124,7 @@ def _lowbit(
         partials = workspace + partial_offsets(BLOCK_N, BLOCK_M)
         is_last, acc = reduce_partials(acc, partials, counters, tile, part, split, m < m_end, R)
     if is_last:
-        store_result(acc, 0, m, n, m_end, N, y, strides, epilogue, lowbit.row_scales(strips, n, K, D))
+        store_tile(acc, 0, m, n_start, m_end, N, y, strides, epilogue, 0, lowbit.row_scales(strips, n, K, D))
 
 
 def describe(

@@ -10,10 +10,11 @@ import triton.language as tl
 from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
-from ..shared.epilogue import load_scale, preload, store_result
+from ..shared.arguments import gates_plainly
+from ..shared.epilogue import load_scale, preload, store_tile
 from ..shared.mainloop import mainloop
 from ..shared.reduction import partial_offsets, reduce_partials, split_k_launch
-from ..shared.tiles import enter_batch, grouped_by_chiplet, load_k, multiply_add, zero_acc
+from ..shared.tiles import enter_batch, grouped_by_chiplet, load_k, multiply_add, weight_rows, zero_acc
 
 
 @triton.jit
@@ -34,12 +35,13 @@ def _loop_by_warps(
     AS_ROWS: tl.constexpr = w.dtype.element_ty != tl.float32
     if AS_ROWS:
         w_row, x_row = tl.arange(0, SLICES * BLOCK_N)[:, None], tl.arange(0, SLICES * BLOCK_M)[:, None]
-        n, w_k = n_start + w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
+        n, w_k = w_row % BLOCK_N, w_row // BLOCK_N * DEPTH + tl.arange(0, DEPTH)[None, :]
         m, x_k = m_start + x_row % BLOCK_M, x_row // BLOCK_M * DEPTH + tl.arange(0, DEPTH)[None, :]
     else:
         starts = tl.arange(0, SLICES)[:, None, None] * DEPTH
-        n, w_k = n_start + tl.arange(0, BLOCK_N)[None, :, None], starts + tl.arange(0, DEPTH)[None, None, :]
+        n, w_k = tl.arange(0, BLOCK_N)[None, :, None], starts + tl.arange(0, DEPTH)[None, None, :]
         m, x_k = m_start + tl.arange(0, BLOCK_M)[None, None, :], starts + tl.arange(0, DEPTH)[None, :, None]
+    n = weight_rows(n_start, n, N, BLOCK_N, C.is_gated)
     w += n.to(tl.int64) * stride_w_n + (first_step * C.block_k + w_k).to(tl.int64) * stride_w_k
     x += m.to(tl.int64) * stride_x_m + (first_step * C.block_k + x_k).to(tl.int64) * stride_x_k
     acc = zero_acc(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
@@ -78,7 +80,7 @@ def _split_k(
     MOVES_BACK: tl.constexpr = C.tma and (A is None or A.rows == 1)
     m_start = max(min(own_start, M - C.block_m), 0) if MOVES_BACK else own_start
     n_start = within // m_tiles * C.block_n
-    n = n_start + tl.arange(0, C.block_n)[:, None]
+    n = weight_rows(n_start, tl.arange(0, C.block_n), N, C.block_n, C.is_gated)[:, None]
     m = m_start + tl.arange(0, C.block_m)[None, :]
     steps = tl.cdiv(K, C.block_k)
     first_step = steps * part // split
@@ -99,14 +101,14 @@ def _split_k(
             K, first_step, end_step, True, A, B, C,
         )  # fmt: skip
 
-    if MOVES_BACK and epilogue.addend is not None:
-        m = tl.where(m < own_start, M, m)  # The addend may be the result itself, so no row may be written twice.
+    if MOVES_BACK and (epilogue.addend is not None or epilogue.residual is not None):
+        m = tl.where(m < own_start, M, m)  # Either may be the result itself, so no row may be written twice.
     is_last = True
     if workspace is not None:
         partials = workspace + partial_offsets(C.block_n, C.block_m)
         is_last, acc = reduce_partials(acc, partials, counters, tile, part, split, m < M, R)
     if is_last:
-        store_result(acc, batch, m, n, M, N, y, strides, epilogue, of_a * of_b, preloaded)
+        store_tile(acc, batch, m, n_start, M, N, y, strides, epilogue, 0, of_a * of_b, preloaded)
 
 
 def describe(
@@ -119,6 +121,7 @@ def describe(
         raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, and no tma")
     if problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
-    launch = split_k_launch(_split_k, call, (block_m, block_n, block_k), split, warps, stages, tma, amd)
+    block, gates = (block_m, block_n, block_k), gates_plainly(call)
+    launch = split_k_launch(_split_k, call, block, split, warps, stages, tma and not gates, amd, gates)
     launch.constants.update(SLICES=slices)
     return launch

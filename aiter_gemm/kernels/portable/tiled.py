@@ -5,10 +5,10 @@ import triton.language as tl
 
 from ...core.call import Call
 from ..launching.launch import Launch
-from ..shared.arguments import product_launch
-from ..shared.epilogue import load_scale, store_result
+from ..shared.arguments import gates_plainly, product_launch
+from ..shared.epilogue import load_scale, store_tile
 from ..shared.mainloop import mainloop
-from ..shared.tiles import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile
+from ..shared.tiles import GROUP_M, enter_batch, grouped_by_chiplet, grouped_tile, weight_rows
 
 
 @triton.jit(do_not_specialize=["M", "tiles", "group_m"])
@@ -37,9 +37,9 @@ def _tiled(
             K, 0, steps, False, A, B, C,
         )  # fmt: skip
         m = m_start + tl.arange(0, C.block_m)[:, None]
-        n = n_start + tl.arange(0, C.block_n)[None, :]
+        n = weight_rows(n_start, tl.arange(0, C.block_n), N, C.block_n, C.is_gated)[None, :]
         scale = load_scale(of_a, m, M, strides.a_m, A) * load_scale(of_b, n, N, strides.b_n, B)
-        store_result(acc, batch, m, n, M, N, y, strides, epilogue, scale)
+        store_tile(acc, batch, m, n_start, M, N, y, strides, epilogue, 1, scale)
 
 
 def describe(
@@ -48,7 +48,8 @@ def describe(
 ) -> Launch:  # fmt: skip
     tiles = call.problem.tiles(block_m, block_n)
     blocks = call.launches.blocks(min(tiles, call.device.cu_num) if persistent else tiles)
-    launch = product_launch(_tiled, call, (blocks, 1), (block_m, block_n, block_k), warps, stages, tma, amd)
+    block, gates = (block_m, block_n, block_k), gates_plainly(call)
+    launch = product_launch(_tiled, call, (blocks, 1), block, warps, stages, tma and not gates, amd, gates=gates)
     launch.arguments.update(tiles=tiles, group_m=min(GROUP_M, triton.cdiv(call.problem.m, block_m)))
     launch.constants.update(FLATTEN=bool(persistent))
     return launch

@@ -8,7 +8,7 @@ import torch
 
 from ...core.call import BATCHES, Call
 from ...core.device import Device
-from ...core.errors import Declined
+from ...core.errors import CannotFuse, Declined
 from ...core.operands import Operand
 from ...core.problem import K_GROUPED
 from ...core.scratch import MAX_COUNTERS, WORKSPACE_BYTES
@@ -31,6 +31,7 @@ class Config(NamedTuple):
     shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
     streams: bool  # whether the loop's first operand, which for `split_k` is the weights, is kept out of the caches
+    is_gated: bool  # see `tiles.weight_rows`
     m_multiple: int  # a known factor of M, where that lets an MN-major input's loads be wide
 
 
@@ -74,11 +75,21 @@ def must_decode(call: Call) -> bool:
     return bool(problem.blocks) and (call.is_microscaled or not (is_native and problem.wdtype == problem.dtype))
 
 
+def gates_plainly(call: Call) -> bool:
+    """Whether the portable loops can pair gate and up. They then use no TMA, whose boxes are runs of rows."""
+    return call.epilogue.is_gated and not (call.problem.preshuffled or call.problem.blocks)
+
+
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
-    warps: int, stages: int, tma: int, amd: dict[str, int], *, partials: int = 0,
+    warps: int, stages: int, tma: int, amd: dict[str, int], *, partials: int = 0, gates: bool = False,
 ) -> Launch:  # fmt: skip
-    """With what any product kernel may name. The caller adds its own. `partials` counts the elements of split-K's."""
+    """With what any product kernel may name. The caller adds its own. `partials` counts the elements of split-K's.
+
+    `gates` says that the kernel can pair the rows of gate and up.
+    """
+    if call.epilogue.is_gated and not gates:
+        raise CannotFuse("this kernel cannot pair gate and up")
     m, n, k = call.sizes
     block_m, block_n, block_k = block
     if max(grid[0] * call.device.lanes * warps, call.problem.tiles(block_m, block_n)) >= 2**31:
@@ -115,8 +126,9 @@ def product_launch(
     m_multiple = 16 if is_wanted and m % 16 == 0 else 1
     streams = bool(amd.get("stream"))
     config = Config(
-        *block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams, m_multiple
-    )
+        *block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams,
+        call.epilogue.is_gated, m_multiple,
+    )  # fmt: skip
     return Launch(
         kernel, grid, ("operands", "y", "workspace", "counters"), arguments,
         constants={"C": config, "A": a_scaling, "B": b_scaling},

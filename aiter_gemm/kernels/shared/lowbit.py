@@ -95,7 +95,7 @@ def row_scales(strips: tl.tensor, n: tl.tensor, K: tl.tensor, D: tl.constexpr) -
 
 def lowbit_launch(
     kernel: Any, call: Call, block: tuple[int, int, int], warps: int, stages: int = 1, split: int = 1,
-    amd: dict[str, int] | None = None, partial_rows: int = 0,
+    amd: dict[str, int] | None = None, partial_rows: int = 0, gates: bool = True,
 ) -> Launch:  # fmt: skip
     """With a block for each tile and part of K. The parts meet in the workspace, by default as whole tiles."""
     (block_m, block_n, _), grouping, w = block, call.grouping, call.w
@@ -114,7 +114,8 @@ def lowbit_launch(
     if form and not call.format:
         tiles = call.launches.blocks(min(tiles, schedule.likely_jobs(call, form)))
     partials = tiles * split * (partial_rows or block_m) * block_n if split > 1 else 0
-    launch = product_launch(kernel, call, (tiles, split), block, warps, stages, 0, amd or {}, partials=partials)
+    grid = tiles, split
+    launch = product_launch(kernel, call, grid, block, warps, stages, 0, amd or {}, partials=partials, gates=gates)
     ungrouped = {"layout": None, "groups": 1, "alignment": 0, "scale_columns": 0, "layout_stride": 1}
     launch.arguments.update(schedule.arguments(call) if grouping else ungrouped, split=split, group_m=GROUP_M)
     launch.arguments.update(steps=triton.cdiv(call.sizes[2], STEP))

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from .block_scales import scaled_loop
 from .microscales import microscaled_loop
-from .tiles import load_k, multiply_add, shuffled_offsets, zero_acc
+from .tiles import load_k, multiply_add, shuffled_offsets, weight_rows, zero_acc
 
 
 @triton.jit
 def _plain_loop(
     of_a: tl.tuple, of_b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, C: tl.constexpr,
+    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, SWAP: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     a, a_start, a_rows, stride_a_row, stride_a_k = of_a[0], of_a[1], of_a[2], of_a[3], of_a[4]
     b, b_start, b_rows, stride_b_row, stride_b_k = of_b[0], of_b[1], of_b[2], of_b[3], of_b[4]
@@ -27,8 +27,8 @@ def _plain_loop(
             b_tile = b.load([b_start, step * C.block_k])
             acc = multiply_add(a_tile, b_tile.T, acc, C.block_k, C)
     else:
-        i = a_start + tl.arange(0, BLOCK_A)[:, None]
-        j = b_start + tl.arange(0, BLOCK_B)[None, :]
+        i = weight_rows(a_start, tl.arange(0, BLOCK_A), a_rows, BLOCK_A, C.is_gated and SWAP)[:, None]
+        j = weight_rows(b_start, tl.arange(0, BLOCK_B), b_rows, BLOCK_B, C.is_gated and not SWAP)[None, :]
         k = first_step * C.block_k + tl.arange(0, C.block_k)
         a += i.to(tl.int64) * stride_a_row + k[None, :].to(tl.int64) * stride_a_k
         b += j.to(tl.int64) * stride_b_row + k[:, None].to(tl.int64) * stride_b_k
@@ -85,7 +85,7 @@ def _shuffled_loop(
 @triton.jit
 def _a_by_b(
     a: tl.tuple, b: tl.tuple, K: tl.tensor, first_step: tl.tensor, end_step: tl.tensor,
-    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
+    BLOCK_A: tl.constexpr, BLOCK_B: tl.constexpr, SWAP: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     if A is not None and A.order == "microscaled":
         acc = microscaled_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, A, B, C)
@@ -94,7 +94,7 @@ def _a_by_b(
     elif C.shuffle is not None:
         acc = _shuffled_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, C)
     else:
-        acc = _plain_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, C)
+        acc = _plain_loop(a, b, K, first_step, end_step, BLOCK_A, BLOCK_B, SWAP, C)
     return acc
 
 
@@ -107,9 +107,9 @@ def mainloop(
     if C.m_multiple > 1:
         x = x[0], x[1], x[2] // C.m_multiple * C.m_multiple, x[3], x[4], x[5], x[6], x[7], x[8]
     if SWAP:
-        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, B, A, C)
+        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, True, B, A, C)
     elif A is None and C.shuffle is not None:  # That loop takes the weights first.
-        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, B, A, C).T
+        acc = _a_by_b(w, x, K, first_step, end_step, C.block_n, C.block_m, True, B, A, C).T
     else:
-        acc = _a_by_b(x, w, K, first_step, end_step, C.block_m, C.block_n, A, B, C)
+        acc = _a_by_b(x, w, K, first_step, end_step, C.block_m, C.block_n, False, A, B, C)
     return acc

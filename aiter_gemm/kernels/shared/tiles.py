@@ -40,6 +40,19 @@ def enter_batch(
 
 
 @triton.jit
+def weight_rows(
+    start: tl.tensor, within: tl.tensor, N: tl.tensor, BLOCK_N: tl.constexpr, IS_GATED: tl.constexpr
+) -> tl.tensor:
+    """Of a tile. If the weights stack gate then up, its first half is of the one, and its second of the other."""
+    if IS_GATED:
+        column = start // 2 + within % (BLOCK_N // 2)
+        rows = tl.where(column < N // 2, column + within // (BLOCK_N // 2) * (N // 2), N)
+    else:
+        rows = start + within
+    return rows
+
+
+@triton.jit
 def shuffled_scale_offsets(row: tl.tensor, block: tl.tensor, stride_row: tl.tensor) -> tl.tensor:
     """In `formats.exponents`' order."""
     within = block // 8 * 256 + block % 4 * 64 + block % 8 // 4 * 2

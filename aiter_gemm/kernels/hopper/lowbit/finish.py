@@ -12,10 +12,12 @@ from triton.experimental.gluon import language as gl
 
 from ....core.call import Call
 from ....core.errors import Declined
+from ....formats.lowbit.packing import STRIP
 from ...launching.launch import Launch
 from ...shared import lowbit, schedule
 from ...shared.epilogue import store_result
 from ...shared.reduction import reduce_partials, reduction_for
+from ...shared.tiles import weight_rows
 from .. import ptx
 
 SHARED_BYTES = 226 << 10  # and 1 KiB for the compiler
@@ -35,6 +37,7 @@ class Config(NamedTuple):
     slices: int
     slice_bytes: int  # from one slice's sums to the next
     own_bytes: int
+    is_gated: bool = False  # see `weight_rows`
 
 
 def sums_bytes(block_m: int, block_n: int) -> int:
@@ -56,13 +59,16 @@ def finishing_launch(kernel: Any, call: Call, config: Config) -> Launch:
     rows = max(128 * config.warps // config.block_n, triton.next_power_of_2(config.block_m))
     if in_workspace > 1 and config.block_m > 64:
         raise Declined("a split without a cluster needs a block_m of at most 64")
-    launch = lowbit.lowbit_launch(kernel, call, config[:3], config.warps, split=in_workspace, partial_rows=rows)
+    gates = in_workspace == 1 and (call.problem.n | config.block_n) % (2 * STRIP) == 0 and bool(call.format)
+    launch = lowbit.lowbit_launch(
+        kernel, call, config[:3], config.warps, split=in_workspace, partial_rows=rows, gates=gates
+    )
     down = 1 if call.grouping else triton.cdiv(call.problem.m, config.block_m)
     across = launch.grid[0] // down * config.split
     if across * 32 * config.warps >= 2**31 or down >= 2**16:
         raise Declined("the grid is too large")
     own_bytes = triton.cdiv(config.own_bytes, 1024) * 1024
-    launch.constants.update(C=config._replace(own_bytes=own_bytes), PARTIAL_ROWS=rows)
+    launch.constants.update(C=config._replace(own_bytes=own_bytes, is_gated=call.epilogue.is_gated), PARTIAL_ROWS=rows)
     launch.constants.update(R=reduction_for(call.device, 4 * rows * config.block_n, config.warps, in_workspace))
     return launch._replace(grid=(across, down), cluster=config.split // in_workspace, own_bytes=own_bytes)
 
@@ -157,17 +163,31 @@ def _columns(C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _addresses(rows: gl.tensor, height: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def _addresses(rows: gl.tensor, height: gl.tensor, C: gl.constexpr, columns: gl.tensor = None) -> gl.tensor:
     """Of those rows of sums. Any beyond `height` are the last again."""
-    return ptx.own_memory(C.own_bytes) + 4 * (gl.minimum(rows, height - 1) * (C.block_n + 4) + _columns(C))
+    across = _columns(C) if columns is None else columns
+    return ptx.own_memory(C.own_bytes) + 4 * (gl.minimum(rows, height - 1) * (C.block_n + 4) + across)
+
+
+@gluon.jit
+def _row_scales(
+    w: gl.tensor, tile: gl.tuple, columns: gl.tensor, sizes: gl.tuple, strides: gl.tuple,
+    C: gl.constexpr, D: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    n = weight_rows(tile[3], columns, sizes[1], C.block_n, C.is_gated)
+    return gl.to_tensor(lowbit.row_scales(lowbit.strips_of(w, tile[0], n, sizes[1], strides), n, sizes[2], D))
 
 
 @gluon.jit
 def load_row_scales(
     w: gl.tensor, tile: gl.tuple, sizes: gl.tuple, strides: gl.tuple, C: gl.constexpr, D: gl.constexpr
 ) -> gl.tensor:
-    n = tile[3] + _columns(C)
-    return gl.to_tensor(lowbit.row_scales(lowbit.strips_of(w, tile[0], n, sizes[1], strides), n, sizes[2], D))
+    if C.is_gated:
+        gate, up = _columns(C) & C.block_n // 2 - 1, _columns(C) | C.block_n // 2
+        scales = _row_scales(w, tile, gate, sizes, strides, C, D), _row_scales(w, tile, up, sizes, strides, C, D)
+    else:
+        scales = _row_scales(w, tile, _columns(C), sizes, strides, C, D)
+    return scales
 
 
 @gluon.jit
@@ -215,14 +235,24 @@ def _add_slices(first: gl.tensor, height: gl.tensor, C: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _totals(sources: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return _added(sources, C.split, 0) if C.split > 1 else _added(sources, C.slices, C.slice_bytes)
+
+
+@gluon.jit
 def _write_rows(
     first: gl.tensor, target: gl.tuple, epilogue: gl.tuple, strides: gl.tuple, ROWS: gl.constexpr, C: gl.constexpr
 ) -> None:
     y, tile, N, scales = target
     rows = first + C.split * gl.arange(0, ROWS, gl.SliceLayout(1, _layout(C)))[:, None]
-    sources = _addresses(rows, tile[2] - tile[1], C)
-    sums = _added(sources, C.split, 0) if C.split > 1 else _added(sources, C.slices, C.slice_bytes)
-    store_result(sums, 0, tile[1] + rows, tile[3] + _columns(C), tile[2], N, y, strides, epilogue, scales)
+    if C.is_gated:  # The threads of the second half of the columns write nothing.
+        gate = _addresses(rows, tile[2] - tile[1], C, _columns(C) & C.block_n // 2 - 1)
+        sums, n = (_totals(gate, C), _totals(gate + 2 * C.block_n, C)), tile[3] // 2 + _columns(C)
+        m = gl.where(_columns(C) < C.block_n // 2, tile[1] + rows, tile[2])
+        store_result(sums, 0, m, n, tile[2], N // 2, y, strides, epilogue, scales)
+    else:
+        sums = _totals(_addresses(rows, tile[2] - tile[1], C), C)
+        store_result(sums, 0, tile[1] + rows, tile[3] + _columns(C), tile[2], N, y, strides, epilogue, scales)
 
 
 @gluon.jit

@@ -16,6 +16,7 @@ from ....core.errors import Declined
 from ....formats.lowbit.packing import STEP, STRIP
 from ...launching.launch import Launch
 from ...shared import lowbit
+from ...shared.tiles import weight_rows
 from .. import ptx
 from . import decode, finish
 
@@ -107,7 +108,8 @@ def _lowbit_narrow(
     own = ptx.own_memory(C.own_bytes) + warp * C.slice_bytes
     strips = ()
     for strip in gl.static_range(STRIPS):
-        strips += (lowbit.strips_of(w, tile[0], tile[3] + 16 * strip, N, strides).to(gl.int64),)  # type: ignore[assignment]
+        n = weight_rows(tile[3], 16 * strip, N, C.block_n, C.is_gated)
+        strips += (lowbit.strips_of(w, tile[0], n, N, strides).to(gl.int64),)  # type: ignore[assignment]
     source, rows = x + (tile[1] + (lane >> 4)).to(gl.int64) * strides.x_m, tile[2] - tile[1]
     scales = finish.load_row_scales(w, tile, sizes, strides, C, D)
 
@@ -144,6 +146,8 @@ def _lowbit_narrow(
 def describe(
     call: Call, *, block_m: int = 8, block_n: int = 32, split: int = 1, cluster: int = 0, warps: int = 8, ahead: int = 0
 ) -> Launch:
+    if call.epilogue.is_gated:  # It takes a strip of each.
+        block_n = max(block_n, 2 * STRIP)
     decoding, strips = lowbit.decoding_of(call), block_n // STRIP
     record = 2 * decoding.bits + triton.cdiv(decoding.groups * decoding.scale_size, 2) + decoding.has_zeros
     needed = strips * (record + 4 * triton.cdiv(block_m, 8)) + block_m // 2 + 29

@@ -16,6 +16,7 @@ from ....core.problem import MASKED
 from ....formats.lowbit.packing import STEP, STRIP
 from ...launching.launch import Launch
 from ...shared import lowbit, schedule
+from ...shared.tiles import weight_rows
 from .. import ptx
 from ..config import boxes
 from ..producer import advanced
@@ -151,7 +152,7 @@ def _sum_tile(
     """
     STAGES: gl.constexpr = C.stages
     warp, lane, tile, begin, end = placed
-    N, n = sizes[1], tile[3] + 16 * warp
+    N, n = sizes[1], weight_rows(tile[3], 16 * warp, sizes[1], C.block_n, C.is_gated)
     lying = unpacked.locate(w, scale_b, tile[0], n, lane, N, strides) if D.lying_depth else 0
     source = memory, lowbit.strips_of(w, tile[0], n, N, strides).to(gl.int64), inputs[0], inputs[1], end, lying
     ptx.run("bar.sync 0;", ())
