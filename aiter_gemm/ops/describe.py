@@ -44,7 +44,8 @@ def call_of(operands: Operands) -> Call:
     operands = _widened(operands)
     if operands.groups is not None:
         return _grouped_call(operands, operands.groups)
-    operands = _by_rows(operands)
+    launches = settings.launches_now()
+    operands = operands if launches.is_invariant else _by_rows(operands)
     x, w, bias, otype, _, _, scale_c, out, addend, zeros = operands[:10]
     assert otype is not None
     shape, result = sums_shape(operands), result_shape(operands)
@@ -76,7 +77,7 @@ def call_of(operands: Operands) -> Call:
     return Call(
         problem, identify(x.device), x.device, result, a, b, y or Operand(otype, (width, 1), True, m * n * (batch > 1)),
         scale_a, scale_b, Epilogue.of(operands, laid_out), has_out=y is not None, zeros=_stored(zeros),
-        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), launches=settings.launches,
+        torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), launches=launches,
         format=operands.format,
     )  # fmt: skip
 
@@ -93,7 +94,10 @@ def _widened(operands: Operands) -> Operands:
 
 
 def _by_rows(operands: Operands) -> Operands:
-    """The vendors' libraries write only rows, so a column-major result is computed as its transpose."""
+    """The vendors' libraries write only rows, so a column-major result is computed as its transpose.
+
+    That swaps M and N, which batch invariance does not allow.
+    """
     x, w, out, addend = operands.x, operands.w, operands.out, operands.addend
     if out is None or not tensors_of(operands).keys() <= {"x", "w", "out", "addend"} or operands.format:
         return operands
@@ -140,7 +144,7 @@ def _grouped_call(operands: Operands, groups: Groups) -> Call:
     return Call(
         problem, identify(x.device), x.device, shape, a, b, y, scale_a, scale_b,
         Epilogue(addend=None if addend is None else described(addend)), has_out=out is not None,
-        grouping=Grouping(layout, m, k, groups.alignment, scale_columns), launches=settings.launches,
+        grouping=Grouping(layout, m, k, groups.alignment, scale_columns), launches=settings.launches_now(),
         torch_sums_in_fp16=x.is_cuda and x.dtype == torch.float16 and sums_in_fp16(), format=operands.format,
     )  # fmt: skip
 
@@ -158,7 +162,7 @@ def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
         return lambda given: inner(_widened(given._replace(format=format_name)))
     if operands.groups is not None:
         return plan
-    if (swapped := _by_rows(operands)) is not operands:
+    if not call.launches.is_invariant and (swapped := _by_rows(operands)) is not operands:
         by_rows = adapt(plan, call, swapped)
 
         def by_columns(operands: Any) -> torch.Tensor:
