@@ -22,7 +22,7 @@ from aiter_gemm.formats.lowbit import problem_for
 from aiter_gemm.formats.lowbit.packing import Packing
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.kernels.launching.launcher import _parameters
-from aiter_gemm.kernels.layout import casts, experts, packed_scales, repacking, row_casts, transposes, widening
+from aiter_gemm.kernels.layout import casts, experts, finishing, packed_scales, repacking, row_casts, transposes, widening
 from aiter_gemm.kernels.portable import awq, lowbit
 from aiter_gemm.kernels.shared.arguments import must_decode
 from aiter_gemm.tables.rows import Shape
@@ -43,6 +43,21 @@ def report(call, solution, **changes):
         "params": dict(solution.params),
         **machine_code(triton_gemm.describe(call, solution)._replace(**changes), call.device),
     }
+
+
+def fused(call, activation):
+    y = call.y._replace(strides=(call.problem.n // (2 if activation == "swiglu" else 1), 1))
+    epilogue = call.epilogue._replace(activation=activation, residual=y)
+    return call._replace(epilogue=epilogue, y=y, shape=(call.problem.m, y.strides[0]))
+
+
+def fused_cases(device):
+    """Swiglu in every kernel that can pair gate and up, and the dearest of the other activations."""
+    for problem in (Problem(m, 4096, 4096, bias=True) for m in (1, 16, 4096)):
+        yield fused(call_on(device, problem), "swiglu")
+    for m, *kind in ((1, "int4", 128), (128, "e4m3fn", None)):
+        yield fused(call_on(device, problem_for(Problem(m, 28672, 4096), *kind)), "swiglu")
+    yield fused(call_on(device, Problem(128, 4096, 4096)), "gelu")
 
 
 def machine_code(described, device):
@@ -171,6 +186,9 @@ def passes(device):
     index, blocks = dense(torch.int32, 1), dense(torch.float32, 224, 1)
     layouts = dense(torch.uint8, columns, 1), blocks, blocks, index, dense(torch.bfloat16, columns, 1)
     yield widening.widen(*layouts, (16, rows, columns), Blocks(1, 32, 1, 32), 396)
+    masked = call_on(device, Problem(20, 4096, 2048, "e4m3fn", "fp4", scale="1x128/1x32/ue8m0", op=MASKED, batch=32))
+    yield widening.widen_groups(layouts[0], masked.scale_a, index, layouts[-1], masked)
+    yield finishing.finish(fused(call_on(device, Problem(16, rows, columns, bias=True)), "swiglu"))
     yield experts.sort(half, index, index, index, index, half, 64, 8, 128, columns)
     yield experts.clamped_gate(half, half, index, half, 64, columns // 2, 1.702, 7.0)
     yield experts.mix(half, index, index, half, half, half, 8, 8, 128, columns, True)
@@ -210,6 +228,9 @@ def main(arch, *flags):
     for problem, solution in (whole_spaces if "--all" in flags else cases)(device):
         call = call_on(device, problem)
         print(json.dumps(report(call, solution)), flush=True)
+    for call in fused_cases(device):
+        assert triton_gemm.describe(call, triton_gemm.TritonGemm().default(call)).arguments["epilogue"].activation
+        print(json.dumps(report(call, None)), flush=True)
     for described in passes(device):
         print(json.dumps({"pass": described.kernel.__name__, **machine_code(described._replace(is_near=True), device)}))
     # AMD's compiler uses other instructions for tensors of over 2 GiB.

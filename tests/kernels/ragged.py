@@ -46,7 +46,7 @@ def dense_cases():
 
 
 def low_bit_cases():
-    narrow, wide = triton("lowbit_narrow", block_m=4, ahead=2), triton("lowbit_wide", block_m=16, block_k=256)
+    narrow, wide = triton("lowbit_narrow", block_m=4, ahead=1), triton("lowbit_wide", block_m=16, block_k=256)
     dense = operands_for(GPU, 19, 50, 392, wdtype="int4", scale="none/1x32", op="lowbit", bias=True)
     for solution in (triton("lowbit", split=2), triton("lowbit_narrow", split=2), narrow, wide):
         yield solution, dense

@@ -20,7 +20,7 @@ NARROW = Solution.of("triton", "lowbit_narrow", block_m=16, block_n=32, warps=4,
 WIDE = Solution.of("triton", "lowbit_wide", block_m=24, block_n=128, split=2, cluster=1, stages=2)
 SHAPED = [
     Solution.of("triton", "lowbit_narrow", block_m=1, block_n=16, warps=8),
-    Solution.of("triton", "lowbit_narrow", block_m=4, block_n=64, warps=4, split=3, cluster=1, ahead=2),
+    Solution.of("triton", "lowbit_narrow", block_m=4, block_n=64, warps=4, split=3, cluster=1, ahead=1),
     Solution.of("triton", "lowbit_wide", block_m=8, block_n=64, block_k=256, split=3, cluster=1, stages=2),
     Solution.of("triton", "lowbit_wide", block_m=256, block_n=128),
     Solution.of("triton", "lowbit_wide", block_m=64, block_n=256, stages=3),

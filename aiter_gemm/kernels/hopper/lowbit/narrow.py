@@ -122,11 +122,8 @@ def _lowbit_narrow(
             record = strips[strip] + (step * D.record_bytes).to(gl.uint32)  # type: ignore[misc]
             records += (decode.load_record(record, lane, D),)  # type: ignore[assignment]
         _copy_input(source, strides.x_m, step, own, lane, rows, K, C.block_m)
-        if AHEAD > 1 and step < begin + C.slices:
-            for nearer in gl.static_range(1, AHEAD):
-                _prefetch(strips, step + nearer * C.slices, end, D)
-        if AHEAD > 0:
-            _prefetch(strips, step + AHEAD * C.slices, end, D)
+        if AHEAD:
+            _prefetch(strips, step + C.slices, end, D)
         ptx.run("bar.warp.sync -1; cp.async.wait_all;", ())  # The first keeps the assembler from loading later.
         ptx.sync_warp()
         acc = _multiply(acc, records, own, lane, C, D)
