@@ -10,7 +10,7 @@ setup(
     package_dir={"aiter_gemm": "aiter_gemm", **MOUNTED},
     package_data={
         "aiter_gemm": ["py.typed"],
-        "aiter_gemm.configs": ["suites/*.csv", "tables/*.csv"],
+        "aiter_gemm.configs": ["costs/*.json", "suites/*.csv", "tables/*.csv"],
         "aiter_gemm.tuner.report": ["templates/*"],
     },
     include_package_data=False,

@@ -7,38 +7,14 @@ from pathlib import Path
 
 from ..core import environment
 from ..core.errors import InputError
+from ..core.folders import PACKAGE, files_in, shipped_folder, user_folder, with_home
 from .rewriting import is_aiters
 
 TABLE_VARIABLES = ("AITER_GEMM_TABLES", "AITER_CONFIG_GEMM_BF16")
-_PACKAGE = Path(__file__).resolve().parents[1]
-
-
-def shipped_folder() -> Path | None:
-    """`configs` lies inside an installed package, and beside the package in a checkout."""
-    return next((each / "configs" for each in (_PACKAGE, _PACKAGE.parent) if (each / "configs/suites").is_dir()), None)
 
 
 def is_inside_package(path: Path) -> bool:
-    return any(path.resolve().is_relative_to(folder) for folder in (_PACKAGE, shipped_folder()) if folder)
-
-
-def with_home(path: str | os.PathLike[str]) -> Path:
-    """Expands "~", and refuses one that stands for nothing, which would become a folder of that name."""
-    given, expanded = Path(path), Path(os.path.expanduser(path))
-    first = "".join(given.parts[:1])
-    if first == "~" and (expanded == given or os.environ.get("HOME") == ""):
-        raise InputError(f"{path}: there is no home folder; set HOME, or give a full path")
-    if first.startswith("~") and expanded == given and len(given.parts) > 1 and not os.path.isdir(first):
-        raise InputError(f"{path}: there is no user {first[1:]}")
-    return expanded
-
-
-def user_folder(kind: str = "tables") -> Path:
-    """Where `tune` writes by default. Recordings have a folder beside it."""
-    try:
-        return with_home(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "aiter_gemm" / kind
-    except InputError:
-        raise InputError(f"there is no home folder for your {kind}; set HOME or XDG_DATA_HOME") from None
+    return any(path.resolve().is_relative_to(folder) for folder in (PACKAGE, shipped_folder()) if folder)
 
 
 def searched_folders() -> list[Path]:
@@ -84,21 +60,6 @@ def _is_aiters(path: Path) -> bool:
 def named_in_environment() -> list[Path]:
     """The files and folders as they are named, whether or not they exist."""
     return [Path(os.path.expanduser(each)) for variable in TABLE_VARIABLES for each in environment.path_list(variable)]
-
-
-def files_in(folder: Path, suffixes: tuple[str, ...] = (".csv",)) -> list[Path]:
-    """Less hidden files, the "~$" that a spreadsheet leaves beside an open one, and subfolders or pipes."""
-    try:
-        names = os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise InputError(f"{folder}: cannot read this folder ({error.strerror})") from None
-    found = (folder / name for name in names if not name.startswith((".", "~$")))
-    # A broken link stays, so that reading names it.
-    return sorted(
-        path for path in found if path.suffix.lower() in suffixes and (os.path.isfile(path) or not os.path.exists(path))
-    )
 
 
 def expand(paths: Iterable[str | os.PathLike[str]], suffixes: tuple[str, ...] = (".csv",)) -> list[Path]:

@@ -26,6 +26,7 @@ from ..selftest import page as selftest_page
 from ..selftest.run import selftest
 from . import aiter_flags, model_options, run_command
 from .explain_command import explain_command
+from .fit_command import fit_command
 from .help import Group
 from .options import DeviceName, Files, Inputs, Suites, Tables, output_path
 from .report_command import report_command
@@ -43,6 +44,7 @@ app.add_typer(table_app, name="table")
 
 app.command("run", **run_command.SETTINGS)(run_command.run_command)
 app.command("tune", cls=aiter_flags.TuneCommand)(tune_command)
+app.command("fit")(fit_command)
 app.command("report")(report_command)
 app.command("explain")(explain_command)
 

@@ -9,6 +9,7 @@ import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from aiter_gemm.backends import running_versions
+from aiter_gemm.backends.triton.cost.model import peak_bandwidth
 from aiter_gemm.core import wording
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import Device, identify
@@ -23,6 +24,7 @@ from aiter_gemm.tables.write import read_existing, update_table
 from aiter_gemm.testing import products
 
 from .. import coverage, output
+from ..fitting import measurements
 from ..output import say, show
 from ..shapes import for_device
 from . import importance, progress
@@ -71,6 +73,7 @@ def tune(
 
     deadline, done = started + (float("inf") if budget is None else budget), 0
     said: set[str] = set()
+    bandwidth = pool.ask(peak_bandwidth) if wanted and device.is_gpu else 0
     try:
         with contextlib.closing(pool.tune(wanted, backends, timeout)) as steps, _bar() as bar:
             for event in _finished(steps, deadline, bar, len(wanted)):
@@ -78,6 +81,8 @@ def tune(
                     # A row inherits the cells that it lacks from the one that it replaces.
                     update_table(table, Table("", [event.outcome._replace(extras=((BY_WARMUP[0], ""),))]))
                     rows[event.shape.problem] = event.outcome
+                    times = ((trial.solution, trial.us) for trial in event.trials if trial.verdict == "ok")
+                    measurements.keep(event.outcome, times, bandwidth)
                 if profile is not None:
                     progress.append_profile(profile, device, event)
                 done += 1

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from ....core.call import Call
+from ....core.device import Device
 from ....core.elements import cdiv
 from .common import Params, gemv_tiles, power_of_two, splits_for
 
@@ -120,5 +121,8 @@ def tiled(call: Call) -> Iterator[Params]:
 
 def stages_for(call: Call, stage_bytes: int, sharing: int, reserved: int = 0) -> int:
     """How many stages fit when `sharing` blocks share a compute unit."""
-    shared = 1024 * _SHARED_KIB.get(call.device.arch, 99)
-    return (shared // sharing - 1024 - reserved) // stage_bytes
+    return (shared_bytes(call.device) // sharing - 1024 - reserved) // stage_bytes
+
+
+def shared_bytes(device: Device) -> int:
+    return 1024 * _SHARED_KIB.get(device.arch, 99)

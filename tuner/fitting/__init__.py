@@ -1,0 +1,1 @@
+"""`aiter-gemm fit`: from the times that tuning has measured to a cost model."""
