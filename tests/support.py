@@ -201,6 +201,21 @@ def awq_operands(place, m, n, k, group=128, dtype="fp16", **fields):
     return operands_for(place, m, n, k, dtype, wdtype="int4", scale=f"none/1x{group}", op="awq", **fields)
 
 
+def fused(operands, activation, residual=None):
+    """With sums of about 2, where the activations bend. `residual` is its type."""
+    x, n = operands.x, call_of(operands).problem.n
+    if x.itemsize > 1:
+        operands = operands._replace(x=x * (2 / x.shape[-1] ** 0.5))
+    elif operands.scale_a is not None:
+        operands = operands._replace(scale_a=operands.scale_a * (4 / x.shape[-1] ** 0.5))
+    if operands.bias is not None:
+        operands = operands._replace(bias=operands.bias / x.shape[-1] ** 0.5)
+    shape = *x.shape[:-1], n // 2 if activation == "swiglu" else n
+    return operands._replace(
+        activation=activation, residual=residual and torch.randn(shape, device=x.device).to(residual)
+    )
+
+
 def assert_close(result, expected, about=""):
     error = expected.error(result.detach())
     assert error <= 1, f"{error} times the error allowed {about}"

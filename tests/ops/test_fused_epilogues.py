@@ -28,6 +28,7 @@ from support import (
     checked,
     column_major,
     compute,
+    fused,
     inputs_for,
     operands_for,
     padded,
@@ -45,21 +46,6 @@ BY_TORCH = {
     "gelu_tanh": lambda sums: functional.gelu(sums, approximate="tanh"),
     "swiglu": lambda sums: functional.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1],
 }
-
-
-def fused(operands, activation, residual=None):
-    """With sums of about 2, where the activations bend. `residual` is its type."""
-    x, n = operands.x, call_of(operands).problem.n
-    if x.itemsize > 1:
-        operands = operands._replace(x=x * (2 / x.shape[-1] ** 0.5))
-    elif operands.scale_a is not None:
-        operands = operands._replace(scale_a=operands.scale_a * (4 / x.shape[-1] ** 0.5))
-    if operands.bias is not None:
-        operands = operands._replace(bias=operands.bias / x.shape[-1] ** 0.5)
-    shape = *x.shape[:-1], n // 2 if activation == "swiglu" else n
-    return operands._replace(
-        activation=activation, residual=residual and torch.randn(shape, device=x.device).to(residual)
-    )
 
 
 def mm(operands, **keywords):

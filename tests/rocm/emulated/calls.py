@@ -17,5 +17,6 @@ def computed(operands):
     """The pretended card's new tensors start as NaN, as do those that a case brings."""
     out = None if operands.out is None else operands.out.clone()
     addend = out if operands.addend is operands.out else operands.addend
-    result = public_call(operands._replace(out=out, addend=addend))()
+    tail = {"activation": operands.activation, "residual": operands.residual} if operands.activation else {}
+    result = public_call(operands._replace(out=out, addend=addend))(**tail)
     return result if out is None else out

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import torch
+
 import grouping
 import support
 from aiter_gemm.backends import BACKENDS
@@ -50,6 +52,10 @@ def unaligned(case):
     return case._replace(make=make)
 
 
+def fused(case, activation):
+    return case._replace(make=lambda: support.fused(case.make(), activation, torch.bfloat16))
+
+
 def awq(like, m, n, k, dtype="fp16", group=128, **fields):
     return dense(like, m, n, k, dtype, wdtype="int4", scale=f"none/1x{group}", op="awq", **fields)
 
@@ -70,6 +76,8 @@ def in_every_type(like, m, n, k):
     """`k` is a multiple of 64, and of no larger power of two."""
     return {
         "bf16": dense(like, m, n, k, bias=True),
+        "swiglu": fused(dense(like, m, n, k, bias=True), "swiglu"),
+        "gelu": fused(dense(like, m, n, k // 2), "gelu"),
         "fp16-odd": dense(like, m, n - 5, k - 27, "fp16"),
         "fp32": dense(like, m, n, k // 2, "fp32"),
         "unaligned": unaligned(dense(like, m, n, k // 2)),
@@ -127,6 +135,7 @@ FAMILIES = {
     "gemv": {
         "default": dense(None, 3, 21, 2320),
         "bf16": dense(triton("gemv"), 1, 37, 2320, bias=True),
+        "swiglu": fused(dense(triton("gemv"), 1, 38, 2320, bias=True), "swiglu"),
         "fp16-odd": dense(triton("gemv", block_m=4, block_n=4, block_k=512), 3, 18, 601, "fp16"),
         "fp32": dense(triton("gemv", block_m=2, block_n=4, block_k=512), 2, 18, 656, "fp32"),
         "fp8-rows": dense(triton("gemv", block_m=2, block_n=4), 2, 18, 2320, "fp8", scale="row"),
@@ -142,6 +151,7 @@ FAMILIES = {
     },
     "lowbit": {
         "int4-fp16": low_bit(DECODE, 5, 72, 1152, "fp16", "int4", 128, bias=True),
+        "swiglu": fused(low_bit(DECODE, 5, 72, 384, "bf16", "int4", 128), "swiglu"),
         "int8": low_bit(DECODE, 13, 40, 416, "bf16", "int8", 32),
         "e2m1-by-32": low_bit(BATCH, 40, 72, 384, "bf16", "fp4", 32),
         "e2m1-by-16": low_bit(None, 3, 24, 272, "fp16", "fp4", 16),
