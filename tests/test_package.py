@@ -53,11 +53,11 @@ def test_the_public_names():
     from aiter_gemm.tuned_gemm import tgemm
 
     assert aiter_gemm.__all__ == [
-        "awq_dequantize", "awq_gemm", "batched_gemm_a8w8", "batched_gemm_a8w8_CK", "batched_gemm_a8w8_mxscale",
-        "batched_gemm_bf16", "batched_gemm_bf16_CK", "batched_transpose", "deep_gemm", "dtypes", "gemm", "gemm_a4w4",
-        "gemm_a8w8", "gemm_a8w8_CK", "gemm_a8w8_blockscale", "gemm_a8w8_blockscale_bpreshuffle",
-        "gemm_a8w8_bpreshuffle", "gemm_a8w8_ck", "gemm_a16w16", "grouped_mm", "hipb_create_extension",
-        "hipb_destroy_extension", "hipb_mm", "load_tables", "patch", "quantized", "record", "shuffle_weight", "stats",
-        "tgemm", "transpose", "unpatch",
+        "awq_dequantize", "awq_gemm", "batch_invariant", "batched_gemm_a8w8", "batched_gemm_a8w8_CK",
+        "batched_gemm_a8w8_mxscale", "batched_gemm_bf16", "batched_gemm_bf16_CK", "batched_transpose", "deep_gemm",
+        "dtypes", "gemm", "gemm_a4w4", "gemm_a8w8", "gemm_a8w8_CK", "gemm_a8w8_blockscale",
+        "gemm_a8w8_blockscale_bpreshuffle", "gemm_a8w8_bpreshuffle", "gemm_a8w8_ck", "gemm_a16w16", "grouped_mm",
+        "hipb_create_extension", "hipb_destroy_extension", "hipb_mm", "load_tables", "patch", "quantized", "record",
+        "shuffle_weight", "stats", "tgemm", "transpose", "unpatch",
     ]  # fmt: skip
     assert tgemm is aiter_gemm.tgemm

@@ -15,12 +15,12 @@ from ..backends.vendor.rocm import RocmBackend
 from ..core.backend import Backend
 from ..core.call import Call, Plan
 from ..core.errors import BelowMinM, CannotFuse, Declined, InputError, NotDuringCapture, Stale, Unavailable
-from ..core.problem import Solution
+from ..core.problem import K_GROUPED, Solution
 from ..tables import sources
 from ..tables.aiter import is_aiter_only
 from ..tables.index import Index, reach
 from ..tables.rows import Row
-from . import rule
+from . import invariant, rule
 
 AITER_ONLY = "only aiter has this row's kernel; give the file to `aiter-gemm tune -i` to replace such rows"
 
@@ -149,6 +149,8 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
     if 0 in call.shape or not call.problem.k:
         plan, solution = prepare(BACKENDS["torch"], call)
         return Choice(plan, solution, "default", None, [])
+    if call.launches.is_invariant and call.problem.op != K_GROUPED:  # Its batch is what it sums over.
+        return _invariantly(call, index, forced)
     misses: list[Miss] = []
     for source, row, backend, wanted in _preferred(call, index, forced):
         if row is not None and forced is None and row.turns_away(call.problem):
@@ -169,6 +171,18 @@ def choose(call: Call, index: Index, forced: Backend | Solution | None = None) -
 
 def _fuses(backend: str, call: Call) -> bool:
     return not call.epilogue.has_tail or backend not in BACKENDS or BACKENDS[backend].fuses(call)
+
+
+def _invariantly(call: Call, index: Index, forced: Backend | Solution | None) -> Choice:
+    """All the options give the same bits, so any may stand in for another. Nothing else may."""
+    misses: list[Miss] = []
+    for source, row, solution in invariant.options(call, index, forced):
+        try:
+            plan = prepare_row(row, call) if row else prepare(BACKENDS[solution.backend], call, solution)[0]
+            return Choice(plan, solution, source, row, [miss for miss in misses if miss.row])
+        except Declined as error:
+            misses.append(Miss(row, _detached(error)))
+    raise invariant.refusal(call, str(misses[-1].error))
 
 
 def _preferred(

@@ -39,7 +39,7 @@ entries: dict[Hashable, tuple[Entry, ...]] = {}
 shortcuts: dict[Hashable, Any] = {}
 known_layers: dict[int, Any] = {}
 # Entries and shortcuts wait here while batch invariance is switched the other way. A `Call` says which it is for.
-_parked: tuple[dict[Hashable, Any], ...] = {}, {}
+_parked: tuple[dict[Hashable, Any], dict[Hashable, Any]] = {}, {}
 _plans: dict[Call, Plan] = {}
 _older: dict[Call, Plan] = {}
 epoch = 0  # changes with the tables, so that what was chosen under the old ones is not kept
@@ -156,7 +156,7 @@ def drop_plans() -> None:
     global epoch
     with _lock:
         epoch += 1
-        for each in (entries, shortcuts, known_layers, *_parked, _plans, _older):
+        for each in (entries, shortcuts, known_layers, _plans, _older, *_parked):
             each.clear()
 
 

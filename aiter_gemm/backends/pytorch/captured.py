@@ -45,14 +45,24 @@ def safe_to_capture(plan: Plan, call: Call) -> Plan:
 
 
 def _for_graphs(plan: Plan, call: Call, operands: Operands) -> Plan:
-    is_shared = call.device.is_nvidia and keeps_blas_workspaces()
-    if is_shared and not _LIBRARY.declines(call):
+    if _shares_workspace(call) and not _LIBRARY.declines(call):
         with contextlib.suppress(Declined, torch.OutOfMemoryError):
             return _twin(plan, call, operands)
+    return taking_turns(plan, call)
+
+
+def _shares_workspace(call: Call) -> bool:
+    return call.device.is_nvidia and keeps_blas_workspaces()
+
+
+def taking_turns(plan: Plan, call: Call) -> Plan:
+    """As `safe_to_capture`, but a graph always has the plan's own kernels."""
 
     def captured(operands: Operands) -> Tensor:
+        if call.place.type != "cuda" or not is_current_stream_capturing():
+            return plan(operands)
         start_blas(call.place)
-        if not is_shared:
+        if not _shares_workspace(call):
             return plan(operands)
         turn, stream = _turn_on(call.place), torch.cuda.current_stream(call.place)
         stream.wait_event(turn)

@@ -18,14 +18,16 @@ from ...core.operands import Operands
 from ...core.problem import BY_ENDS, K_GROUPED, MASKED
 from ...formats.blocks import dequantize, unpacked_ue8m0
 from .spans import owners, spans
-from .sums import CHUNK_ELEMENTS, cut, fp32_sums, mm_widens
+from .sums import CHUNK_ELEMENTS, Sums, cut
 
 _PARTS = 8
 grouped_operands = operator.attrgetter("x", "w", "scale_a", "scale_b", "out", "layout")
 
 
-def grouped_plan(call: Call, grouping: Grouping) -> Plan:
-    plan = (_by_depth if call.problem.op == K_GROUPED else _by_rows)(call, grouping)
+def grouped_plan(call: Call, sums_of: Sums) -> Plan:
+    grouping = call.grouping
+    assert grouping is not None
+    plan = (_by_depth if call.problem.op == K_GROUPED else _by_rows)(call, grouping, sums_of)
 
     def into_zeros(operands: Operands) -> Tensor:
         out = operands.x.new_zeros(call.shape, dtype=call.y.dtype)
@@ -52,17 +54,17 @@ def _tiles(rows: slice, n: int, k: int) -> list[tuple[slice, slice]]:
     return list(itertools.product(pieces, cut(n, side)))
 
 
-def _by_rows(call: Call, grouping: Grouping) -> Plan:
+def _by_rows(call: Call, grouping: Grouping, sums_of: Sums) -> Plan:
     problem, (m, n, k) = call.problem, call.sizes
-    is_masked, widens = problem.op == MASKED, mm_widens(call)
+    is_masked = problem.op == MASKED
 
     def sums(x: Tensor, w: Tensor, a: Any, b: Any, i: slice, j: slice) -> Tensor:
         if not (blocks := problem.blocks):
-            unscaled = fp32_sums(call, widens, x[i], w[j])
+            unscaled = sums_of(x[i], w[j])
             return unscaled if b is None else unscaled * b[j]  # Low-bit weights may leave a scale for each row.
         x = dequantize(x, a, i, k, *blocks[:2], "k" if problem.dtype == "fp4" else None)
         w = dequantize(w, b, j, k, *blocks[2:], problem.b_major if problem.wdtype == "fp4" else None)
-        return fp32_sums(call, widens, x, w)
+        return sums_of(x, w)
 
     def plan(operands: Operands) -> Tensor:
         x, w, a, b, out, layout = grouped_operands(operands)
@@ -85,10 +87,10 @@ def _by_rows(call: Call, grouping: Grouping) -> Plan:
     return plan
 
 
-def _by_depth(call: Call, grouping: Grouping) -> Plan:
+def _by_depth(call: Call, grouping: Grouping, sums_of: Sums) -> Plan:
     problem, (m, n, total) = call.problem, call.sizes
     depth = problem.blocks.a_depth if problem.blocks else 1
-    per_column, widens = 4 if problem.scale.endswith("ue8m0") else 1, mm_widens(call)
+    per_column = 4 if problem.scale.endswith("ue8m0") else 1
 
     def part(values: Tensor, scales: Any, height: int, rows: slice, k: Tensor, *span: Tensor) -> Tensor:
         """Some rows of one group, with zeros where `k` runs past its end."""
@@ -117,7 +119,7 @@ def _by_depth(call: Call, grouping: Grouping) -> Plan:
                 sums = out.new_zeros((i.stop - i.start, j.stop - j.start), dtype=torch.float32)
                 for k in _parts(call, reach, 0, longest):
                     where = torch.arange(k.start, k.stop, device=call.place), starts[g], lengths[g], first_columns[g]
-                    sums += fp32_sums(call, widens, part(x, a, m, i, *where), part(w, b, n, j, *where))
+                    sums += sums_of(part(x, a, m, i, *where), part(w, b, n, j, *where))
                 out[g, i, j] = sums if operands.addend is None else sums.add_(operands.addend[g, i, j])
         return out
 

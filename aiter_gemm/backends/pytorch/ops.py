@@ -1,5 +1,6 @@
 """Plain torch operations. This back end serves every valid call on every device."""
 
+import functools
 from typing import Any
 
 import torch
@@ -16,22 +17,25 @@ from ...formats import Format, dequantized, format_of
 from ..finishing import finished, sums_of
 from ..passes.weights import dequantizers
 from ..plans import as_described, matrix_plan
-from .captured import safe_to_capture
+from .captured import safe_to_capture, taking_turns
 from .groups import grouped_plan
-from .sums import summing_plan
+from .ordered import ordered_sums
+from .sums import fp32_sums, summing_plan, widened_sums
 
 # default: torch's own product where that honours the call, and otherwise `fp32`.
 # fp32:    sums in fp32 whatever the operands, then scales, adds the bias and rounds.
 # swap:    `w @ x.T`, which some libraries block better when M is small.
+# ordered: as `fp32`, in an order that does not depend on M. It is for batch invariance, and never the fastest.
 _KERNELS = ("default", "fp32", "swap", "swap_fp32")
 _FUSED = dequantizers()
+ORDERED = Solution("torch", "ordered")
 
 
 class TorchOps(Backend):
     name = "torch"
 
     def parameters(self, kernel: str) -> Parameters | None:
-        return {} if kernel in _KERNELS else None
+        return {} if kernel in (*_KERNELS, ORDERED.kernel) else None
 
     def declines(self, call: Call) -> str | None:
         return None
@@ -58,10 +62,13 @@ class TorchOps(Backend):
         if stored := format_of(call.problem):
             plan, name = self.prepare(_dequantized(call, stored), solution), call.format or stored.name
             return lambda operands: plan(dequantized(operands._replace(format=name), _FUSED))
+        if solution == ORDERED:
+            sums = functools.partial(widened_sums, call, ordered_sums)
+            return taking_turns(grouped_plan(call, sums) if call.grouping else summing_plan(call, sums), call)
         if call.grouping:
             if solution.kernel != "default":
                 raise Declined(f"the {solution.kernel} kernel does not take groups")
-            return safe_to_capture(grouped_plan(call, call.grouping), call)
+            return safe_to_capture(grouped_plan(call, fp32_sums(call)), call)
         return safe_to_capture(_dense_plan(call, solution.kernel), call)
 
 
@@ -72,7 +79,8 @@ def _dense_plan(call: Call, kernel: str) -> Plan:
         return matrix_plan(call, _swapped)
     if kernel == "default" and is_native(call):
         return _general_plan(call) if call.features else _native_plan(call)
-    return summing_plan(call, kernel == "swap_fp32")
+    sums = fp32_sums(call)
+    return summing_plan(call, (lambda x, w: sums(w, x).mT.contiguous()) if kernel == "swap_fp32" else sums)
 
 
 def _dequantized(call: Call, stored: Format) -> Call:

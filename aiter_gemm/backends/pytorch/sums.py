@@ -1,6 +1,7 @@
 """Any product in plain torch operations: widen the operands, sum in fp32, then scale, add and round."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,15 +15,15 @@ from ...formats.blocks import dequantize
 from ..plans import as_described
 from .dequantize import bf16_terms, in_bf16
 
+Sums = Callable[[Tensor, Tensor], Tensor]  # `a @ b.mT`, of matrices or batches
 CHUNK_ELEMENTS = 2**26
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
 
-def summing_plan(call: Call, swap: bool) -> Plan:
+def summing_plan(call: Call, sums_of: Sums) -> Plan:
     """Works in blocks, so that the widened copies stay small however large the operands are."""
     problem = call.problem
     m, n, k = problem[:3]
-    widens = mm_widens(call)
     columns = min(n, max(2, CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
     rows = min(m, max(2, CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
     batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
@@ -43,10 +44,10 @@ def summing_plan(call: Call, swap: bool) -> Plan:
             b = vector(b, call.scale_b, g, j) if call.scale_b and call.scale_b.strides else b
         bias = vector(operands.bias, call.epilogue.bias, g, j) if call.epilogue.bias else None
         addend = part(operands.addend, call.epilogue.addend, g, j, i) if call.epilogue.addend else None
-        sums = fp32_sums(call, widens, w, x).mT.contiguous() if swap else fp32_sums(call, widens, x, w)
-        return call.epilogue.apply(
-            sums, operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend), call.y.dtype
-        )
+        rest = operands._replace(scale_a=a, scale_b=b, bias=bias, addend=addend)
+        if addend is not None and call.launches.is_invariant:  # A CPU fuses this product for only some elements.
+            rest = rest._replace(addend=addend.float() * operands.beta, beta=1.0)
+        return call.epilogue.apply(sums_of(x, w), rest, call.y.dtype)
 
     def of_batch(tensor: Tensor, g: slice) -> Tensor:
         return tensor if tensor.dim() != 3 else tensor[g] if problem.batch > 1 else tensor[0]
@@ -78,25 +79,34 @@ def cut(size: int, length: int) -> list[slice]:
     return [slice(start, min(start + length, size)) for start in range(0, size, length)]
 
 
-def fp32_sums(call: Call, widens: bool, a: Tensor, b: Tensor) -> Tensor:
-    if not call.fits_blas:
-        a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
-    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
-    if widens:
+def fp32_sums(call: Call) -> Sums:
+    widens = _mm_widens(call)
+
+    def sums(a: Tensor, b: Tensor) -> Tensor:
+        if not call.fits_blas:
+            a, b = (operand.clone(memory_format=torch.contiguous_format) for operand in (a, b))
+        multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
+        if not widens:
+            return widened_sums(call, lambda a, b: multiply(a, b.mT), a, b)
         if call.problem.blocks:
             a, b = in_bf16(a, bf16_terms(call), False), in_bf16(b, bf16_terms(call), True)
         elif a.dtype.itemsize == 1:
             a, b = a.bfloat16(), b.bfloat16()  # exact
         return multiply(a, b.mT, out_dtype=torch.float32)
+
+    return sums
+
+
+def widened_sums(call: Call, sums_of: Sums, a: Tensor, b: Tensor) -> Tensor:
     # Where torch is allowed to, it cuts fp32 operands to bf16 or TF32. The first holds every type here but fp16,
     # and neither holds a scaled value.
     may_be_cut = call.problem.blocks or (a.dtype == torch.float16 and a.is_cpu)
     if a.dtype == torch.int8 or (may_be_cut and reduces_fp32_precision(a.device.type)):
-        return multiply(a.double(), b.double().mT).float()
-    return multiply(a.float(), b.float().mT)
+        return sums_of(a.double(), b.double()).float()
+    return sums_of(a.float(), b.float())
 
 
-def mm_widens(call: Call) -> bool:
+def _mm_widens(call: Call) -> bool:
     """Whether to multiply in 16 bits, with an fp32 result."""
     if call.problem.blocks:  # For a few rows, making the terms takes longer than a product in fp32.
         is_suited = bf16_terms(call) > 0 and call.sizes[0] > NO_COPY_UP_TO_M
