@@ -1,6 +1,7 @@
 """An activation or a residual in two steps, for a kernel that cannot fuse it: fp32 sums, and then one pass."""
 
 import contextlib
+import itertools
 
 import torch
 
@@ -46,15 +47,25 @@ def _suits_triton(call: Call) -> bool:
 
 def _by_triton(call: Call) -> Plan:
     """The second step's plans take the sums as `x`."""
-    run = bound(kernels("layout.finishing").finish(call), call.device, call.place)
+    run = bound(kernels("layout.finishing").finish(call).rounding_as(call), call.device, call.place)
     return launching_plan(Pool("triton"), call, run)
 
 
 def _by_torch(call: Call) -> Plan:
+    # A CPU takes the last elements of a tensor, or of a thread's share, through another form of an activation.
+    is_by_rows = call.launches.is_invariant and call.epilogue.activation and call.place.type == "cpu"
+
+    def row_by_row(sums: torch.Tensor, operands: Operands, dtype: torch.dtype) -> torch.Tensor:
+        y = sums.new_empty(call.shape, dtype=dtype)
+        for row in itertools.product(*map(range, call.shape[:-1])):
+            residual = None if operands.residual is None else operands.residual[row]
+            y[row] = call.epilogue.apply(sums[row], operands._replace(residual=residual), dtype)
+        return y
+
     def finish(operands: Operands) -> torch.Tensor:
         residual = None if operands.residual is None else operands.residual.reshape(call.shape)
         rest = operands._replace(scale_a=None, scale_b=None, residual=residual)
-        y = call.epilogue.apply(operands.x, rest, call.y.dtype)
+        y = (row_by_row if is_by_rows else call.epilogue.apply)(operands.x, rest, call.y.dtype)
         return y if operands.out is None else operands.out.copy_(y.view(operands.out.shape))
 
     return finish

@@ -47,6 +47,8 @@ def run(check: Check, given: tuple[Any, ...], flags: tuple[Any, ...] = ()) -> Te
 
 def _miss(key: Hashable, check: Check, fields: tuple[Any, ...], flags: tuple[Any, ...]) -> Tensor:
     began, given = state.epoch if key else 0, Operands(*fields)
+    if is_dynamo_compiling() and getattr(given.x, "is_cuda", False):
+        state.is_batch_invariant()  # The compiler guards on what this reads, so each setting gets its own CUDA graphs.
     operands = check(given, *flags)
     if not isinstance(operands, Operands):
         tensors = [each for each in fields if each is not None]

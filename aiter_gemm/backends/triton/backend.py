@@ -52,11 +52,12 @@ def _launch(call: Call, solution: Solution) -> "Launch":
     if kernel.trial and (call.device.generation != 90 or is_interpreted()):
         raise Declined(f"the kernel {kernel.name} needs an NVIDIA GPU of sm90")
     try:
-        return kernel.describe(call, **params)
+        launch = kernel.describe(call, **params)
     except Declined:
         raise
     except Exception as error:  # Describing a Gluon kernel already uses Gluon, ahead of its trial.
         raise not_built(f"the kernel {kernel.name} does not work with this Triton ({cause_of(error)})") from error
+    return launch.rounding_as(call)
 
 
 def _require_trial(call: Call, solution: Solution) -> None:

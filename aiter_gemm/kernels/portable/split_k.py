@@ -62,14 +62,14 @@ def _split_k(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     workspace: tl.tensor, counters: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple, split: tl.tensor,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SLICES: tl.constexpr, R: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, SLICES: tl.constexpr, IN_TURN: tl.constexpr, R: tl.constexpr,
 ) -> None:  # fmt: skip
     # Blocks that read the same weights are neighbours, so that all but one find them in the cache.
     m_tiles = tl.cdiv(M, C.block_m)
     tile, part = tl.program_id(0), tl.program_id(1)
     if C.xcds > 1:
         tiles = tl.num_programs(0)
-        block = grouped_by_chiplet(part * tiles + tile, tiles * split, C.xcds)
+        block = grouped_by_chiplet(part * tiles + tile, tiles * tl.num_programs(1), C.xcds)
         tile, part = block % tiles, block // tiles
     batch, within, x, w = enter_batch(tile, m_tiles * tl.cdiv(N, C.block_n), x, w, strides)
     if strides.a_batch is not None:
@@ -94,6 +94,14 @@ def _split_k(
             w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
             K, first_step, end_step, SLICES, C,
         )  # fmt: skip
+    elif IN_TURN:
+        acc = zero_acc(w.dtype if C.tma else w.dtype.element_ty, (tl.constexpr(C.block_n), tl.constexpr(C.block_m)))
+        for turn in range(split):
+            acc += mainloop(
+                (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
+                (w, n_start, N, strides.w_n, strides.w_k, scale_b, strides.b_n, strides.b_k, 0),
+                K, steps * turn // split, steps * (turn + 1) // split, True, A, B, C,
+            )  # fmt: skip
     else:
         acc = mainloop(
             (x, m_start, M, strides.x_m, strides.x_k, scale_a, strides.a_m, strides.a_k, 0),
@@ -113,15 +121,19 @@ def _split_k(
 
 def describe(
     call: Call, *, block_m: int = 16, block_n: int = 64, block_k: int = 128, split: int = 1,
-    warp_k: int = 0, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
+    in_turn: int = 0, warp_k: int = 0, warps: int = 4, stages: int = 2, tma: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     problem = call.problem
     slices = warps if warp_k else 1
-    if block_k < 32 * slices or (warp_k and (tma or problem.preshuffled or problem.blocks)):
-        raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, and no tma")
+    if block_k < 32 * slices or (warp_k and (tma or in_turn or problem.preshuffled or problem.blocks)):
+        raise Declined("warp_k needs 32 elements of K for each warp, plain weights, no block scales, in_turn or tma")
     if problem.preshuffled and call.device.is_nvidia and call.w.dtype.itemsize == 1 and block_k > 128:
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
     block, gates = (block_m, block_n, block_k), gates_plainly(call)
-    launch = split_k_launch(_split_k, call, block, split, warps, stages, tma and not gates, amd, gates)
-    launch.constants.update(SLICES=slices)
+    launch = split_k_launch(
+        _split_k, call, block, 1 if in_turn else split, warps, stages, tma and not gates, amd, gates
+    )
+    if in_turn:
+        launch.arguments.update(split=min(split, triton.cdiv(problem.k, block_k)))
+    launch.constants.update(SLICES=slices, IN_TURN=bool(in_turn))
     return launch

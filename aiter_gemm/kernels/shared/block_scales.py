@@ -109,5 +109,5 @@ def scaled_loop(
             a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, C.streams)
             b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, False)
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
-            acc += multiply_add(a_tile, b_tile.T, None, DEPTH, C) * scales
+            acc = tl.fma(multiply_add(a_tile, b_tile.T, None, DEPTH, C), scales, acc)
     return acc
