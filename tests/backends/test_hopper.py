@@ -3,11 +3,13 @@
 import pytest
 import torch
 
+from aiter_gemm.backends.triton.backend import describe
 from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.testing.accuracy import same_bits
 from aiter_gemm.testing.reference import reference
-from support import GPU, HAS_GPU, assert_close, checked, column_major, compute, operands_for, padded
+from support import GPU, HAS_GPU, assert_close, checked, column_major, compute, fused, operands_for, padded
 
 pytestmark = pytest.mark.skipif(
     not HAS_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -30,6 +32,11 @@ BLOCKS = "1x128/128x128"
         {"block_m": 128, "block_n": 144, "multicast": 1, "group_m": 1},
         {"block_m": 64, "block_n": 112, "stages": 3},
         {"block_m": 64, "block_n": 96},
+        {"block_m": 64, "block_n": 48, "split": 2},
+        {"block_m": 64, "block_n": 80, "split": 5, "cluster": 1},
+        {"block_m": 128, "block_n": 64, "split": 2, "cluster": 1},
+        {"block_m": 128, "block_n": 128, "stream_k": 1, "multicast": 1},
+        {"block_m": 64, "block_n": 48, "stream_k": 1, "stages": 3},
     ],
     ids=str,
 )
@@ -59,7 +66,7 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_m"] * params["block_n"] <= 128 * 128
+    fits = params["block_n"] <= (112 if params["block_m"] == 256 else 160)
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
@@ -73,6 +80,28 @@ def test_16_bits(solution, dtype, outdtype):
     with state.forcing(chosen := Solution.of("triton", "hopper", **params, block_k=block_k)):
         for m, n, k in ((3, 48, 1424), (321, 592, 2704), (130, 16, 16)):
             checked(operands_for(GPU, m, n, k, dtype, outdtype, bias=True), served_by=chosen)
+
+
+def in_16_bits(solution):
+    return Solution.of("triton", "hopper", **dict(solution.params), block_k=64)
+
+
+@pytest.mark.parametrize("fields", [{}, {"dtype": "fp8", "scale": BLOCKS}], ids=str)
+def test_shuffled_weights(solution, fields):
+    with state.forcing(chosen := solution if fields else in_16_bits(solution)):
+        for m, n, k in ((3, 48, 1440), (321, 592, 2720)):
+            checked(operands_for(GPU, m, n, k, preshuffled=True, **fields), served_by=chosen)
+
+
+@pytest.mark.parametrize("fields", [{}, {"dtype": "fp8", "scale": "row"}, {"preshuffled": True}], ids=str)
+def test_gate_and_up_meet_in_one_launch(solution, fields):
+    chosen = solution if "scale" in fields else in_16_bits(solution)
+    pairs_up = not ("preshuffled" in fields and dict(solution.params)["block_n"] % 32)
+    for m, n, k in ((3, 96, 1440), (321, 1184, 2720)):
+        operands = fused(operands_for(GPU, m, n, k, bias=True, **fields), "swiglu", torch.bfloat16)
+        assert describe(call_of(operands), chosen).constants["C"].is_gated == pairs_up
+        with state.forcing(chosen):
+            checked(operands, served_by=chosen)
 
 
 @pytest.mark.parametrize("multicast", [0, 1])

@@ -13,14 +13,17 @@ from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
+from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tables.rows import Shape
-from aiter_gemm.testing.products import call_for
+from aiter_gemm.testing.products import make_operands
 
 HOPPER = Device("sm90", 132, "any")
 FP8 = {"dtype": "e4m3fn", "wdtype": "e4m3fn", "scale": "1x128/128x128", "s_major": "mn"}
 FP4 = {"dtype": "e4m3fn", "wdtype": "fp4", "scale": "1x128/1x32/ue8m0"}
 GRADIENT = {"outdtype": "fp32", "op": K_GROUPED, "batch": 4, "accumulate": True}
 LARGE = 4096, 4096, 2048
+ROW_SCALES = {"scale": "row", "s_major": "k"}
+WIDEST = {"block_n": 256, "block_k": 64}
 FEW_ROWS = {"block_m": 32, "block_k": 256}
 CASES = [
     ("hopper", Problem(*LARGE, **FP8), {"block_m": 256}),
@@ -28,6 +31,10 @@ CASES = [
     ("hopper", Problem(*LARGE, **FP8 | {"s_major": "k"}), {"block_m": 256}),
     ("hopper", Problem(128, 576, 7168, **FP8), {"block_m": 64, "block_n": 32, "split": 3}),
     ("hopper", Problem(128, 7168, 2048, bias=True), {"block_m": 64, "block_n": 112, "block_k": 64}),
+    ("hopper", Problem(128, 1280, 8192), {"block_m": 64, "block_n": 48, "split": 4, "cluster": 1}),
+    ("hopper", Problem(*LARGE, preshuffled=True), WIDEST | {"multicast": 1, "stream_k": 1}),
+    ("hopper", Problem(*LARGE, bias=True), WIDEST, "swiglu"),
+    ("hopper", Problem(64, 4096, 2048, **FP8 | ROW_SCALES), {"block_m": 64, "block_n": 48}, "swiglu"),
     ("hopper_grouped", Problem(*LARGE, op=BY_IDS, batch=8, **FP8), {"block_n": 192}),
     ("hopper_grouped", Problem(20, 4096, 2048, op=MASKED, batch=32, **FP8), {"block_m": 64, "block_n": 64}),
     ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {}),
@@ -50,8 +57,9 @@ def assembler_remarks(ptx):
 
 
 def main():
-    for kernel, problem, params in CASES:
-        call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER)
+    for kernel, problem, params, *activation in CASES:
+        operands = make_operands(Shape(problem), torch.device("meta"))._replace(activation="".join(activation))
+        call = call_of(operands)._replace(device=HOPPER, place=torch.device("cpu"))
         launch = triton_gemm.describe(call, Solution.of("triton", kernel, **params))
         built = compiled(binary_of(launch, HOPPER))
         ptx = built.asm["ptx"]
@@ -59,6 +67,7 @@ def main():
         report = {
             "name": f"{problem}: {kernel} {params}",
             "default": triton_gemm.TritonGemm().default(call).kernel,
+            "is_fused": not activation or launch.constants["C"].is_gated,
             "shared": shared_bytes(built, launch.own_bytes),
             "is_serialised": "serialized" in remarks,
             "spilled_bytes": [int(each) for each in re.findall(r"(\d+) bytes spill stores", remarks)],

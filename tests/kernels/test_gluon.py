@@ -19,7 +19,7 @@ def test_they_compile_as_they_were_meant_to():
     reports = [json.loads(line) for line in done.stdout.splitlines()]
     assert {report["default"] for report in reports} >= IN_GLUON
     for report in reports:
-        assert report["shared"] <= 227 << 10, report
+        assert report["shared"] <= 227 << 10 and report["is_fused"], report
         assert set(report["used_as_descriptors"]) <= set(report["descriptors"]), report
         # Either would cost tens of percent. A few spills in the warps that fetch scales cost nothing.
         assert not report["is_serialised"] and max(report["spilled_bytes"]) <= 128, report

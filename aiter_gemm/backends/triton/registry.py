@@ -10,6 +10,7 @@ from ...core.problem import BY_ENDS, BY_IDS, GROUPED, MASKED, Problem, Solution
 from ...formats import format_of
 from .configs import amd, awq, dense, grouped, hopper, lowbit, nvidia
 from .configs.common import Params
+from .cost.choice import ranked
 from .modules import kernels
 from .steps import STEPS
 
@@ -70,6 +71,8 @@ _KERNELS = (
             "block_k": (64, 128),
             "group_m": range(1, 65),  # see `grouped_tile`
             "split": range(1, 17),
+            "cluster": _FLAG,  # The parts of K, at most 8, meet in a cluster's shared memory.
+            "stream_k": _FLAG,  # The tiles that would leave a wave part empty are cut along K, and shared out evenly.
             "multicast": _FLAG,  # Pairs of blocks share the fetching of w.
             "no_turns": _FLAG,  # The two groups of warps are not made to alternate at the matrix units.
             "stages": range(2, 17),
@@ -95,6 +98,7 @@ _KERNELS = (
             "block_n": _TILE_SIDES,
             "block_k": (32, 64, 128, 256, 512, 1024),
             "split": range(1, 129),
+            "in_turn": _FLAG,  # One block sums all the parts, which gives the same bits with no workspace.
             "warp_k": _FLAG,  # each warp takes its own slice of a step, for tiles too small to share
             "stream": _FLAG,  # On AMD the weights, which are read once, are not kept in the caches.
             **_MAINLOOP,
@@ -114,7 +118,7 @@ _KERNELS = (
     ),
     Kernel(
         "hopper_grouped", "hopper.grouped", GROUPED,
-        {"block_m": (64, 128), "block_n": range(32, 257, 16)},
+        {"block_m": (64, 128, 256), "block_n": range(32, 257, 16)},
         grouped.hopper_defaults, grouped.on_hopper, trial=Trial(_BLOCK_SCALED._replace(op=MASKED, batch=2), {}),
     ),
     Kernel(
@@ -162,7 +166,7 @@ _KERNELS = (
             "split": range(1, 33),
             "cluster": _FLAG,  # The parts of K, at most 8, meet in a cluster's shared memory.
             "warps": (4, 8, 16, 32),
-            "ahead": range(9),  # steps of its own whose weights a warp fetches into L2 beforehand
+            "ahead": _FLAG,  # A warp fetches the weights of its next step into L2 beforehand.
         },
         lowbit.narrow_defaults, lowbit.narrow_candidates, trial=Trial(_LOW_BIT, {"split": 2, "cluster": 1, "warps": 4}),
     ),
@@ -206,6 +210,7 @@ def defaults(call: Call) -> Iterator[Solution]:
         call = call._replace(problem=call.problem._replace(m=min(cdiv(m, M_STEP) * M_STEP, LAST_STEP_M)))
     if call.device.is_nvidia:
         yield from _after_steps(call, defaults)
+    yield from (each.solution for each in ranked(call))
     for kernel in serving(call):
         yield from (_solution(kernel.name, params) for params in kernel.defaults(call))
 

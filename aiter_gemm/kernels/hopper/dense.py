@@ -1,39 +1,26 @@
 """`y = x @ w.T` on NVIDIA Hopper, in Gluon, for tiles of 64 rows or more. `producer` says how."""
 
+import math
+
 import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...core.call import Call
+from ...core.epilogue import Epilogue
 from ...core.errors import Declined
 from ...core.scratch import MAX_COUNTERS
 from ..launching.launch import Launch
 from ..shared.arguments import product_launch
 from ..shared.epilogue import load_scale, preload, store_result
-from ..shared.reduction import reduce_partials, reduction_for
-from ..shared.tiles import grouped_tile
-from . import producer, ptx
-from .config import boxes, configured, fitted
+from ..shared.reduction import reduce_strips, reduction_for
+from . import exchange, jobs, producer, ptx
+from .config import Config, boxes, configured, fitted, shuffled_boxes
 from .consumer import first_cursors, sum_slabs
-from .stores import slab_results, store_slab, strip_indices, wait_until_read
+from .stores import of_result, slab_results, store_slab, strip_indices, strip_scales, wait_until_read
 
-
-@gluon.jit
-def _corner(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tuple:
-    """A job's first row and column. The jobs of a pair, or of a tile's parts, are neighbours."""
-    M, N, group_m = sizes[0], sizes[1], sizes[3]
-    HEIGHT: gl.constexpr = C.block_m * C.pair
-    tile, m_tiles = job // (C.pair * SPLIT), gl.cdiv(M, HEIGHT)
-    m_tile, n_tile = tile & m_tiles - 1, tile >> m_tiles - 1
-    if m_tiles > 2:  # Small products are spared its divisions.
-        m_tile, n_tile = grouped_tile(tile, m_tiles, gl.cdiv(N, C.block_n), group_m)
-    return m_tile * HEIGHT + job % 2 * (HEIGHT - C.block_m), n_tile * C.block_n
-
-
-@gluon.jit
-def _steps(job: gl.tensor, sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tuple:
-    steps, part = gl.cdiv(sizes[2], C.block_k), job % SPLIT
-    return steps * part // SPLIT, steps * (part + 1) // SPLIT
+_MOST_IN_CLUSTER = 8
+_STEPS_TO_ADD_A_PART = 3  # about as many take as long
 
 
 @gluon.jit
@@ -43,126 +30,162 @@ def _rows(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _head_start(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> gl.tensor:
+def _head_start(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
     """How many steps are fetched before the warps have roles, which takes them a microsecond."""
-    first, end = _steps(gl.program_id(0), sizes, C, SPLIT)
+    first, end = jobs.steps_of(jobs.first_job(sizes, C), sizes, C)
     return min(end - first, min(C.stages - 1, 2 // C.halves)) if C.pair == 1 else 0
 
 
 @gluon.jit
-def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> None:
+def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr) -> None:
     if ptx.thread() < 32:
         x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
-        m_start, n_start = _corner(gl.program_id(0), sizes, C, SPLIT)
-        first, zero = _steps(gl.program_id(0), sizes, C, SPLIT)[0], gl.to_tensor(0)
-        end = first + _head_start(sizes, C, SPLIT)
-        producer.fetch_operands(x, w, m_start, n_start, 0, _rows(sizes, C), first, end, zero, zero, C, True, True)
+        job, zero = jobs.first_job(sizes, C), gl.to_tensor(0)
+        m_start, n_start = jobs.corner(job, sizes, C)
+        first = jobs.steps_of(job, sizes, C)[0]
+        end, rows = first + _head_start(sizes, C), _rows(sizes, C)
+        producer.fetch_operands(x, w, m_start, n_start, sizes[1], rows, first, end, zero, zero, C, True, True)
 
 
 @gluon.jit
-def _fetch_operands(sizes: gl.tuple, C: gl.constexpr, SPLIT: gl.constexpr) -> None:
+def _fetch_operands(sizes: gl.tuple, C: gl.constexpr) -> None:
     x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
     producer.meet_partner(C)
-    stage, phase, rows = _head_start(sizes, C, SPLIT), 0, _rows(sizes, C)
-    for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
-        m_start, n_start = _corner(job, sizes, C, SPLIT)
-        first, end = _steps(job, sizes, C, SPLIT)
-        first += gl.where(job == gl.program_id(0), stage, 0)
-        stage, phase = producer.fetch_operands(x, w, m_start, n_start, 0, rows, first, end, stage, phase, C, True)
+    stage, phase, rows, first_job = _head_start(sizes, C), 0, _rows(sizes, C), jobs.first_job(sizes, C)
+    for job in range(first_job, sizes[4], gl.num_programs(0)):
+        m_start, n_start = jobs.corner(job, sizes, C)
+        first, end = jobs.steps_of(job, sizes, C)
+        first += gl.where(job == first_job, stage, 0)
+        stage, phase = producer.fetch_operands(
+            x, w, m_start, n_start, sizes[1], rows, first, end, stage, phase, C, True
+        )
     producer.outlast_partner(stage, phase, C)
+    exchange.meet(C)
 
 
 @gluon.jit
 def _fetch_scales(
     scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: gl.tuple,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     producer.meet_partner(C)
     if A is not None:
         slot, phase = 0, 0
-        for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
-            m_start, n_start = _corner(job, sizes, C, SPLIT)
-            first, end = _steps(job, sizes, C, SPLIT)
+        for job in range(jobs.first_job(sizes, C), sizes[4], gl.num_programs(0)):
+            m_start, n_start = jobs.corner(job, sizes, C)
+            first, end = jobs.steps_of(job, sizes, C)
             slot, phase = producer.fetch_scales(
                 scale_a, scale_b, strides, m_start, n_start, sizes, first, end, factors, slot, phase, A, B, C
             )
+    exchange.meet(C)
+
+
+@gluon.jit
+def _stand_by(C: gl.constexpr) -> None:
+    """Warps come in fours, and a cluster would wait for ever for one that had no role."""
+    producer.meet_partner(C)
+    exchange.meet(C)
+
+
+@gluon.jit
+def _reduced(
+    strips: gl.tuple, parts: gl.tuple, inside: gl.tensor, pointers: gl.tuple, C: gl.constexpr, R: gl.constexpr
+) -> gl.tuple:
+    """Each eight columns of a partial lie together, so that a warp moves whole lines of the cache."""
+    rows, columns = strip_indices(strips, 0, 0, C)
+    partials = pointers[2] + parts[1] * (64 * C.block_n) + ((columns // 8 * 64 + rows) * 8 + columns % 8)
+    return reduce_strips(strips, partials, pointers[3] + parts[0], parts[2], parts[3], inside, R)
 
 
 @gluon.jit
 def _finish_slab(
     strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, y: gl.tensor, epilogue: gl.tuple,
     pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
-    scale_a, scale_b, workspace, counters = pointers
-    M, N = sizes[0], sizes[1]
-    rows, columns = strip_indices(strips, 0, 0, C)
-    m, n = m_start + rows, n_start + columns
-    of_a, preloaded = load_scale(scale_a, m, M, strides.a_m, A), preload(epilogue)
-    if SPLIT > 1:
-        partials, unit = workspace + (rows * C.strip + columns), job // SPLIT * C.slabs + SLAB
-        scale = of_a * load_scale(scale_b, n, N, strides.b_n, B)
-        is_last, acc = reduce_partials(strips[0], partials, counters, unit, job % SPLIT, SPLIT, m < M, R)
-        if is_last:
-            store_result(acc, 0, m, n, M, N, y, strides, epilogue, scale, preloaded)
-    else:
-        results = slab_results(strips, 0, m, n, M, N, epilogue, C, of_a, scale_b, strides.b_n, B, preloaded)
-        store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
+    M, N, is_last = sizes[0], sizes[1], True
+    m, n = strip_indices(strips, m_start, n_start, C)
+    of_a, preloaded = load_scale(pointers[0], m, M, strides.a_m, A), preload(epilogue)
+    if C.split > 1:  # The wait for the other parts hides these loads.
+        scales = strip_scales(of_a, pointers[1], n, N, strides.b_n, B, C)
+    if C.in_cluster:
+        is_own, strips = exchange.exchanged(strips, M - m_start, SLAB, C)
+        m = gl.where(is_own, m, M)
+    elif C.split > 1:
+        is_last, strips = _reduced(strips, jobs.parts_of(job, sizes, SLAB, C), m < M, pointers, C, R)
+    elif C.streams:
+        parts = jobs.parts_of(job, sizes, SLAB, C)
+        if parts[3] > 1:
+            wait_until_read()
+            is_last, strips = _reduced(strips, parts, m < M, pointers, C, R)
+    if is_last:
+        if C.split == 1:
+            scales = strip_scales(of_a, pointers[1], n, N, strides.b_n, B, C)
+        if C.is_direct:
+            for at in gl.static_range(C.width // C.strip):
+                sums, scale = of_result(strips, at, C), of_result(scales, at, C)
+                store_result(sums, 0, m, n + at * C.strip, M, N, y, strides, epilogue, scale, preloaded)
+        elif epilogue.addend.to(gl.int64) == y.to(gl.int64) if C.adds_in_place else False:
+            store_slab(strips, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, True, C)
+        else:
+            results = slab_results(strips, 0, m, n, M, N, epilogue, C, scales, preloaded)
+            store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
 
 
 @gluon.jit
 def _multiply(
     factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple,
-    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
+    GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     OWN: gl.constexpr = C.slabs // C.groups
     producer.meet_partner(C)
     cursors = first_cursors(GROUP, C)
-    for job in range(gl.program_id(0), sizes[4], gl.num_programs(0)):
-        first, end = _steps(job, sizes, C, SPLIT)
-        m_start, n_start = producer.corner(cursors[0], cursors[1])
+    for job in range(jobs.first_job(sizes, C), sizes[4], gl.num_programs(0)):
+        first, end = jobs.steps_of(job, sizes, C)
+        m_start, n_start = producer.corner(cursors[0], cursors[1], C)
         acc, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
+        exchange.meet(C)
         for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
             _finish_slab(
                 acc[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, pointers, strides, sizes, slab,
-                A, B, C, SPLIT, R,
+                A, B, C, R,
             )  # fmt: skip
     wait_until_read()
 
 
-@gluon.jit(do_not_specialize=["M", "jobs", "group_m"])
+@gluon.jit(do_not_specialize=["M", "job_count", "group_m", "streamed", "share"])
 def _hopper(
-    x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor, scale_b: gl.tensor,
-    workspace: gl.tensor, counters: gl.tensor,
-    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, jobs: gl.tensor, group_m: gl.tensor,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, SPLIT: gl.constexpr, R: gl.constexpr,
+    x: gl.tensor, w: gl.tensor, y_descriptor: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
+    scale_b: gl.tensor, workspace: gl.tensor, counters: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor,
+    strides: gl.tuple, job_count: gl.tensor, group_m: gl.tensor, streamed: gl.tensor, share: gl.tensor,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
-    """`y` is a pointer if K is split, and else a descriptor."""
-    for position in gl.static_range(2 if SPLIT > 1 else 3):
+    """`N` counts the result's columns."""
+    for position in gl.static_range(2 if C.is_direct else 3):
         ptx.prefetch(ptx.given_descriptor("_hopper", 5 * position))
-    factors, sizes = producer.set_up(C), (M, N, K, group_m, jobs)
+    factors, sizes = producer.set_up(C), (M, N, K, group_m, job_count, streamed, share)
     if C.pair == 1:
-        _fetch_first_steps(sizes, C, SPLIT)
-    result, pointers = y if SPLIT > 1 else None, (scale_a, scale_b, workspace, counters)
+        _fetch_first_steps(sizes, C)
+    pointers = scale_a, scale_b, workspace, counters
     HELPERS: gl.constexpr = C.helper_registers
     if C.groups == 1:
         gl.warp_specialize(
             [
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, R)),
-                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
-                (_fetch_operands, (sizes, C, SPLIT)),
+                (_multiply, (factors, y, epilogue, pointers, strides, sizes, 0, A, B, C, R)),
+                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
+                (_fetch_operands, (sizes, C)),
+                (_stand_by, (C,)),
             ],
-            [2, 1], [HELPERS, HELPERS],
+            [2, 1, 1], [HELPERS, HELPERS, HELPERS],
         )  # fmt: skip
     else:
-        # Warps come in fours, and a pair of blocks would wait for ever for one that had no role.
         gl.warp_specialize(
             [
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 0, A, B, C, SPLIT, R)),
-                (_multiply, (factors, result, epilogue, pointers, strides, sizes, 1, A, B, C, SPLIT, R)),
-                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C, SPLIT)),
-                (_fetch_operands, (sizes, C, SPLIT)),
-                (producer.meet_partner, (C,)),
+                (_multiply, (factors, y, epilogue, pointers, strides, sizes, 0, A, B, C, R)),
+                (_multiply, (factors, y, epilogue, pointers, strides, sizes, 1, A, B, C, R)),
+                (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
+                (_fetch_operands, (sizes, C)),
+                (_stand_by, (C,)),
             ],
             [4, 2, 1, 1], [252 - HELPERS // 2, HELPERS, HELPERS, HELPERS],
         )  # fmt: skip
@@ -170,31 +193,69 @@ def _hopper(
 
 def describe(
     call: Call, *, block_m: int = 128, block_n: int = 128, block_k: int = 128, group_m: int = 8, split: int = 1,
-    multicast: int = 0, no_turns: int = 0, stages: int = 16,
+    cluster: int = 0, stream_k: int = 0, multicast: int = 0, no_turns: int = 0, stages: int = 16, v: int = 0,
 ) -> Launch:  # fmt: skip
     m, n, k = call.sizes
-    split = min(split, triton.cdiv(k, block_k))
-    config = configured(call, (block_m, block_n, block_k), multicast, is_split=split > 1)
-    config = config._replace(takes_turns=config.takes_turns and not no_turns)
-    config = fitted(config, call.y.dtype.itemsize * (split == 1), stages)
-    height = block_m * config.pair
-    tiles = call.problem.tiles(height, block_n) * config.pair
-    if split > 1 and tiles * config.slabs > MAX_COUNTERS:
-        raise Declined(f"the partial sums of {tiles} tiles in {split} parts do not fit in the workspace")
-    partials = tiles * split * block_m * block_n if split > 1 else 0
-    launch = product_launch(_hopper, call, (tiles, split), (64, 64, 128), 4, 1, 1, {}, partials=partials)
+    if stream_k and split > 1:
+        raise Declined("stream_k needs no split")
+    steps = triton.cdiv(k, block_k)
+    split = min(split, steps)
+    config = configured(call, (block_m, block_n, block_k), multicast, split)
+    config = config._replace(
+        takes_turns=(config.takes_turns and not no_turns) or bool(v & 8), in_cluster=bool(cluster) and split > 1,
+        streams=bool(stream_k), adds_in_place=_only_adds(call), v=v & 71,
+    )  # fmt: skip
+    if v & 48:
+        config = config._replace(helper_registers=40 if v & 16 else 72)
+    config = fitted(config, call.y.dtype.itemsize, stages)
+    height, pair, columns = block_m * config.pair, config.pair, n >> config.is_gated
+    tiles = call.problem.tiles(height, block_n)
+    if not (room := call.launches.blocks(config.residents * call.device.cu_num) // pair):
+        raise Declined("hopper needs two blocks for multicast, and set_num_sms allows one")
+    count, blocks, streamed, share = tiles * split, min(tiles * split, room), None, None
+    in_parts, parts = (tiles, count) if split > 1 else (0, 0)
+    if config.in_cluster:
+        _check_cluster(call, config, count)
+        blocks, in_parts, parts = count, 0, 0
+    elif stream_k:
+        in_parts = streamed = tiles % room
+        if room * steps >= 2**30:
+            raise Declined("K is too long for stream_k")
+        share = min(steps, max(triton.cdiv(streamed * steps, room), math.isqrt(_STEPS_TO_ADD_A_PART * steps)))
+        sharers = triton.cdiv(streamed * steps, share)
+        blocks = room if tiles >= room else sharers
+        count, parts = 2 * blocks + tiles - streamed, max(sharers + streamed, 1)
+    if in_parts * pair * config.slabs > MAX_COUNTERS:
+        raise Declined(f"the partial sums of {in_parts} tiles do not fit in the workspace")
+    plain = call._replace(problem=call.problem._replace(preshuffled=False))
+    grid, partials = (max(in_parts, 1), split), parts * height * block_n
+    launch = product_launch(_hopper, plain, grid, (64, 64, 128), 4, 1, 1, {}, partials=partials, gates=True)
     launch.arguments.update(
         x=boxes("operands.x", call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
-        w=boxes("operands.w", call.w, 1, (n, k), block_n // config.pair),
-        jobs=tiles * split,
-        group_m=min(group_m, triton.cdiv(m, height)),
-    )
-    if split == 1:
-        launch.arguments.update(y=boxes("y", call.y, 1, (m, n), 16, config.strip))
-    launch.constants.update(R=reduction_for(call.device, 64 * block_n, 4, split), C=config, SPLIT=split)
-    blocks = min(
-        tiles * split, call.launches.blocks(config.residents * call.device.cu_num) // config.pair * config.pair
-    )
-    if not blocks:
-        raise Declined("hopper needs two blocks for multicast, and set_num_sms allows one")
-    return launch._replace(grid=(blocks, 1), options=config.options, cluster=config.pair, own_bytes=config.own_bytes)
+        w=shuffled_boxes("operands.w", call.w, (n, k), config)
+        if config.is_shuffled
+        else boxes("operands.w", call.w, 1, (n, k), min(config.width, block_n // pair)),
+        y_descriptor=None if config.is_direct else boxes("y", call.y, 1, (m, columns), 16, config.strip),
+        N=columns, job_count=count * pair, group_m=min(group_m, triton.cdiv(m, height)), streamed=streamed, share=share,
+    )  # fmt: skip
+    if not (config.is_direct or config.adds_in_place):
+        launch.arguments.update(y=None)
+    launch.constants.update(R=reduction_for(call.device, 64 * block_n, 4, 4 if stream_k else split), C=config)
+    cluster = split if config.in_cluster else pair
+    return launch._replace(grid=(blocks * pair, 1), options=config.options, cluster=cluster, own_bytes=config.own_bytes)
+
+
+def _only_adds(call: Call) -> bool:
+    """Whether nothing follows the loop but to add an fp32 matrix that lies as the result does."""
+    is_scaled_later = not call.problem.blocks and any(call.scales)
+    return call.epilogue == Epilogue(addend=call.y) and call.problem.outdtype == "fp32" and not is_scaled_later
+
+
+def _check_cluster(call: Call, config: Config, blocks: int) -> None:
+    if config.split > _MOST_IN_CLUSTER:
+        raise Declined(f"a cluster has at most {_MOST_IN_CLUSTER} blocks")
+    if call.launches.blocks(blocks) < blocks or blocks >= 2**22:
+        raise Declined("a cluster needs a block for each tile and part of K")
+    slots = triton.cdiv(4 * config.slabs, config.split) * (config.split - 1)
+    if 64 * config.block_n * slots > config.stages * config.stage_bytes:
+        raise Declined("the parts' sums do not fit in the stages")

@@ -207,13 +207,15 @@ def _multiply(
     board: gl.tuple, factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, in_place: gl.tensor, sizes: gl.tuple,
     strides: gl.tuple, apart: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
+    OWN: gl.constexpr = C.slabs // C.groups
     cursors = first_cursors(GROUP, C)
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
     while piece[2] > 0:
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
-        if GROUP == 0 or piece[2] > 64:
+        if GROUP == 0 or piece[2] > 64 * OWN:
             acc, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
-            _store_slab(acc[0], piece, y, epilogue, in_place, sizes[1], strides, apart, GROUP, C)
+            for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
+                _store_slab(acc[slab % OWN], piece, y, epilogue, in_place, sizes[1], strides, apart, slab, C)
         else:
             cursors = skip_slabs(steps, cursors, C)
         piece, slot, turn = _take(board, slot, turn, F, C)
@@ -257,11 +259,14 @@ def _hopper_grouped(
         )  # fmt: skip
 
 
-def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
+def describe(call: Call, *, block_m: int = 128, block_n: int = 128, v: int = 0) -> Launch:
     if (call.x.dtype.itemsize == 1) != bool(call.problem.blocks):
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
     config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
+    config = config._replace(v=v & 71, takes_turns=config.takes_turns or bool(v & 8))
+    if v & 48:
+        config = config._replace(helper_registers=40 if v & 16 else 72)
     form = schedule.form_of(call, block_m, block_n)
     grid = call.launches.blocks(min(schedule.most_jobs(call, form), config.residents * call.device.cu_num))
     descriptors, apart = _descriptors(call, config)

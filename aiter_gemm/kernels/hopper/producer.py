@@ -57,6 +57,12 @@ def idle_barrier() -> gl.tensor:
 
 
 @gluon.jit
+def received(slab: gl.tensor) -> gl.tensor:
+    """See `exchange`."""
+    return _control(320) + 8 * slab
+
+
+@gluon.jit
 def descriptor_draft() -> gl.tensor:
     """128 bytes."""
     return _control(512)
@@ -81,6 +87,8 @@ def set_up(C: gl.constexpr) -> gl.tuple:
         ptx.init_barriers(factors_filled(0), 2, 2)
         ptx.init_barriers(factors_free(0), 2, 4 * C.groups)
         ptx.init_barriers(idle_barrier(), 1, 1)
+        if C.in_cluster:
+            ptx.init_barriers(received(0), C.slabs, 4)
         ptx.publish_barriers()
     factors = ()
     if C.is_scaled:
@@ -104,12 +112,34 @@ def padded_strips(config: Any) -> int:
 
 
 @gluon.jit
+def _fetch_weights(
+    w: gl.tensor, n_start: gl.tensor, k: gl.tensor, w_offset: gl.tensor, tile: gl.tensor, arrived: gl.tensor,
+    C: gl.constexpr,
+) -> None:  # fmt: skip
+    rank = ptx.rank() if C.pair > 1 else 0
+    if C.w_is_mn:
+        for run in gl.static_range(C.block_n // 64):
+            ptx.fetch(w, w_offset + k, n_start + 64 * run, tile + 8192 * run, arrived, False)
+    elif C.is_shuffled:  # See `config.shuffled_boxes`.
+        indices = k // (C.depth // 8) + 4 * rank, 0, n_start >> 4, 0
+        ptx.fetch_at(w, indices, tile + 64 * C.block_n * rank, arrived, C.pair > 1)
+    else:
+        apart = w_offset if C.is_gated else C.block_n // 2
+        ptx.fetch(w, n_start + rank * apart, k, tile + 64 * C.block_n * rank, arrived, C.pair > 1)
+        if C.is_gated and C.pair == 1:
+            ptx.fetch(w, n_start + apart, k, tile + 64 * C.block_n, arrived, False)
+
+
+@gluon.jit
 def fetch_operands(
-    x: gl.tensor, w: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_first_k: gl.tensor, rows: gl.tensor,
+    x: gl.tensor, w: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_offset: gl.tensor, rows: gl.tensor,
     first_step: gl.tensor, end_step: gl.tensor, stage: gl.tensor, phase: gl.tensor, C: gl.constexpr,
     LABELS: gl.constexpr = False, ARE_FREE: gl.constexpr = False,
 ) -> gl.tuple:  # fmt: skip
-    """`x` and `w` are descriptors. Of x it takes only the slabs of the first `rows`. See `corner` for `LABELS`."""
+    """`x` and `w` are descriptors. Of x it takes only the slabs of the first `rows`. See `corner` for `LABELS`.
+
+    `w_offset` is the first row of a group's MN-major weights, or of the up projection.
+    """
     for step in range(first_step, end_step):
         if not ARE_FREE:
             ptx.wait(free(stage), phase ^ 1)
@@ -121,13 +151,7 @@ def fetch_operands(
         for half in gl.static_range(gl.constexpr(C.halves)):
             k = step * C.block_k + half * C.depth
             x_tile = ptx.own_memory(C.own_bytes) + stage * C.stage_bytes + half * C.stage_bytes // C.halves
-            w_tile = x_tile + 128 * C.block_m
-            if C.w_is_mn:
-                for run in gl.static_range(C.block_n // 64):
-                    ptx.fetch(w, w_first_k + k, n_start + 64 * run, w_tile + 8192 * run, arrived, False)
-            else:
-                row = ptx.rank() * (C.block_n // 2) if C.pair > 1 else 0
-                ptx.fetch(w, n_start + row, k, w_tile + 128 * row, arrived, C.pair > 1)
+            _fetch_weights(w, n_start, k, w_offset, x_tile + 128 * C.block_m, arrived, C)
             for slab in gl.static_range(gl.constexpr(C.slabs)):
                 at = (k, m_start + 64 * slab) if C.x_is_mn else (m_start + 64 * slab, k)
                 ptx.fetch(x, at[0], at[1], x_tile + 8192 * slab, arrived, False, 64 * slab < rows)
@@ -136,10 +160,11 @@ def fetch_operands(
 
 
 @gluon.jit
-def corner(stage: gl.tensor, phase: gl.tensor) -> gl.tuple:
+def corner(stage: gl.tensor, phase: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """The first row and column of a labelled stage's tile. Working them out would keep the matrix units waiting."""
     ptx.wait(filled(stage), phase)
-    return ptx.load_word(_label(stage)), ptx.load_word(_label(stage) + 4) >> 4 << 4
+    ZEROS: gl.constexpr = 3 if C.width % 16 else 4
+    return ptx.load_word(_label(stage)), ptx.load_word(_label(stage) + 4) >> ZEROS << ZEROS
 
 
 @gluon.jit

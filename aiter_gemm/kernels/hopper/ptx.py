@@ -183,13 +183,25 @@ def describe(
 
 
 @gluon.constexpr_function
-def _fetching(for_both: bool) -> str:
+def _fetching(axes: int, for_both: bool) -> str:
     kind, mask = (".multicast::cluster", ", both") if for_both else ("", "")
     return (
-        "{ .reg .pred p; .reg .b16 both; mov.b16 both, 3; elect.sync _|p, -1; and.pred p, p, $6;"
-        f" @p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{kind}"
-        f" [$2], [$1, {{$3, $4}}], [$5]{mask}; }}"
+        "{ .reg .pred p; .reg .b16 both; mov.b16 both, 3; elect.sync _|p, -1; and.pred p, p, $2;"
+        f" @p cp.async.bulk.tensor.{axes}d.shared::cluster.global.mbarrier::complete_tx::bytes{kind}"
+        f" [$3], [$1, {{{', '.join(f'${4 + axes - each}' for each in range(axes))}}}], [$4]{mask}; }}"
     )
+
+
+@gluon.jit
+def fetch_at(
+    descriptor: gl.tensor, indices: gl.tuple, target: gl.tensor, barrier: gl.tensor, FOR_BOTH: gl.constexpr,
+    is_wanted: gl.tensor = True,
+) -> None:  # fmt: skip
+    """A warp fetches a box, for its own block or to the same place in both blocks of a pair."""
+    gl.inline_asm_elementwise(
+        _fetching(len(indices), FOR_BOTH), _registers(2 + len(indices), "=r,l,b"),
+        (descriptor, is_wanted, target, barrier) + indices, gl.int32, False, 1,  # noqa: RUF005
+    )  # fmt: skip
 
 
 @gluon.jit
@@ -197,9 +209,8 @@ def fetch(
     descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, target: gl.tensor, barrier: gl.tensor,
     FOR_BOTH: gl.constexpr, is_wanted: gl.tensor = True,
 ) -> None:  # fmt: skip
-    """A warp fetches a box, for its own block or to the same place in both blocks of a pair."""
-    arguments = descriptor, target, column, row, barrier, is_wanted
-    gl.inline_asm_elementwise(_fetching(FOR_BOTH), "=r,l,r,r,r,r,b,~{memory}", arguments, gl.int32, False, 1)
+    """From a matrix."""
+    fetch_at(descriptor, (row, column), target, barrier, FOR_BOTH, is_wanted)
 
 
 @gluon.jit

@@ -78,16 +78,39 @@ def strip_indices(strips: gl.tuple, m_start: gl.tensor, n_start: gl.tensor, C: g
 
 
 @gluon.jit
+def warp_numbers() -> gl.tensor:
+    """Within the role. With `ptx.thread`, the assembler would no longer keep the loop over K to uniform registers."""
+    return gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) >> 5
+
+
+@gluon.jit
+def strip_scales(
+    of_a: gl.tensor, scale_b: gl.tensor, n: gl.tensor, N: gl.tensor, stride: gl.tensor, B: gl.constexpr, C: gl.constexpr
+) -> gl.tuple:
+    """Each strip's product of the operands' scales. `n` is the first one's columns."""
+    scales = ()
+    for half in gl.static_range(C.block_n // C.width):
+        for start in gl.static_range(0, gl.constexpr(C.width), gl.constexpr(C.strip)):
+            scales += (of_a * load_scale(scale_b, half * N + n + start, (half + 1) * N, stride, B),)  # type: ignore[assignment]
+    return scales
+
+
+@gluon.jit
+def of_result(values: gl.tuple, AT: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """From something for each strip of sums, what the epilogue takes for a strip of the result."""
+    return (values[AT], values[AT + len(values) // 2]) if C.is_gated else values[AT]
+
+
+@gluon.jit
 def slab_results(
     strips: gl.tuple, batch: gl.tensor, m: gl.tensor, n: gl.tensor, M: gl.tensor, N: gl.tensor, epilogue: gl.tuple,
-    C: gl.constexpr, of_a: gl.tensor = 1.0, scale_b: gl.tensor = None, stride_b: gl.tensor = None,
-    B: gl.constexpr = None, preloaded: gl.tensor = None,
+    C: gl.constexpr, scales: gl.tuple = None, preloaded: gl.tensor = None,
 ) -> gl.tuple:  # fmt: skip
     """The epilogue of each strip. `m` and `n` are the first one's indices."""
     results = ()
-    for at in gl.static_range(len(strips)):
-        scale = of_a * load_scale(scale_b, n + at * C.strip, N, stride_b, B)
-        results += (apply_epilogue(strips[at], batch, m, n + at * C.strip, M, N, epilogue, scale, preloaded),)  # type: ignore[assignment]
+    for at in gl.static_range(C.width // C.strip):
+        sums, scale = of_result(strips, at, C), 1.0 if scales is None else of_result(scales, at, C)
+        results += (apply_epilogue(sums, batch, m, n + at * C.strip, M, N, epilogue, scale, preloaded),)  # type: ignore[assignment]
     return results
 
 
@@ -102,10 +125,7 @@ def store_slab(
     BATCH: gl.constexpr = len(strips) if C.buffers % len(strips) == 0 else 1
     first_buffer = ptx.own_memory(C.own_bytes) + C.stages * C.stage_bytes
     first_buffer += SLAB * C.groups // C.slabs * 4 * C.buffers * BYTES
-    # Each warp's number, in the strips' layout and then once for each thread. With `ptx.thread` here, the assembler
-    # would no longer keep the loop over K to uniform registers.
-    of_rows = strip_indices(strips, 0, 0, C)[0] >> 4
-    warps = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) >> 5
+    of_rows, warps = strip_indices(strips, 0, 0, C)[0] >> 4, warp_numbers()
     for first in gl.static_range(0, len(strips), BATCH):
         wait_until_read(C.buffers // BATCH - 1)
         for at in gl.static_range(first, first + BATCH):

@@ -1,7 +1,8 @@
 """Hopper's matrix instruction as inline PTX, because Gluon's takes only widths that are powers of two.
 
 The sums of a slab of 64 rows are a tuple of strips, each a tensor that is a power of two wide. Both operands lie in
-shared memory as TMA leaves them, in swizzled rows of 128 bytes. `C` is a `config.Config`.
+shared memory as TMA leaves them, in swizzled rows of 128 bytes. Shuffled weights are not swizzled: the first 16 bytes
+of all rows come first, then the next 16. `C` is a `config.Config`.
 """
 
 from typing import Any
@@ -29,7 +30,10 @@ def _multiplying(config: Any, has_acc: bool) -> str:
             # In units of 16 bytes: the start, for MN-major the distance between runs of 64 rows, and that between
             # runs of 8 lines. The top bits name the swizzle.
             offset = 128 * quarter + (512 << 16) if is_mn else 2 * quarter
-            lines.append(f"add.u32 low, ${argument}, {offset}; mov.b64 {name}, {{low, {64 | 1 << 30}}};")
+            high = 64 | 1 << 30
+            if name == "b" and config.is_shuffled:  # The second number is then the distance between pieces of K.
+                offset, high = 2 * quarter * config.block_n + (config.block_n << 16), 8
+            lines.append(f"add.u32 low, ${argument}, {offset}; mov.b64 {name}, {{low, {high}}};")
         lines.append(f"wgmma.mma_async.sync.aligned.{shape} {{{sums}}}, a, b, {1 if quarter else 'p'}, 1, 1{majors};")
     return "\n".join([*lines, "wgmma.commit_group.sync.aligned; }"])
 

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint32, c_uint64, c_void_p
 from typing import Any, NamedTuple, TypeVar
 
@@ -158,20 +158,22 @@ class Cuda(Driver):
         return functools.partial(self._dll.cuLaunchKernelEx, byref(config), function, byref(parameters), None)
 
     def tensor_map(
-        self, dtype: torch.dtype, shape: tuple[int, int], row_stride: int, box: tuple[int, int], swizzle: int
+        self, dtype: torch.dtype, axes: Sequence[tuple[int, int, int]], swizzle: int
     ) -> Callable[[int], bytes]:
-        """From the address of a row-major matrix to TMA's description of it, which keeps no memory alive."""
-        sizes = (c_uint64 * 2)(*shape[::-1]), (c_uint64 * 1)(row_stride * dtype.itemsize), (c_uint32 * 2)(*box[::-1])
+        """From a tensor's address to TMA's description of it, which keeps no memory alive. See `launch.Axis`."""
+        rank, (sizes, strides, box) = len(axes), zip(*axes[::-1], strict=True)
+        in_bytes = (c_uint64 * (rank - 1))(*(stride * dtype.itemsize for stride in strides[1:]))
+        layout = (c_uint64 * rank)(*sizes), in_bytes, (c_uint32 * rank)(*box), (c_uint32 * rank)(*[1] * rank)
         # These drivers set a bit by which TMA may read beyond a small matrix. CUTLASS and Triton clear it too.
-        is_small = ((shape[0] - 1) * row_stride + shape[1] - 1) * dtype.itemsize + 1 < _SMALL_MAP_BYTES
+        is_small = sum((size - 1) * stride for size, stride, _ in axes) * dtype.itemsize + 1 < _SMALL_MAP_BYTES
         mask = ~((is_small and self._ask("DriverGetVersion") <= _LAST_DRIVER_WITH_MAP_FAULT) << 21)
 
         def encode(address: int) -> bytes:
             room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
             words = (c_uint64 * (TENSOR_MAP_BYTES // 8)).from_buffer(room, -ctypes.addressof(room) % TENSOR_MAP_BYTES)
             self.call(
-                "TensorMapEncodeTiled", words, _MAP_TYPES.get(dtype, 0), 2, c_void_p(address), *sizes,
-                (c_uint32 * 2)(1, 1), 0, swizzle, _PROMOTE_128_BYTES, 0,
+                "TensorMapEncodeTiled", words, _MAP_TYPES.get(dtype, 0), rank, c_void_p(address), *layout,
+                0, swizzle, _PROMOTE_128_BYTES, 0,
             )  # fmt: skip
             words[1] &= mask
             return bytes(words)

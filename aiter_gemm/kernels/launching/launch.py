@@ -9,6 +9,7 @@ import torch
 import triton
 from triton.runtime import JITFunction, OutOfResources
 
+from ...core.call import Call
 from ...core.device import Device
 from ...core.errors import Declined
 from ...core.operands import Operand
@@ -34,6 +35,14 @@ class Pointer(NamedTuple):
     aligned: bool = True
 
 
+class Axis(NamedTuple):
+    """Of memory as TMA walks it, in elements."""
+
+    size: int
+    stride: int
+    box: int  # how much of it one copy takes
+
+
 class Descriptor(NamedTuple):
     """A row-major matrix that the kernel reaches through a tensor descriptor (TMA)."""
 
@@ -43,7 +52,7 @@ class Descriptor(NamedTuple):
     row_stride: int
     block: tuple[int, int]
     layout: Any = None  # in shared memory, which a Gluon kernel chooses for itself
-    height: int = 0  # of the box that TMA moves, if that is not the block's
+    axes: tuple[Axis, ...] = ()  # outermost first, if TMA is not to move a block of the matrix
 
 
 class Scalar(NamedTuple):
@@ -74,6 +83,11 @@ class Launch(NamedTuple):
     cluster: int = 1  # neighbours along the grid's first axis that run together and reach each other's memory
     own_bytes: int = 0  # of shared memory that the kernel lays out itself; see `hopper.ptx`
 
+    def rounding_as(self, call: Call) -> "Launch":
+        """Which products join a sum unrounded is otherwise the compiler's choice, and differs between kernels."""
+        is_strict = call.launches.is_invariant
+        return self._replace(options={**self.options, "enable_fp_fusion": False}) if is_strict else self
+
     def named(self, values: dict[str, Any]) -> dict[str, Any]:
         """Those that the kernel names, in its order."""
         return {name: values[name] for name in self.kernel.arg_names if name in values}
@@ -101,7 +115,7 @@ def options_of(launch: Launch, device: Device) -> dict[str, Any]:
 
     Each `tl.dot` names its own precision. NVIDIA's option for subnormals acts only on libdevice, which no kernel calls.
     """
-    return {**launch.options, "enable_fp_fusion": True, **({"allow_flush_denorm": False} if device.is_amd else {})}
+    return {"enable_fp_fusion": True, **launch.options, **({"allow_flush_denorm": False} if device.is_amd else {})}
 
 
 class _Placeholder:

@@ -22,7 +22,7 @@ from ...core.warning import warn_once
 from . import probe
 from .compiler import Binary, binary_of, compiled, shared_bytes
 from .driver import TENSOR_MAP_BYTES, Cuda, Geometry, driver_for
-from .launch import INTERPRETED, Descriptor, Launch, Pointer, Runner, Scalar, bind_publicly
+from .launch import INTERPRETED, Axis, Descriptor, Launch, Pointer, Runner, Scalar, bind_publicly
 
 _TENSOR_MAPS_KEPT = 1024
 _STREAMS_KEPT = 64
@@ -133,8 +133,8 @@ def bind_directly(launch: Launch, device: Device, index: int) -> Runner:
     descriptors = {name: each for name, each in launch.named(launch.arguments).items() if isinstance(each, Descriptor)}
     for (name, matrix), layout in zip(descriptors.items(), loaded.tile_layouts, strict=True):
         assert isinstance(driver, Cuda)
-        box = (matrix.height, matrix.block[1]) if matrix.height else tuple(layout["block_size"])
-        encode = driver.tensor_map(matrix.dtype, matrix.shape, matrix.row_stride, box, layout["swizzle"])
+        axes = matrix.axes or tuple(map(Axis, matrix.shape, (matrix.row_stride, 1), layout["block_size"]))
+        encode = driver.tensor_map(matrix.dtype, axes, layout["swizzle"])
         names[f"map_of_{name}"] = functools.lru_cache(_TENSOR_MAPS_KEPT)(encode)
     # Written out, because a loop over the tensors would add a tenth to a warm product.
     lines = (

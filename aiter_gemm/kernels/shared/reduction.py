@@ -89,7 +89,9 @@ def reduce_partials(
     inside: tl.tensor, R: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Whether this part is its tile's last, and if so the whole tile's sums."""
-    is_last, totals = reduce_strips((acc,), partials + tile * split * acc.numel, counters + tile, part, split, inside, R)
+    is_last, totals = reduce_strips(
+        (acc,), partials + tile * split * acc.numel, counters + tile, part, split, inside, R
+    )
     return is_last, totals[0]
 
 
