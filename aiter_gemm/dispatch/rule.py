@@ -1,13 +1,20 @@
 """The rule for shapes with no row: which back ends are tried, each with its default, before torch."""
 
+import contextlib
+
+from ..backends import BACKENDS
 from ..backends.pytorch.ops import is_native, may_round_twice
 from ..backends.triton.configs import few_rows
-from ..backends.triton.steps import repacking
+from ..backends.triton.cost import choice
+from ..backends.triton.registry import defaults
 from ..core.call import NO_COPY_UP_TO_M, Call
+from ..core.errors import Declined
+
+_KEEPS_UP = "lowbit_wide"
 
 
 def backends_for(call: Call) -> tuple[str, ...]:
-    """Where torch has the product, only a back end that has been measured to beat it."""
+    """Where torch has the product, only a back end that is predicted to beat it."""
     problem, device = call.problem, call.device
     if not device.is_gpu or _repays_a_copy(call):
         return ()
@@ -25,16 +32,31 @@ def backends_for(call: Call) -> tuple[str, ...]:
     torch_falls_short = device.is_nvidia and is_general and problem.scale == "none" and not is_native(call)
     if not (device.blas_rounds_once or is_native(call)) and problem.bias and problem.m <= NO_COPY_UP_TO_M:
         return ("triton",)  # torch would take three launches to round once.
-    if few_rows.applies(call):
+    needs_a_pass = call.epilogue.has_tail and not (device.is_nvidia and BACKENDS["cublaslt"].fuses(call))
+    if needs_a_pass and (is_ahead := choice.beats_two_steps(call, defaults(call))) is not None:
+        return ("triton",) if is_ahead else ()
+    # For results whose rows are not on 16 bytes, cuBLAS has only its older kernels.
+    if (
+        few_rows.applies(call)
+        or choice.beats_torch(call)
+        or (torch_falls_short and problem.n % 8 and choice.ranked(call))
+    ):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)
     return ("cublaslt", "triton") if torch_falls_short else ()
 
 
+def predicted_us(call: Call) -> float | None:
+    """The time of our kernel, where the rule takes it because it beats torch's own product."""
+    if choice.beats_torch(call):
+        return choice.ranked(call)[0].us
+    return 2 * call.problem.n * call.problem.k / 3e6 if few_rows.applies(call) else None
+
+
 def _repays_a_copy(call: Call) -> bool:
     """Whether packed weights are better dequantized first. Hopper's kernels for low-bit weights keep up at any M."""
-    problem = call.problem
-    if not problem.is_packed or problem.m <= NO_COPY_UP_TO_M or call.grouping:
+    if not call.problem.is_packed or call.problem.m <= NO_COPY_UP_TO_M or call.grouping:
         return False
-    is_low_bit = problem.op == "lowbit" or repacking.as_low_bit(call)
-    is_usual = is_low_bit and call.x.has_aligned_rows(problem.k) and problem.k % 8 == 0 and problem.group_size >= 16
-    return not (is_usual and call.device.generation == 90)
+    triton = BACKENDS["triton"]
+    with contextlib.suppress(Declined):
+        return call.device.generation != 90 or bool(triton.declines(call)) or triton.default(call).kernel != _KEEPS_UP
+    return True

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from aiter_gemm.backends import BACKENDS
+from aiter_gemm.backends.triton.cost.files import found_models, read_model
 from aiter_gemm.backends.vendor.backend import VendorBackend
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import identify
@@ -174,4 +175,15 @@ def _examine_tables(worker: Worker, place: torch.device) -> bool:
             is_covered = is_covered or finding.usable_rows > 0
     if not is_covered:
         _line("", "No row serves this device, so calls take torch's time. `aiter-gemm tune` makes a table.")
+    return _examine_models() and is_well
+
+
+def _examine_models() -> bool:
+    is_well = True
+    for path in found_models():
+        try:
+            _line("Cost model", f"{path}, for {read_model(path).device}")
+        except InputError as error:
+            _line("UNREADABLE", error)
+            is_well = False
     return is_well

@@ -90,7 +90,6 @@ def _samples(device: Device, times: Times, key: Callable[[Solution], T]) -> dict
 def _family(device: Device, times: Times, covered: Sequence[int]) -> Family:
     loops = {loop: fitted(samples, Costs(), _LOOP_SPREAD) for loop, samples in _samples(device, times, loop_of).items()}
     bands = {most: _band(device, _in_band(times, most), loops) for most in covered}
-    loops.pop(loop_of(TORCH), None)
     return Family(loops, bands)
 
 
@@ -131,7 +130,7 @@ def _loads(device: Device, times: Times, solution: Solution) -> tuple[float, flo
     params = dict(solution.params)
     loads = {problem: problem.tiles(params["block_m"], params["block_n"]) / device.cu_num for problem in times}
     own = [loads[problem] for problem, each in times.items() if solution in map(_unsplit, each)]
-    least = 0 if min(own) <= 2 * min(loads.values()) else round(min(own) / 1.25, 3)
+    least = 0.0 if min(own) <= 2 * min(loads.values()) else round(min(own) / 1.25, 3)
     return least, 1e9 if 2 * max(own) >= max(loads.values()) else round(max(own) * 1.25, 3)
 
 

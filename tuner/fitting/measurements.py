@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aiter_gemm.backends.triton.cost.model import family_of
-from aiter_gemm.backends.triton.cost.work import KERNELS, TORCH
-from aiter_gemm.backends.triton.registry import KERNELS as REGISTERED
+from aiter_gemm.backends.triton.cost.work import TORCH, is_modelled
+from aiter_gemm.backends.triton.registry import KERNELS
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import Problem, Solution
@@ -37,10 +37,9 @@ def is_of_use(problem: Problem, solution: Solution) -> bool:
         return False
     if solution == TORCH:  # For any other call that back end does more than torch's one product.
         return problem.dtype == problem.outdtype and problem.n % 8 == 0 and not problem.blocks
-    params = dict(solution.params)
-    if solution.backend != "triton" or solution.kernel not in KERNELS or not {"block_m", "block_n"} <= params.keys():
-        return False
-    return all(value in REGISTERED[solution.kernel].parameters.get(name, ()) for name, value in params.items())
+    return is_modelled(solution) and all(
+        value in KERNELS[solution.kernel].parameters.get(name, ()) for name, value in solution.params
+    )
 
 
 def append(path: Path, like: Row, times: Iterable[tuple[Solution, float]], bandwidth: float) -> None:

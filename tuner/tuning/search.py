@@ -8,6 +8,7 @@ import torch
 
 from aiter_gemm.backends import BACKENDS, running_versions
 from aiter_gemm.backends.pytorch.ops import is_native, may_round_twice
+from aiter_gemm.backends.triton.cost.choice import in_order
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.errors import Declined, Stale, Unavailable
@@ -183,6 +184,7 @@ class _Search:
             yield Trial(listing, "unavailable" if isinstance(error, Unavailable) else "declined", str(error))
             return
         yield Running(None)
+        candidates = in_order(self.call, candidates) or candidates
         if len(candidates) <= SCREEN_ABOVE:
             for solution in candidates:
                 yield from self._attempt(solution, self._check_and_time, trials)

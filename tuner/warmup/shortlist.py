@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
+from aiter_gemm.backends.triton.cost.choice import in_order
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.call import Call
 from aiter_gemm.core.device import Device
@@ -54,7 +55,7 @@ def best_few(solutions: Sequence[Solution], problem: Problem, wins: Wins) -> lis
 
 
 class Shortlisted(Narrowed):
-    """A back end with only its default and its `best_few` for candidates."""
+    """A back end with only its default and a few other candidates: the cost model's best, or else its `best_few`."""
 
     def __init__(self, backend: Backend, wins: Mapping[Problem, Wins]) -> None:
         super().__init__(backend)
@@ -73,4 +74,6 @@ class Shortlisted(Narrowed):
         return {solution: builds[solution] for solution in self._few(list(builds), call)}
 
     def _few(self, solutions: Sequence[Solution], call: Call) -> list[Solution]:
+        if predicted := in_order(call, solutions):
+            return predicted[: 1 + _BESIDE_DEFAULT["triton"]]
         return best_few(solutions, call.problem, self._wins.get(call.problem, Wins()))

@@ -1,6 +1,7 @@
 """The configuration for a 16-bit linear layer of up to 16 rows on Hopper, fitted to timings on an H200."""
 
 from ....core.call import Call
+from ....core.epilogue import ACTIVATION, RESIDUAL
 from .common import Params, power_of_two, splits_for
 
 MAX_M = 16
@@ -11,7 +12,7 @@ _WARP_LOAD = 256  # elements in one wide load of a warp
 
 def applies(call: Call) -> bool:
     m, _, k = call.problem[:3]
-    is_plain = call.x.dtype.itemsize == 2 and not call.features and call.has_aligned_operands
+    is_plain = call.x.dtype.itemsize == 2 and call.features <= {ACTIVATION, RESIDUAL} and call.has_aligned_operands
     # Triton makes its loads wide only where it knows these to be multiples of 16.
     has_wide_loads = (k | call.x.strides[0] | call.w.strides[0]) % 16 == 0
     return call.device.arch == "sm90" and m <= MAX_M and k >= _MIN_K and is_plain and has_wide_loads

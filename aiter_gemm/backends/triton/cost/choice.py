@@ -5,16 +5,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....core.call import BLOCK_SCALES, Call
+from ....core.call import BLOCK_SCALES, LAST_STEP_M, M_STEP, Call
 from ....core.device import Device
 from ....core.elements import cdiv
 from ....core.epilogue import ACTIVATION, RESIDUAL
 from ....core.problem import Problem, Solution
 from .files import family_for
-from .model import BLOCK_SCALED, HALF, STEPS, Band, Config, band_of, family_of, loop_of
-from .work import KERNELS, TORCH, Costs, microseconds, work_of
+from .model import BLOCK_SCALED, HALF, STEPS, Band, Config, Family, band_of, family_of, loop_of
+from .work import TORCH, Costs, clustered, is_modelled, microseconds, work_of
 
 _MOST_PARTS, _LEAST_PART = 16, 256  # of K
+_MOST_IN_CLUSTER = 8
 _PASS_US = 2  # to launch the pass that applies an activation or a residual to fp32 sums
 
 
@@ -34,41 +35,58 @@ def beats_torch(call: Call) -> bool:
     band, predictions = _band_for(call), ranked(call)
     if not (band and band.torch and band.least_gain is not None and predictions):
         return False
-    problem = _at_step(call.problem)
-    theirs = microseconds(work_of(problem, call.device, TORCH.kernel, {}), band.torch)
-    return theirs + call.epilogue.has_tail * _last_pass(problem, band.torch) >= band.least_gain * predictions[0].us
+    return _of_torch(_at_step(call.problem), call.device, band.torch) >= band.least_gain * predictions[0].us
+
+
+def beats_two_steps(call: Call, defaults: Iterator[Solution]) -> bool | None:
+    """Whether ours, at any M, is ahead of torch's sums and a pass over them. None if there is no telling."""
+    problem, band, predictions = _at_step(call.problem), _band_for(call), ranked(call)
+    if band and band.torch and predictions:
+        ours, costs = predictions[0].us, band.torch
+    elif (family := _family_for(call)) and (costs := family.loops.get(loop_of(TORCH), Costs())) != Costs():
+        ours = estimate(call._replace(problem=problem), next(defaults))
+    else:
+        return None
+    return ours <= _of_torch(problem, call.device, costs) + _last_pass(problem, costs)
 
 
 def estimate(call: Call, solution: Solution) -> float:
     """Microseconds for any config at any M, less exactly. Other 8-bit products count as block-scaled ones."""
-    if (
-        call.problem.op != "gemm"
-        or solution.kernel not in KERNELS
-        or "fp4" in (call.problem.dtype, call.problem.wdtype)
-    ):
+    if not is_modelled(solution):
         return math.inf
     family = family_for(call.device, call.place, BLOCK_SCALED if call.x.dtype.itemsize == 1 else HALF)
     costs = family.loops.get(loop_of(solution), Costs()) if family else Costs()
     return float(microseconds(work_of(call.problem, call.device, solution.kernel, dict(solution.params)), costs))
 
 
-def has_model(call: Call) -> bool:
-    name = family_of(call.problem)
-    return bool(name and family_for(call.device, call.place, name))
+def in_order(call: Call, solutions: Sequence[Solution]) -> list[Solution] | None:
+    """A back end's candidates, with all but the first sorted by their estimates. None if there is no model for them."""
+    if not (solutions and solutions[0].backend == "triton" and _family_for(call)):
+        return None
+    return [solutions[0], *sorted(solutions[1:], key=functools.partial(estimate, call))]
+
+
+def _family_for(call: Call) -> Family | None:
+    """If the call is like those that were measured."""
+    if not (name := family_of(call.problem)) or not (family := family_for(call.device, call.place, name)):
+        return None
+    # Triton makes its loads wide only where it knows these to be multiples of 16.
+    has_wide_loads = (call.problem.k | call.x.strides[0] | call.w.strides[0]) % 16 == 0 and call.has_aligned_operands
+    return family if has_wide_loads and call.features <= {BLOCK_SCALES, ACTIVATION, RESIDUAL} else None
 
 
 def _band_for(call: Call) -> Band | None:
-    name, most = family_of(call.problem), band_of(call.problem.m)
-    family = family_for(call.device, call.place, name) if name and most else None
-    # Triton makes its loads wide only where it knows these to be multiples of 16.
-    has_wide_loads = (call.problem.k | call.x.strides[0] | call.w.strides[0]) % 16 == 0 if family else False
-    if family and most and has_wide_loads and call.has_aligned_operands:
-        return family.bands.get(most) if call.features <= {BLOCK_SCALES, ACTIVATION, RESIDUAL} else None
-    return None
+    most = band_of(call.problem.m)
+    return family.bands.get(most) if most and (family := _family_for(call)) else None
 
 
 def _at_step(problem: Problem) -> Problem:
-    return problem._replace(m=next(step for step in STEPS if step >= problem.m))
+    beyond = min(cdiv(problem.m, M_STEP) * M_STEP, LAST_STEP_M)
+    return problem._replace(m=next((step for step in STEPS if step >= problem.m), beyond))
+
+
+def _of_torch(problem: Problem, device: Device, costs: Costs) -> float:
+    return float(microseconds(work_of(problem, device, TORCH.kernel, {}), costs))
 
 
 def _last_pass(problem: Problem, costs: Costs) -> float:
@@ -83,18 +101,25 @@ def rank(configs: Sequence[Config], problem: Problem, device: Device, is_gated: 
         tiles = problem.tiles(params["block_m"], params["block_n"])
         if not least <= tiles / device.cu_num <= most:
             continue
-        for split in _splits(solution.kernel, params["block_n"], device.cu_num / tiles, cdiv(problem.k, _LEAST_PART)):
+        for split in splits_of(solution, problem, device.cu_num):
             us = microseconds(work_of(problem, device, solution.kernel, {**params, "split": split}), costs)
             if split == 1:
                 predictions.append(Prediction(us, solution))
-            else:  # Parts of K keep a kernel from pairing gate and up itself.
+            else:  # Parts of K keep `split_k` from pairing gate and up itself.
                 in_parts = solution._replace(params=tuple(sorted((*solution.params, ("split", split)))))
-                predictions.append(Prediction(us + is_gated * _last_pass(problem, costs), in_parts))
+                us += _last_pass(problem, costs) if is_gated and solution.kernel == "split_k" else 0
+                predictions.append(Prediction(us, in_parts))
     return sorted(predictions)
 
 
-def _splits(kernel: str, block_n: int, room: float, most: int) -> Iterator[int]:
-    """None, and those that give every compute unit, or every other one, a block. `room` is in units for each tile."""
-    yield 1
-    if kernel == "split_k" or (kernel == "hopper" and block_n & (block_n - 1) == 0):
-        yield from {min(int(load * room), most, _MOST_PARTS) for load in (0.5, 1)} - {0, 1}
+def splits_of(solution: Solution, problem: Problem, units: int) -> set[int]:
+    """None, and those that give every compute unit, or every other one, a block."""
+    params = dict(solution.params)
+    tiles = problem.tiles(params["block_m"], params["block_n"])
+    loop, most = loop_of(solution), min(problem.k // _LEAST_PART, _MOST_PARTS)
+    if solution.kernel not in ("split_k", "hopper") or "stream_k" in loop:
+        return {1}
+    if "cluster" in loop:
+        fitting = [size for size in range(2, min(most, _MOST_IN_CLUSTER) + 1) if size * tiles <= clustered(units, size)]
+        return {*fitting[-1:], *(size for size in fitting if size == fitting[-1] // 2)}
+    return {1, *(max(1, min(int(load * units) // tiles, most)) for load in (0.5, 1))}

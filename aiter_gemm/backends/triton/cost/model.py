@@ -13,7 +13,7 @@ from .work import Costs
 STEPS = 1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256
 BANDS = 1, 4, 16, 32, 64, 128, 256  # the largest M of each range that has configs and costs of its own
 HALF, BLOCK_SCALED = FAMILIES = "16-bit", "block-scaled"
-_LOOP_FLAGS = "tma", "warp_k"
+_LOOP_FLAGS = "tma", "warp_k", "cluster", "stream_k"
 
 
 class Config(NamedTuple):

@@ -71,8 +71,13 @@ def microseconds(work: Work, costs: Costs) -> Any:
     return total
 
 
+def is_modelled(solution: Solution) -> bool:
+    is_ours = solution.backend == "triton" and solution.kernel in KERNELS
+    return is_ours and {"block_m", "block_n"} <= dict(solution.params).keys()
+
+
 def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Work:
-    """For one of `KERNELS`, or for torch, whose kernel is "default"."""
+    """For a config that `is_modelled`, or for torch, whose kernel is "default"."""
     m, n, k = problem[:3]
     size, units = bits_of(problem.dtype) // 8, device.cu_num
     memory = problem.batch * (size * k * (m + n) + 2 * m * n) / _MIB
@@ -84,22 +89,31 @@ def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Wo
     stages, residents = _pipeline(device, kernel, params, (height + width) * depth * size)
     # A lone group of warps leaves the matrix units idle while it reads a scale for each column.
     area = max(height, 96 * scales_each_column(problem)) * width
-    blocks, along_k = problem.tiles(height, width) * split, steps * depth * size / _KIB
-    fetched = (rows + width) * along_k
+    blocks = problem.tiles(height, width) * split
+    full, rest = divmod(blocks, slots := residents * (clustered(units, split) if params.get("cluster") else units))
 
-    def waves(count: int, together: int) -> Wave:
-        each, total = count * cdiv(together, units), count * together
+    def waves(count: int, together: int, length: float) -> Wave:
+        each, total, along_k = count * cdiv(together, units), count * together, length * depth * size / _KIB
+        fetched = (rows + width) * along_k
         return Wave(
-            memory * total / blocks, total * fetched / _KIB, each * fetched, each * area * along_k / _KIB,
-            count * steps / max(stages - 1, 1), count * steps, count * along_k,
+            memory * total * length / (blocks * steps), total * fetched / _KIB, each * fetched,
+            each * area * along_k / _KIB, count * length / max(stages - 1, 1), count * length, count * along_k,
         )  # fmt: skip
 
-    full, rest = divmod(blocks, units * residents)
-    each, results = cdiv(blocks, units), rows * width / _KIB
+    parts, each, results = float(split), cdiv(blocks, units), rows * width / _KIB
+    last = waves(rest > 0, rest, steps)
+    if rest and params.get("stream_k"):  # The last wave's steps are shared out, but not in very short runs.
+        share = min(steps, max(rest * steps / slots, steps**0.5))
+        parts, last = 1 + steps / share, waves(1, round(rest * steps / share), share)
     return Work(
-        each, each * results, split > 1, (split > 1) * split * results, (k % depth > 0) * steps * each,
-        waves(full, units * residents), waves(rest > 0, rest),
+        each, each * results, parts > 1, (parts > 1) * parts * results, (k % depth > 0) * steps * each,
+        waves(full, slots, steps), last,
     )  # fmt: skip
+
+
+def clustered(units: int, size: int) -> int:
+    """How many compute units can work at once in clusters, which must not straddle the card's groups of 16 or 18."""
+    return units if size <= 2 else max(units * 10 // 11, 1)
 
 
 def scales_each_column(problem: Problem) -> bool:
