@@ -104,10 +104,10 @@ def test_gate_and_up_meet_in_one_launch(solution, fields):
             checked(operands, served_by=chosen)
 
 
-@pytest.mark.parametrize("multicast", [0, 1])
+@pytest.mark.parametrize("params", [{"multicast": 0}, {"multicast": 1}, {"stream_k": 1}, {"block_m": 64}], ids=str)
 @pytest.mark.parametrize("fields", [{}, {"accumulate": True}, {"accumulate": True, "outdtype": "fp32"}], ids=str)
-def test_the_widest_tile_in_16_bits(multicast, fields):
-    with state.forcing(chosen := Solution.of("triton", "hopper", block_n=256, block_k=64, multicast=multicast)):
+def test_the_widest_tile_in_16_bits(params, fields):
+    with state.forcing(chosen := Solution.of("triton", "hopper", block_n=256, block_k=64, **params)):
         checked(operands_for(GPU, 321, 592, 2704, **fields), served_by=chosen)
 
 

@@ -58,7 +58,8 @@ class Config(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 128}
+        """The assembler wants the widest matrix instruction to fit in the registers with which a thread starts."""
+        return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 160 if self.block_n > 192 else 128}
 
 
 def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, split: int = 1) -> Config:
@@ -122,7 +123,7 @@ def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
         raise Declined("the tile does not fit in shared memory")
     taken = fixed + stages * stage_bytes
     half = (_SHARED_BYTES - 1024) // 2  # The driver keeps 1 KiB for each block.
-    residents = 2 if config.groups == 1 and taken + buffer_bytes <= half else 1
+    residents = 2 if config.options["maxnreg"] == 128 and taken + buffer_bytes <= half else 1
     room = (half if residents == 2 else _SHARED_BYTES) - taken
     buffers = max(count for count in range(1, turns + 1) if turns % count == 0 and count * buffer_bytes <= room)
     return config._replace(
