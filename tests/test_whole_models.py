@@ -57,3 +57,12 @@ def test_the_end_to_end_benchmark_builds_fp8_experts():
     distances = re.findall(r"against bf16 with \w+ experts.*the logits differ by (\S+)%", done.stdout)
     assert done.returncode == 0 and len(distances) >= 2, done.stdout + done.stderr
     assert all(0 < float(each) < 15 for each in distances)
+
+
+@pytest.mark.triton
+def test_the_layer_benchmark_checks_and_times_every_side(tmp_path):
+    sizes = {"hidden_size": 192, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    (tmp_path / "config.json").write_text(json.dumps(sizes))
+    options = tmp_path / "config.json", "-m=3", "--dtype=float16", "--rounds=1"
+    done = run_python(ROOT / "scripts/layer.py", *options, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    assert re.search(r"mean( +\d+\.\d+){4}\n", done.stdout), done.stdout + done.stderr
