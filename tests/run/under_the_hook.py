@@ -170,6 +170,19 @@ def compiled_code():
     assert not graphs, graphs[0][0].print_readable(False)
 
 
+def batch_invariance():
+    """What has been learnt or compiled before does not hold inside."""
+    torch.compiler.reset()
+    wide, rows = nn.Linear(1024, 48).requires_grad_(False), torch.randn(70, 1024)
+    compiled = torch.compile(lambda x: wide(x), fullgraph=True, backend="aot_eager", dynamic=True)
+    for function in wide, lambda x: F.linear(x, wide.weight, wide.bias), compiled:
+        for m in (1, 1, 5, 5, 70, 70):
+            function(rows[:m])
+        with aiter_gemm.batch_invariant():
+            whole = aiter_gemm.tgemm.mm(rows, wide.weight, wide.bias)
+            assert all(torch.equal(function(rows[:m]), whole[:m]) for m in (1, 1, 5, 5, 70, 70))
+
+
 def our_commands_compare_with_torch():
     from aiter_gemm.tuner.cli import app  # noqa: F401
 
@@ -181,7 +194,7 @@ def our_commands_compare_with_torch():
 
 for step in (
     plain_calls, identity, computed_weights, autocast_and_gradients, saved_programs_need_only_torch,
-    subclasses_and_modes, compiled_code, our_commands_compare_with_torch,
+    subclasses_and_modes, compiled_code, batch_invariance, our_commands_compare_with_torch,
 ):  # fmt: skip
     step()
 print("all held")

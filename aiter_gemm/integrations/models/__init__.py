@@ -61,7 +61,8 @@ def _samples(model: nn.Module, findings: list[Finding]) -> list[Weight]:
     embeddings = (each.weight.dtype for each in model.modules() if isinstance(each, nn.Embedding))
     dtype = next((each for each in embeddings if each.itemsize > 1), torch.bfloat16)
     samples: dict[Call, Weight] = {}
-    for layer in (each.layer for each in findings if not (each.reason or parametrize.is_parametrized(each.layer))):
+    layers = [each.layer for each in findings if not (each.reason or parametrize.is_parametrized(each.layer))]
+    for layer in (*layers, *(each for each in model.modules() if registry.patched_as(each) is registry.GATED)):
         for each in registry.kind_of(layer).samples(layer, dtype):  # type: ignore[union-attr]
             known = samples.get(each.sample)
             samples[each.sample] = known._replace(layers=known.layers + 1) if known else each

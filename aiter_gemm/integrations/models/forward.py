@@ -40,6 +40,8 @@ def check_linear(given: Operands) -> Operands | Plan:
     if not isinstance(operands, Operands) or _is_ours_alone(operands):
         return operands
     tensors = tensors_of(given).values()
+    if state.is_batch_invariant():
+        return operands if is_plain(tensors) else _as_mm
     if not is_in_memory(tensors):
         return left("a dispatch mode is on, or a tensor is a negated view")
     if marks.any_made:  # The call path watches for weights that have lost their mark.
@@ -147,7 +149,7 @@ def _as_mm(given: Operands) -> Tensor:
 def _is_all_torch(operands: Operands) -> bool:
     """Whether our operator would only call torch's own products, which then take a fraction of its host time."""
     is_real = all(type(each) in PLAIN and type(each.numel()) is int for each in tensors_of(operands).values())
-    if not is_real or marks.any_made:
+    if not is_real or marks.any_made or state.is_batch_invariant():
         return False
     call = call_of(operands)
     calls = [call, *_gradients(call, operands)] if torch.is_grad_enabled() else [call]

@@ -2,15 +2,13 @@
 
 import math
 
-from ...backends.triton.configs import few_rows
 from ...core.call import Call
 from ...core.problem import Solution
-from ...dispatch import state
+from ...dispatch import rule, state
 
 # Microseconds of host time that a route may take, rounded up: a vendor's library, our operator in a compiled graph,
 # and our operator under autograd or autocast. A program that waits on the host would pay them for each call.
 LIBRARY_US, COMPILED_US, OPERATOR_US = 20, 40, 200
-_BYTES_PER_US = 3e6  # that a card of `few_rows` reads
 _TORCH = Solution("torch")
 
 
@@ -19,7 +17,7 @@ def slack(call: Call) -> tuple[str, float] | None:
 
     On a GPU the host works while the kernel runs. On a CPU it has only what the kernel saves.
     """
-    if state.is_recording() or state.forced():
+    if state.is_recording() or state.forced() or call.launches.is_invariant:
         return "", math.inf
     for _, row in state.index().lookup(call.device, call.problem):
         if row.turns_away(call.problem):
@@ -30,4 +28,4 @@ def slack(call: Call) -> tuple[str, float] | None:
         if not us:  # Whoever wrote the row by hand wants it used.
             return row.solution.backend, math.inf
         return row.solution.backend, us if call.device.is_gpu or not torch_us else torch_us - us
-    return ("triton", 2 * call.problem.n * call.problem.k / _BYTES_PER_US) if few_rows.applies(call) else None
+    return ("triton", us) if (us := rule.predicted_us(call)) else None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.cuda import is_current_stream_capturing
 
 from ...backends.pytorch.captured import start_blas
@@ -40,9 +40,19 @@ class ToTorch:
 
 def left(reason: str, is_for_the_kind: bool = False) -> Plan:
     """For a call that we do not take."""
+    if state.is_batch_invariant():
+        return lambda given: unless_invariant(linear_plan(given), reason)
     if is_dynamo_compiling() or compiles_callees():
         return linear_plan
     return ToTorch(tally.cell(tally.LEFT, reason), is_for_the_kind)
+
+
+def unless_invariant(y: Any, reason: str) -> Any:
+    """`y` is from torch's own product, which has thus had its say on the arguments. A tracer's result has no bits."""
+    is_real = isinstance(y, Tensor) and not y.is_meta and (is_dynamo_compiling() or not is_compiling())
+    if is_real and state.is_batch_invariant():
+        raise RuntimeError(f"this call of F.linear cannot be made batch-invariant, as {reason}")
+    return y
 
 
 def to_torch(place: torch.device, in_graphs: Plan | None = None) -> ToTorch:

@@ -13,7 +13,7 @@ from ...core.wording import counted
 from ...formats.tensor import FormattedTensor
 from . import classes
 from .kind import Kind
-from .registry import KINDS, kind_of, patched_as
+from .registry import GATED, KINDS, kind_of, patched_as
 
 _NAMES_SHOWN = 3
 # Modules of no kind of ours, but that a user would count among the model's products.
@@ -36,7 +36,7 @@ def route(model: nn.Module, kinds: Collection[str] = KINDS) -> list[Finding]:
         size = _size(layer, kind)
         if kind is None and size and _MULTIPLIES.search(type(layer).__name__):
             reason: str | None = f"{type(layer).__name__} is of no kind that patch knows"
-        elif kind is None or kind.name not in kinds:
+        elif kind is None or kind is GATED or kind.name not in kinds:
             continue
         elif not (reason := refusals.get(layer) or kind.obstacle(layer)):
             classes.change_class(layer, classes.patched(type(layer), kind.name))
@@ -45,6 +45,10 @@ def route(model: nn.Module, kinds: Collection[str] = KINDS) -> list[Finding]:
         findings.append(Finding(name or type(layer).__name__, layer, size, reason))
     for each in kinds:
         KINDS[each].settle(model)
+    for layer in model.modules():
+        if kind_of(layer) in (None, GATED) and GATED.suits(layer):
+            classes.change_class(layer, classes.patched(type(layer), GATED.name))
+            GATED.take(layer)
     return findings
 
 

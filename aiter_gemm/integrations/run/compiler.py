@@ -13,7 +13,7 @@ from torch import Tensor
 from ...backends.pytorch.ops import linear as torchs_linear
 from ...core.errors import cause_of
 from ...core.warning import warn_once
-from ...dispatch import tally
+from ...dispatch import state, tally
 from ...formats.tensor import FormattedTensor
 from ..models import forward, gains
 from . import first_pass
@@ -51,6 +51,8 @@ def _handle(variable: Any, tracer: Any, *arguments: Any, **keywords: Any) -> Any
     """None leaves the call to the compiler. An exported program must run without us."""
     if tracer.output.export or torch.compiler.is_exporting():
         return None
+    # The graph depends on this. Asked in this way, the compiler checks it before each call.
+    _inline(tracer, state.is_batch_invariant)
     named = dict(zip(("x", "weights", "bias"), arguments, strict=False))
     named |= {{"input": "x", "weight": "weights"}.get(name, name): each for name, each in keywords.items()}
     try:
@@ -58,10 +60,13 @@ def _handle(variable: Any, tracer: Any, *arguments: Any, **keywords: Any) -> Any
     except (TypeError, ValueError):
         reason = "only torch takes such arguments"
     tally.cell(*((tally.LEFT_COMPILED, reason) if reason else (tally.COMPILED, "")))[0] += 1
-    if reason:
+    if reason and not state.is_batch_invariant():  # Otherwise our function takes the call, or says why it cannot.
         return None
-    function = torch._dynamo.variables.UserFunctionVariable(_routed)  # type: ignore[arg-type]
-    return tracer.inline_user_function_return(function, [], named)
+    return _inline(tracer, _routed, **named)
+
+
+def _inline(tracer: Any, function: Any, **named: Any) -> Any:
+    return tracer.inline_user_function_return(torch._dynamo.variables.UserFunctionVariable(function), [], named)
 
 
 def _routed(x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:

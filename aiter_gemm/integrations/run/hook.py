@@ -18,6 +18,7 @@ from ..models import loading
 from ..models.forward import check_linear, linear_verdict
 from ..models.forward import linear as routed
 from ..models.known_layers import make_forward
+from ..models.leaving import unless_invariant
 from . import compiler, first_pass, session
 from .builtin import as_builtin
 
@@ -43,16 +44,17 @@ def _unusual(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     if dispatch_modes():
         if everything and type(everything[0]) in PLAIN:  # A compiler's fake tensors are no calls of the program's.
             tally.cell(tally.LEFT, "a dispatch mode is on")[0] += 1
-        return torchs_linear(*arguments, **keywords)
+        return unless_invariant(torchs_linear(*arguments, **keywords), "a dispatch mode is on")
     if has_torch_function(everything):
         before, y = _arrivals, torchs_linear(*arguments, **keywords)
         if _arrivals == before and not torch.compiler.is_compiling():
             tally.cell(tally.LEFT, "a tensor subclass or a mode took the call")[0] += 1
+            return unless_invariant(y, "a tensor subclass or a mode took the call")
         return y
     if keywords.keys() == set(names) and 1 < len(everything) < 4:
         return _linear(*arguments, *map(keywords.get, names))
     tally.cell(tally.LEFT, "only torch takes such arguments")[0] += 1
-    return torchs_linear(*arguments, **keywords)
+    return unless_invariant(torchs_linear(*arguments, **keywords), "only torch takes such arguments")
 
 
 linear = as_builtin(_linear, like=torchs_linear)
