@@ -115,6 +115,8 @@ def require_gain(engine: str, contest: Contest) -> None:
     """Raises `Declined` if the engine's kernel should stay. Tune first: a verdict holds for the solutions in force."""
     if state.forced() or recording.asking_variable():  # Only what is routed can be forced, or recorded and then tuned.
         return
+    if state.is_batch_invariant():  # A timing that came out otherwise at the next start would change the bits.
+        return
     width = contest.weight.sample.problem.n
     sizes = [*DECODE_SIZES, *(size for size in PREFILL_SIZES if size * width <= _LARGEST_RESULT)]
     solutions = [str(state.select(contest.weight.call_at(size)).solution) for size in sizes]

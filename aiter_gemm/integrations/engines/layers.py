@@ -30,6 +30,7 @@ class Route(NamedTuple):
     kernel: str  # the engine's, which it would replace
     changes: Callable[[Run], Changes]
     call: Callable[[Any, Tensor], Tensor] = apply
+    gated_changes: Callable[[Run], Changes] | None = None  # if `changes` cannot take a product of half the width
 
 
 def rewired(holder: Any, path: str, value: Any) -> Any:

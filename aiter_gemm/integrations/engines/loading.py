@@ -17,11 +17,13 @@ from ...core.device import as_current
 from ...core.errors import Declined, cause_of
 from ...core.threads import in_new_thread
 from ...core.warning import logger, warn_once
+from ...dispatch import state
 from ...ops import path
 from ..run import session
-from . import contest, layers, low_bit
+from . import contest, gated, layers, low_bit, products
 from .contest import Contest
 from .layers import Route
+from .products import Run
 from .ranks import Ranks
 
 # The loaders that read a checkpoint. The others bring weights that are already in the layout of the engine's kernel.
@@ -36,11 +38,13 @@ class Engine(NamedTuple):
     name: str  # with its version
     linear: type[Module]  # the base classes of its layers
     embedding: type[Module]
+    swiglu: type[Module]
     route: Callable[[Any, Module], Route]  # of a layer in a model. It raises `Declined`.
     dtype: torch.dtype  # of the activations
     load_format: str
     group: Any  # the tensor-parallel ranks
     why_not: str | None  # all layers must be left alone
+    is_invariant: bool  # whether its own switch for batch invariance is on
 
 
 def take_charge() -> None:
@@ -60,11 +64,13 @@ def warn_of(engine: str, error: Exception) -> None:
 class Loading:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._ranks = engine, Ranks(engine.group)
+        state.set_batch_invariant(engine.is_invariant)
         self.routed: list[tuple[str, str]] = []  # each layer's name and kind
         self._kinds: dict[Module, str] = {}
         self._reasons: dict[str, str | None] = {}  # by kind, why the engine's kernel stays
         self._choices: dict[str, str] = {}  # by kind, what the tables give
         self._low_bit: dict[Module, str | None] = {}  # the reason for each layer that was decided as it was loaded
+        self._gated: dict[Module, Callable[[Run], layers.Changes]] = {}  # how each routed layer would take SwiGLU
         self._finished: set[Module] = set()  # A draft model may share layers with its target.
 
     @contextlib.contextmanager
@@ -103,7 +109,7 @@ class Loading:
         if self._ranks.agree({self._offer("this layer", layer)} if repacked else set()) and repacked:
             repacked.take_over(layer)
             vars(layer).update(repacked.changes(layer, path.run))
-            self._low_bit[layer] = None
+            self._low_bit[layer], self._gated[layer] = None, functools.partial(repacked.changes, layer)
             self.routed.append((getattr(layer, "prefix", ""), kind))
         else:
             self._low_bit[layer] = reason or _ON_ANOTHER_RANK
@@ -114,12 +120,12 @@ class Loading:
             self._decide({kind: functools.partial(low_bit.try_out, kind, layer, self._engine.dtype)})
 
     def finish(self, model: Module, prefix: str = "") -> None:
-        """Routes the other layers."""
+        """Routes the other layers, and fuses the gated MLPs."""
         found = layers.multiplying(model, self._engine.linear, self._engine.embedding)
         named = {prefix + name: layer for name, layer in found if layer not in self._finished}
         self._finished.update(named.values())
         left: dict[str, str | None] = {}
-        routes: dict[str, layers.Changes] = {}
+        routes: dict[str, tuple[Route, layers.Changes]] = {}
         trials: dict[str, Callable[[], Contest]] = {}
         for name, layer in named.items():
             if self._engine.why_not or layer in self._low_bit:
@@ -128,7 +134,7 @@ class Loading:
             try:
                 route = self._engine.route(layer, model)
                 kind = self._kinds[layer] = contest.kind_of(layer, route.kernel)
-                routes[name] = route.changes(path.run)
+                routes[name] = route, route.changes(path.run)
                 if kind not in self._reasons:
                     trials.setdefault(kind, functools.partial(self._try_out, kind, layer, route))
             except Exception as error:
@@ -137,9 +143,10 @@ class Loading:
         left |= {name: self._reasons[self._kinds[named[name]]] for name in routes}
         offers = {name: self._offer(name, named[name]) for name in routes if left[name] is None}
         agreed = self._ranks.agree(set(offers.values()))
-        for name, changes in routes.items():
+        for name, (route, changes) in routes.items():
             if offers.get(name) in agreed:
                 vars(named[name]).update(changes)
+                self._gated[named[name]] = route.gated_changes or route.changes
                 self.routed.append((name, self._kinds[named[name]]))
             else:
                 left[name] = left[name] or _ON_ANOTHER_RANK
@@ -147,6 +154,38 @@ class Loading:
             logger().debug("%s: %s", name, f"left to {self._engine.name}, as {reason}" if reason else "routed")
             if reason:
                 session.leave(name, reason)
+        found_mlps = gated.mlps(model, self._engine.swiglu, self._gated)
+        self._fuse({prefix + name: mlp for name, mlp in found_mlps if mlp.module not in self._kinds})
+
+    def _fuse(self, mlps: dict[str, gated.Mlp]) -> None:
+        """The rival is the routed projection with the engine's activation."""
+        left: dict[str, str | None] = {}
+        trials: dict[str, Callable[[], Contest]] = {}
+        for name, mlp in mlps.items():
+            kind = self._kinds[mlp.module] = f"SwiGLU of {self._kinds[mlp.projection]}"
+            try:
+                gated.require_plain(mlp, self._engine.linear, self._engine.dtype)
+                if kind not in self._reasons:
+                    trials.setdefault(kind, functools.partial(self._try_gated, kind, mlp))
+            except Exception as error:
+                left[name] = cause_of(error)
+        self._decide(trials)
+        left = {name: left.get(name) or self._reasons[self._kinds[mlp.module]] for name, mlp in mlps.items()}
+        agreed = self._ranks.agree({name for name in mlps if left[name] is None})
+        for name, mlp in mlps.items():
+            if name in agreed:
+                mlp.fuse(self._gated[mlp.projection](products.gating(path.run)))
+                self.routed.append((name, self._kinds[mlp.module]))
+            logger().debug(
+                "%s: %s", name, "fused" if name in agreed else f"not fused, as {left[name] or _ON_ANOTHER_RANK}"
+            )
+
+    def _try_gated(self, kind: str, mlp: gated.Mlp) -> Contest:
+        """Repacked bytes hold scales too, so they cannot be random."""
+        layer, changes = mlp.projection, self._gated[mlp.projection]
+        theirs = layers.twin(layer, {}) if layer in self._low_bit else contest.with_random_weights(layer)
+        route = Route("SwiGLU", lambda run: changes(products.gating(run)), mlp.gated)
+        return contest.try_out(kind, theirs, theirs, route, self._engine.dtype)
 
     def _offer(self, name: str, layer: Module) -> str:
         """Tables differ between hosts, and on one host if a rank has gone on tuning after another had to stop."""

@@ -1,5 +1,6 @@
 """What a routed layer computes. Each product takes the call path's `run`, so that a trial can see what it is given."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,12 +8,26 @@ import torch
 from torch import Tensor
 
 from ...core import checks
+from ...core.activations import SWIGLU
 from ...core.operands import Operands
 from ...formats.lowbit.tensor import QuantizedTensor
 from ...ops.linear import check as check_mm
 from ..aiter.a8w8 import by_blocks
 
 Run = Callable[..., Tensor]
+
+
+def gating(run: Run) -> Run:
+    """With this in place of `run`, a product ends in SwiGLU."""
+    return functools.partial(_run_gated, run)
+
+
+def _run_gated(run: Run, check: Any, given: tuple[Any, ...], flags: tuple[Any, ...] = ()) -> Tensor:
+    return run(_check_gated, given, (check, *flags))
+
+
+def _check_gated(given: Operands, check: Any, *flags: Any) -> Operands:
+    return check(given, *flags)._replace(activation=SWIGLU)  # type: ignore[no-any-return]
 
 
 def unquantized(run: Run, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from ...core import checks
 from ...core.errors import Declined
+from ...dispatch import state
 from ..run import session
 from . import layers, products
 from .layers import Route
@@ -74,7 +75,7 @@ def engine_of(dtype: torch.dtype) -> Engine:
     context = resolve_name("sglang.srt.runtime_context")
     execution, model = context.get_exec(), context.get_model()
     reasons = {
-        "SGLang is in its deterministic mode": execution.deterministic.enable_deterministic_inference,
+        "SGLang must give a trainer's bits": execution.deterministic.rl_on_policy_target is not None,
         "weights are offloaded": execution.offload.cpu_offload_gb > 0 or execution.offload.offload_group_size > 0,
     }
     is_direct = not model.is_startup_weight_load_overlap and model.weight_cache_mode == "off"
@@ -82,11 +83,13 @@ def engine_of(dtype: torch.dtype) -> Engine:
         f"SGLang {resolve_name('sglang:__version__')}",
         resolve_name(f"{_LAYERS}.linear:LinearBase"),
         resolve_name(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding"),
+        resolve_name(f"{_LAYERS}.activation:SiluAndMul"),
         _route,
         dtype,
         model.load_format if is_direct else "cached or overlapped",
         context.get_parallel().tp_group.cpu_group,
         next((reason for reason, holds in reasons.items() if holds), None),
+        bool(execution.deterministic.enable_deterministic_inference),
     )
 
 
@@ -104,8 +107,8 @@ def _route(layer: Any, model: Module) -> Route:
         raise Declined(f"we have no product for {name}")
     casts = resolve_name(f"{_LAYERS}.quantization.fp8_utils")
     if getattr(holder, "weight_block_size", None) is None:
-        # On ROCm an input gets one scale if the weights have one.
-        by_rows = not torch.version.hip or layer.weight_scale.numel() > 1
+        # On ROCm an input gets one scale if the weights have one, and a row would then depend on the others.
+        by_rows = not torch.version.hip or layer.weight_scale.numel() > 1 or state.is_batch_invariant()
         product = functools.partial(
             _scaled, functools.partial(casts.scaled_fp8_quant, use_per_token_if_dynamic=by_rows)
         )

@@ -71,7 +71,6 @@ def _load_model(worker: Any, load: Any, *arguments: Any, **keywords: Any) -> Any
 def engine_of(config: Any) -> Engine:
     offload, passes = getattr(config, "offload_config", None), config.compilation_config.pass_config
     reasons = {
-        "vLLM is in its batch-invariant mode": resolve_name("vllm.envs").VLLM_BATCH_INVARIANT,
         "vLLM fuses products with their collectives": getattr(passes, "fuse_gemm_comms", False),
         "weights are offloaded": offload and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
         "weights are shared with other engines": getattr(config, "model_share_config", None),
@@ -80,11 +79,13 @@ def engine_of(config: Any) -> Engine:
         f"vLLM {resolve_name('vllm:__version__')}",
         resolve_name(f"{_LAYERS}.linear:LinearBase"),
         resolve_name(f"{_LAYERS}.vocab_parallel_embedding:VocabParallelEmbedding"),
+        resolve_name(f"{_LAYERS}.activation:SiluAndMul"),
         _route,
         config.model_config.dtype,
         str(config.load_config.load_format),
         resolve_name("vllm.distributed:get_tp_group")().cpu_group,
         next((reason for reason, holds in reasons.items() if holds), None),
+        bool(resolve_name("vllm.envs").VLLM_BATCH_INVARIANT),
     )
 
 
@@ -113,7 +114,10 @@ def _route(layer: Any, model: Module) -> Route:
             for step, product in (("apply_scaled_mm", _scaled), ("apply_block_scaled_mm", _block_scaled)):
                 if hasattr(kernel, step):
                     changes = functools.partial(_with_step, layer, name, f"{field}.{step}", product, kernel)
-                    return Route(type(kernel).__name__, changes)
+                    gated = (
+                        functools.partial(_gated_by_blocks, layer, name, field) if product is _block_scaled else None
+                    )
+                    return Route(type(kernel).__name__, changes, gated_changes=gated)
     raise Declined(f"we have no product for {type(getattr(layer, 'scheme', method)).__name__}")
 
 
@@ -128,10 +132,26 @@ def _scaled(
 ) -> Tensor:  # fmt: skip
     rows = math.prod(output_shape[:-1])  # For some kernels, more have been added.
     x_scale = As.narrow(0, 0, rows) if As.dim() == 2 and kernel.quant_fp8.use_per_token_if_dynamic else As
-    return products.scaled(run, A.narrow(0, 0, rows), B, x_scale, Bs, bias, out_dtype).view(output_shape)
+    y = products.scaled(run, A.narrow(0, 0, rows), B, x_scale, Bs, bias, out_dtype)
+    return y.view(*output_shape[:-1], y.shape[-1])
 
 
 def _block_scaled(run: Run, kernel: Any, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
     if A.dtype not in checks.FP8_TYPES:  # The default kernel on Hopper quantizes for itself.
         A, As = getattr(kernel, "fallback", kernel).quant_fp8(A.contiguous())
     return products.block_scaled(run, A, B, As, Bs, kernel.config.out_dtype)
+
+
+def _gated_by_blocks(layer: Module, name: str, field: str, run: Run) -> layers.Changes:
+    """The code around such a kernel's step gives the result the weights' width, so it is replaced too."""
+    holder = getattr(layer, name)
+    product = functools.partial(_whole_by_blocks, run, getattr(holder, field))
+    return {name: layers.rewired(holder, f"{field}.apply_weights", product)}
+
+
+def _whole_by_blocks(run: Run, kernel: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+    if bias is not None or not isinstance(x, Tensor):  # The latter has been quantized by a fused operation.
+        return kernel.apply_weights(layer, x, bias)
+    held = kernel._get_layer_params(layer)
+    y = _block_scaled(run, kernel, x.view(-1, x.shape[-1]), held.weight, held.input_scale, held.block_scale)
+    return y.view(*x.shape[:-1], y.shape[-1])

@@ -10,9 +10,10 @@ from sglang.srt.layers.logits_processor import LogitsProcessor
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.plugins import load_plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
-from watching import NAMES, address_of, check_compiled, inputs_for, routed
+from watching import NAMES, address_of, assert_invariant, check_compiled, inputs_for, is_fused, routed
 
 from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.dispatch import state
 from aiter_gemm.integrations.engines import sglang as plugin
 
 load_plugins()
@@ -32,8 +33,10 @@ def test_every_layer_is_routed_and_follows_a_reload(tmp_path, ratios, left, kind
             assert runner.weight_updater.update_weights_from_disk(second.path, "auto")[0]
         assert routed(runner.model, second) == NAMES
         assert [address_of(runner.model.get_submodule(name)) for name in NAMES] == before
+        assert is_fused(runner.model, second)
         if kind in ("bf16", "fp8 per channel", "fp8 per block", "awq"):
             check_compiled(runner.model, second, "aot_eager")
+            assert is_fused(runner.model, second, "aot_eager")
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq"])
@@ -70,7 +73,11 @@ def test_a_version_that_cannot_be_hooked_gets_no_hook(monkeypatch):
     assert {target: len(hooks) for target, hooks in HookRegistry._hooks.items()} == before
 
 
-def test_deterministic_mode_is_left_alone(tmp_path, monkeypatch, ratios, left):
+def test_deterministic_mode_turns_on_ours_and_times_nothing(tmp_path, monkeypatch, ratios, left):
     monkeypatch.setattr("sglang.srt.batch_invariant_ops.enable_batch_invariant_mode", lambda: None)  # It needs a GPU.
-    with runner_for(tiny_llama.write(tmp_path, "awq").path, attention="triton", enable_deterministic_inference=True):
-        assert left == dict.fromkeys(NAMES, "SGLang is in its deterministic mode")
+    ratios.clear()
+    checkpoint = tiny_llama.write(tmp_path, "awq")
+    with runner_for(checkpoint.path, attention="triton", enable_deterministic_inference=True) as runner:
+        assert state.is_batch_invariant()
+        assert (left, routed(runner.model, checkpoint)) == ({}, NAMES) and is_fused(runner.model, checkpoint)
+        assert_invariant(runner.model)

@@ -18,13 +18,25 @@ from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
 from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights
-from vllm.model_executor.models.llama import LlamaForCausalLM
+from vllm.model_executor.models.llama import LlamaForCausalLM, LlamaMLP
 from vllm.v1.worker.worker_base import WorkerWrapperBase
-from watching import NAMES, PLACE, address_of, captured, check_compiled, routed, weights_seen
+from watching import (
+    MLP,
+    NAMES,
+    PLACE,
+    address_of,
+    assert_invariant,
+    captured,
+    check_compiled,
+    is_fused,
+    routed,
+    weights_seen,
+)
 
 import aiter_gemm
 from aiter_gemm.core.device import identify
 from aiter_gemm.core.errors import TableWarning
+from aiter_gemm.dispatch import state
 from aiter_gemm.integrations.engines import vllm as plugin
 from aiter_gemm.integrations.engines.loading import Loading
 from aiter_gemm.integrations.engines.ranks import Ranks
@@ -80,8 +92,43 @@ def test_every_layer_is_routed_and_follows_a_reload(tmp_path, monkeypatch, ratio
     before = addresses(model)
     reload(model, config, second := tiny_llama.write(tmp_path, kind, seed=1))
     assert (addresses(model), routed(model, second)) == (before, NAMES)
+    assert is_fused(model, second)
     if kind in FAMILIES and mode == "direct":
         check_compiled(model, second, "aot_eager")
+        assert is_fused(model, second, "aot_eager")
+
+
+def test_an_mlp_stays_unfused_where_that_is_faster(tmp_path, monkeypatch, left):
+    raced = []
+    monkeypatch.setattr(races, "race", lambda *unused: raced.append(1) or (1.2 if len(raced) <= 5 * 6 else 0.99))
+    model, _ = load(checkpoint := tiny_llama.write(tmp_path, "bf16"))
+    assert (left, routed(model, checkpoint), len(raced)) == ({}, NAMES, 6 * 6)
+    assert not is_fused(model, checkpoint)
+
+
+def test_a_hook_on_a_fused_projection_sees_both_halves(tmp_path, ratios):
+    (model, _), widths = load(checkpoint := tiny_llama.write(tmp_path, "bf16")), set()
+    with model.get_submodule(NAMES[2]).register_forward_hook(lambda layer, x, y: widths.add(y[0].shape[-1])):
+        assert not is_fused(model, checkpoint) and widths == {2 * tiny_llama.INNER}
+    assert is_fused(model, checkpoint)
+
+
+def _scaling_the_gate(self, x):
+    x, _ = self.gate_up_proj(x)
+    x[:, :8] *= 2
+    return self.down_proj(self.act_fn(x))[0]
+
+
+def _clamping_many_rows(self, x):
+    x, _ = self.gate_up_proj(x)
+    return self.down_proj(self.act_fn(x.clamp(max=7) if x.shape[0] > 64 else x))[0]
+
+
+@pytest.mark.parametrize("forward", [_scaling_the_gate, _clamping_many_rows])
+def test_an_mlp_that_does_more_keeps_its_forward(tmp_path, monkeypatch, ratios, forward):
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    model, _ = load(checkpoint := tiny_llama.write(tmp_path, "bf16"))
+    assert routed(model, checkpoint) == NAMES and model.get_submodule(MLP).forward.__func__ is forward
 
 
 def test_a_repacked_layer_keeps_no_second_copy_of_its_codes(tmp_path, ratios):
@@ -101,7 +148,7 @@ def test_hoppers_default_kernel_for_blocks_quantizes_with_its_fallback(tmp_path,
     monkeypatch.setattr(flashinfer, "_dynamic_flashinfer_deepgemm_blockscale_gemm_op", product)
     model, _ = load(checkpoint := tiny_llama.write(tmp_path, "fp8 per block"))
     assert type(model.get_submodule(NAMES[0]).quant_method.fp8_linear) is kernel
-    assert (left, routed(model, checkpoint)) == ({}, NAMES)
+    assert (left, routed(model, checkpoint)) == ({}, NAMES) and is_fused(model, checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -123,12 +170,16 @@ def test_a_kernel_with_a_layout_of_its_own_stays(tmp_path, monkeypatch, ratios, 
     assert left == dict.fromkeys(NAMES[:-1], "CutlassFp8LinearKernel gives other numbers than we would")
 
 
-@pytest.mark.parametrize("kind", ["bf16", "compressed int4"])
-def test_batch_invariant_mode_is_left_alone(tmp_path, monkeypatch, ratios, left, kind):
+@pytest.mark.parametrize("kind", ["bf16", "fp8 per block"])
+def test_its_batch_invariant_mode_turns_on_ours_and_times_nothing(tmp_path, monkeypatch, ratios, left, kind):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    model, _ = load(tiny_llama.write(tmp_path, kind))
-    assert left == dict.fromkeys(NAMES, "vLLM is in its batch-invariant mode")
-    assert not any("apply" in vars(model.get_submodule(name).quant_method) for name in NAMES)
+    ratios.clear()
+    for module in ("linear", "vocab_parallel_embedding"):  # That kernel needs a GPU.
+        monkeypatch.setattr(f"vllm.model_executor.layers.{module}.linear_batch_invariant", torch.nn.functional.linear)
+    model, _ = load(checkpoint := tiny_llama.write(tmp_path, kind))
+    assert state.is_batch_invariant()
+    assert (left, routed(model, checkpoint)) == ({}, NAMES) and is_fused(model, checkpoint)
+    assert_invariant(model)
 
 
 def test_a_layer_that_every_rank_computes_stays_if_their_tables_differ(tmp_path, monkeypatch, ratios, left):
@@ -144,17 +195,19 @@ def test_a_layer_that_every_rank_computes_stays_if_their_tables_differ(tmp_path,
 
 def test_timings_are_kept_and_a_damaged_file_is_made_again(tmp_path, monkeypatch):
     raced, race = [], races.race
-    monkeypatch.setattr(races, "race", lambda *sides: raced.append(1) or (race(*sides) if len(raced) <= 2 else 1.2))
+    monkeypatch.setattr(
+        races, "race", lambda *sides: raced.append(1) or (race(*sides) > 0 if len(raced) <= 2 else 1) * 1.2
+    )
     checkpoint = tiny_llama.write(tmp_path, "bf16")
     state = torch.get_rng_state()
     for _ in range(2):
         load(checkpoint)
     files = sorted((tmp_path / "data/aiter_gemm/engines").iterdir())
-    assert (len(files), len(raced)) == (5, 5 * 6)
+    assert (len(files), len(raced)) == (6, 6 * 6)
     assert torch.equal(torch.get_rng_state(), state)
     files[0].write_text('{"ratios": [')
     load(checkpoint)
-    assert len(raced) == 6 * 6 and len(json.loads(files[0].read_text())["ratios"]) == 6
+    assert len(raced) == 7 * 6 and len(json.loads(files[0].read_text())["ratios"]) == 6
 
 
 def test_each_set_of_routed_layers_has_compile_caches_of_its_own(tmp_path, monkeypatch):
@@ -228,6 +281,7 @@ def test_graphs_follow_a_reload(tmp_path, few_kernels, ratios, left, kind):
 def test_inductor(tmp_path, few_kernels, ratios, kind):
     model, _ = load(checkpoint := tiny_llama.write(tmp_path, kind))
     check_compiled(model, checkpoint, "inductor")
+    assert is_fused(model, checkpoint, "inductor")
 
 
 @pytest.mark.gpu
@@ -238,4 +292,4 @@ def test_a_race_against_its_triton_kernels(tmp_path, monkeypatch, few_kernels, l
     model, _ = load(checkpoint, configured(checkpoint, linear_backend="triton"))
     assert all(reason.startswith("the engine's kernel is") for reason in left.values()), left
     assert routed(model, checkpoint) == [name for name in NAMES if name not in left]
-    assert len(os.listdir(tmp_path / "data/aiter_gemm/engines")) == 5
+    assert len(os.listdir(tmp_path / "data/aiter_gemm/engines")) == 5 + (NAMES[2] not in left)

@@ -11,15 +11,18 @@ from aiter_gemm.integrations.engines import layers
 PLACE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 _IN_A_LAYER = "self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"
 NAMES = [*(f"model.layers.0.{name}" for name in _IN_A_LAYER), "lm_head"]
+MLP = "model.layers.0.mlp"
 
 
 @contextlib.contextmanager
-def weights_seen():
+def weights_seen(only_gated=False):
     """The address of the weights of each product that goes through us."""
     seen, plan_for = set(), state.plan_for
 
     def noting(call):
         plan, lasts = plan_for(call)
+        if only_gated and not call.epilogue.is_gated:
+            return plan, lasts
         return (lambda operands: seen.add(operands.w.data_ptr()) or plan(operands)), lasts
 
     state.drop_plans()
@@ -103,3 +106,34 @@ def check_compiled(model, checkpoint, backend):
             for name, x, y in zip(NAMES, inputs, compiled(inputs), strict=False):
                 assert_right(y, x, checkpoint, name)
     assert seen == {address_of(model.get_submodule(name)) for name in NAMES[:-1]}
+
+
+def is_fused(model, checkpoint, backend=None):
+    """Checks what the MLP gives its last layer, and says whether that came from one product."""
+    mlp, given = model.get_submodule(MLP), []
+    torch.compiler.reset()
+    function = torch.compile(mlp, backend=backend, fullgraph=True, dynamic=True) if backend else mlp
+    with (
+        weights_seen(only_gated=True) as seen,
+        torch.no_grad(),
+        mlp.down_proj.register_forward_pre_hook(lambda layer, arguments: given.append(arguments[0])),
+    ):
+        for rows in (5, 40) if backend else (1, 5, 40):
+            x = inputs_for(model, NAMES[2], rows)
+            assert function(x).shape == x.shape
+            matrix, x = checkpoint.of(NAMES[2])[0], x.cpu().double()
+            (gate, up), spread = (x @ matrix.T).chunk(2, 1), (x.square() @ matrix.square().T).sqrt().chunk(2, 1)
+            of_gate, of_up = (2**-8 * (2 * a.abs() + 4 * b) for a, b in zip((gate, up), spread, strict=True))
+            exact = (silu := torch.nn.functional.silu(gate)) * up
+            allowed = 1.1 * of_gate * (up.abs() + of_up) + of_up * silu.abs() + 2**-7 * exact.abs()
+            assert ((given.pop().cpu() - exact).abs() <= allowed).all()
+    return seen == {address_of(mlp.gate_up_proj)}
+
+
+def assert_invariant(model):
+    with torch.no_grad():
+        for name in (*NAMES, MLP):
+            x = inputs_for(model, NAMES[2] if name == MLP else name, 300)
+            product = model.get_submodule(MLP) if name == MLP else product_of(model, name)
+            whole = product(x)
+            assert all(torch.equal(product(x[-rows:].clone()), whole[-rows:]) for rows in (1, 5, 40)), name
