@@ -19,6 +19,7 @@ SIZES = {
 }  # fmt: skip
 FAMILIES = {
     "llama": {"attention_bias": True},
+    "phi3": {},
     "qwen3_moe": {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
     "mixtral": {"num_local_experts": 4},
     "deepseek_v3": {

@@ -47,7 +47,7 @@ def test_a_public_model_gives_the_same_tokens_with_every_layer_routed(generate):
     assert routed["tokens"] == without["tokens"]
     assert routed["texts"][0].startswith(" Paris")
     assert list(without["ranks"][0].values()) == [False] * 121
-    assert list(routed["ranks"][0].values()) == [True] * 121
+    assert list(routed["ranks"][0].values()) == [True] * 121 and routed["fused"] == [30]
 
 
 @pytest.mark.triton

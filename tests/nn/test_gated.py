@@ -249,6 +249,15 @@ def test_an_exported_program_is_unfused(mlp, check, x, strict):
     check(mlp, 0, program.module())
 
 
+@pytest.mark.parametrize("kind", [Separate, Stacked])
+def test_16_bits_are_fused_only_on_a_gpu(kind, place, fusions, x):
+    module = kind().to(place, torch.bfloat16)
+    expected = copy.deepcopy(module).double()(x.bfloat16().double())
+    result, count = fusions(patch(module), x.bfloat16())
+    assert_near(result, expected, 0.01)
+    assert count == x.is_cuda
+
+
 def test_autocast_keeps_its_dtype(mlp, fusions, x):
     with torch.autocast(x.device.type, torch.bfloat16):
         result, count = fusions(mlp, x)
@@ -256,7 +265,7 @@ def test_autocast_keeps_its_dtype(mlp, fusions, x):
 
 
 def test_batch_invariance_gives_the_bits_of_training_at_every_m(place, fusions):
-    module, rows = patch(Separate().to(place, torch.bfloat16)), torch.randn(300, WIDTH, device=place).bfloat16()
+    module, rows = patch(Separate().to(place)), torch.randn(300, WIDTH, device=place)
     fusions(module, rows[:3])
     with batch_invariant():
         trained = module(rows)

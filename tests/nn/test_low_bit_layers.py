@@ -10,7 +10,7 @@ import pytest
 import torch
 from tiny_models import assert_a_citizen, assert_near, assert_same_tensors, model_of, operations, transformers
 
-from aiter_gemm import patch, unpatch
+from aiter_gemm import patch, tgemm, unpatch
 from aiter_gemm.core.errors import PatchWarning
 
 TOKENS = torch.arange(1, 11).view(2, 5)
@@ -181,11 +181,11 @@ def test_other_layouts_are_named():
     assert "patched" not in repr(layers)
 
 
-def compressed_model(folder, schemes):
+def compressed_model(folder, schemes, family="llama"):
     """Each scheme is a preset of the library's, with the layers that it is for."""
     library = pytest.importorskip("compressed_tensors.quantization")
     compressors = importlib.import_module("compressed_tensors.compressors")
-    model = model_of("llama", torch.bfloat16)
+    model = model_of(family, torch.bfloat16)
     groups = {name: library.preset_name_to_scheme(name, [target]) for name, target in schemes.items()}
     library.apply_quantization_config(model, library.QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for name, each in model.named_parameters():
@@ -215,6 +215,17 @@ def test_compressed_tensors_models(tmp_path, scheme, share):
     weights = patch(model).model.layers[0].mlp.up_proj.weight + 0
     assert torch.equal(unpatch(model)(TOKENS).logits, expected)
     assert_near(weights, model.model.layers[0].mlp.up_proj.weight, 2**-7)
+
+
+@torch.no_grad()
+def test_a_stacked_low_bit_projection_is_fused_with_swiglu(tmp_path, monkeypatch):
+    monkeypatch.setattr("aiter_gemm.integrations.models.gated._pays", lambda weights: True)  # as on a GPU
+    make = compressed_model(tmp_path, {"W4A16": "Linear"}, "phi3")
+    mlp, x = patch(assert_as_unpatched(make, tmp_path, 4, 0.03)[0]).model.layers[0].mlp, torch.randn(3, 128).bfloat16()
+    expected = mlp.down_proj(tgemm.mm(x, mlp.gate_up_proj.weight, activation="swiglu"))
+    torch.compiler.reset()
+    assert torch.equal(mlp(x), expected)
+    assert torch.equal(torch.compile(mlp, fullgraph=True, backend="aot_eager")(x), expected)
 
 
 @pytest.mark.parametrize("is_whole", [True, False])

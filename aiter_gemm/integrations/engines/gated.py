@@ -56,7 +56,10 @@ class Mlp(NamedTuple):
         projection = _StandIn(self.projection, changes | {"run": type(self.projection).forward})
         activation = functools.partial(_activate, self.activation, self.projection.output_partition_sizes[0])
         fused = _StandIn(self.module, dict(zip(self.names, (projection, activation), strict=True)))
-        own, parts = self.module.forward.__func__, tuple(zip(self.names, (self.projection, self.activation), strict=True))
+        own, parts = (
+            self.module.forward.__func__,
+            tuple(zip(self.names, (self.projection, self.activation), strict=True)),
+        )
 
         def forward(mlp: Any, *arguments: Any, **keywords: Any) -> Any:
             for name, part in parts:
@@ -85,7 +88,7 @@ def mlps(model: Module, swiglu: type[Module], routed: Collection[Module]) -> Ite
 
 
 def _has_halves(layer: Any) -> bool:
-    sizes = getattr(layer, "output_partition_sizes", ())
+    sizes: list[int] = getattr(layer, "output_partition_sizes", [])
     is_whole = getattr(layer, "gather_output", True) or (layer.skip_bias_add and layer.bias is not None)
     return len(sizes) == 2 and sizes[0] == sizes[1] and not is_whole and "forward" not in vars(layer)
 

@@ -106,6 +106,11 @@ def _gating(layer: nn.Module) -> Gating | None:
     return gating_of(class_before_patch(layer).forward)
 
 
+def _pays(weights: Tensor) -> bool:
+    """For the fp32 sums of 16-bit weights, a CPU must first widen all of them."""
+    return weights.is_cuda or (weights.dtype is torch.float32 and not isinstance(weights, QuantizedTensor))
+
+
 def _silus() -> tuple[type, ...]:
     return nn.SiLU, imported("transformers.activations.SiLUActivation") or nn.SiLU
 
@@ -132,7 +137,8 @@ def _is_stacked(layer: Any) -> bool:
 
 def _stack(layer: Any, are_new: bool = False) -> None:
     for gate, up in _pairs(layer):
-        stacks.stack(gate, up, are_new)
+        if stacks.is_plain(gate) and _pays(gate):
+            stacks.stack(gate, up, are_new)
 
 
 def _is_bare(layer: nn.Module) -> bool:
@@ -143,14 +149,14 @@ def _is_bare(layer: nn.Module) -> bool:
 
 
 def _tensors(parts: dict[str, Any], names: tuple[str, ...]) -> list[Any] | None:
-    """Each projection's weights and bias, if it is ours and computes no more than their product."""
-    tensors = []
+    """Each projection's weights and bias, if it is ours, computes no more than their product, and is worth fusing."""
+    tensors: list[Any] = []
     for name in names:
         layer = parts.get(name)
         if layer is None or "_patched_as" not in type(layer).__dict__ or not _is_bare(layer):
             return None
         if len(names) == 1 and hasattr(type(layer), "_packed") and layer._packed is not None:
-            return [layer._packed, layer.bias]
+            return [layer._packed, layer.bias] if _pays(layer._packed) else None
         held = layer._parameters
         if layer._patched_as != "dense" or not isinstance(layer, nn.Linear) or "bias" not in held:
             return None
@@ -160,7 +166,7 @@ def _tensors(parts: dict[str, Any], names: tuple[str, ...]) -> list[Any] | None:
         if weights.layout is not torch.strided or getattr(weights, "is_shuffled", False) or marks.any_made:
             return None
         tensors += [weights, bias]
-    return tensors
+    return tensors if _pays(tensors[0]) else None
 
 
 def _joined(*tensors: Any) -> tuple[Tensor, Tensor | None] | None:

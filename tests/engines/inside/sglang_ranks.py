@@ -10,7 +10,7 @@ from sglang_on_a_cpu import get_free_port, runner_for
 
 # isort: split
 from sglang.srt.plugins import load_plugins
-from watching import NAMES, address_of, weights_seen
+from watching import MLP, NAMES, address_of, weights_seen
 
 
 def check(checkpoint, x, rank, port):
@@ -22,6 +22,7 @@ def check(checkpoint, x, rank, port):
     exact = (torch.nn.functional.silu(gate) * up) @ checkpoint.of(NAMES[3])[0].T
     torch.testing.assert_close(y.double(), exact, rtol=2**-7, atol=2**-5 * exact.std().item())
     assert seen == {address_of(runner.model.get_submodule(name)) for name in NAMES[2:4]}
+    assert "forward" in vars(runner.model.get_submodule(MLP))
     print("right, and routed")
 
 

@@ -16,6 +16,8 @@ from vllm import LLM, ModelRegistry, SamplingParams
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.models.transformers import TransformersForCausalLM
 
+from aiter_gemm.integrations.engines import gated
+
 # These are its own entries. Given by name, each would be looked up in a new process.
 for architecture in ("LlamaForCausalLM", "TransformersForCausalLM"):
     ModelRegistry.register_model(architecture, TransformersForCausalLM)
@@ -42,6 +44,10 @@ class Reporter:
             if isinstance(layer, LinearBase) or name == "lm_head"
         }
 
+    def fused(self):
+        named = self.get_model().named_modules()
+        return sum(each.forward.__module__ == gated.__name__ for _, each in named)
+
 
 def generate(start, prompts, **options):
     os.environ.update({name: start.pop(name) for name in list(start) if name.isupper()})
@@ -51,7 +57,7 @@ def generate(start, prompts, **options):
     made = [each.outputs[0] for each in engine.generate(prompts, sampling, use_tqdm=False)]
     result = {
         "tokens": [each.token_ids for each in made], "texts": [each.text for each in made],
-        "ranks": engine.collective_rpc("report"),
+        "ranks": engine.collective_rpc("report"), "fused": engine.collective_rpc("fused"),
     }  # fmt: skip
     os.write(1, f"\nresult: {json.dumps(result)}\n".encode())
     engine.llm_engine.engine_core.shutdown()
