@@ -66,7 +66,7 @@ def test_ragged_sizes(solution, fields):
 )
 def test_scales_that_differ_within_a_tile(solution, fields):
     params = dict(solution.params)
-    fits = params["block_n"] <= (112 if params["block_m"] == 256 else 160)
+    fits = params["block_n"] <= (112 if params["block_m"] == 256 else 128)
     for m, n, k in ((3, 48, 1424), (700, 1168, 2704)):
         checked(
             operands_for(GPU, m, n, k, "fp8", "fp32", accumulate=True, **fields), served_by=solution if fits else None
@@ -104,11 +104,24 @@ def test_gate_and_up_meet_in_one_launch(solution, fields):
             checked(operands, served_by=chosen)
 
 
-@pytest.mark.parametrize("params", [{"multicast": 0}, {"multicast": 1}, {"stream_k": 1}, {"block_m": 64}], ids=str)
+@pytest.mark.parametrize("params", [{"multicast": 0}, {"multicast": 1}, {"stream_k": 1}], ids=str)
 @pytest.mark.parametrize("fields", [{}, {"accumulate": True}, {"accumulate": True, "outdtype": "fp32"}], ids=str)
 def test_the_widest_tile_in_16_bits(params, fields):
     with state.forcing(chosen := Solution.of("triton", "hopper", block_n=256, block_k=64, **params)):
         checked(operands_for(GPU, 321, 592, 2704, **fields), served_by=chosen)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{"block_n": 256}, {"block_m": 64, "block_n": 112}, {"block_m": 64, "block_n": 80, "split": 5, "cluster": 1}],
+    ids=str,
+)
+def test_a_residual_that_is_fetched_early(params):
+    with state.forcing(chosen := Solution.of("triton", "hopper", block_k=64, **params)):
+        for m, n, k in ((3, 48, 1424), (321, 592, 2704), (2100, 2320, 400)):
+            operands = fused(operands_for(GPU, m, n, k), "silu", torch.bfloat16)
+            checked(operands, served_by=chosen)
+            checked(operands._replace(residual=column_major(operands.residual)), served_by=chosen)
 
 
 def test_any_number_of_steps_and_tiles(solution):

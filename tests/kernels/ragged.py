@@ -14,7 +14,7 @@ from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Solution
 from aiter_gemm.dispatch import state
 from aiter_gemm.ops.describe import call_of
 from grouping import depth_groups, row_groups, with_layout
-from support import GPU, TRITON_ROUTES, awq_operands, compute, operands_for
+from support import GPU, TRITON_ROUTES, awq_operands, compute, fused, operands_for
 
 WRONG = [2**31 - 1, 5, 2**31 - 1], [-(2**31), 300, -1], [250, 3, 129], [400, 400, 400]
 BLOCKS = "1x128/128x128"
@@ -41,6 +41,12 @@ def dense_cases():
         yield triton("hopper", **params), operands_for(GPU, 67, 72, 400, "fp8", scale=BLOCKS)
         yield triton("hopper", **params), operands_for(GPU, 3, 72, 400, "fp8", scale="row", bias=True)
     yield triton("hopper", block_k=64, multicast=1), operands_for(GPU, 67, 72, 400, bias=True)
+    in_cluster = triton("hopper", block_m=64, block_n=48, split=3, cluster=1)
+    yield in_cluster, fused(operands_for(GPU, 67, 144, 400), "swiglu", torch.bfloat16)
+    streamed = triton("hopper", block_n=256, block_k=64, stream_k=1)
+    yield streamed, fused(operands_for(GPU, 67, 160, 1440, preshuffled=True), "swiglu", torch.bfloat16)
+    yield streamed, fused(operands_for(GPU, 67, 72, 1424), "relu", torch.bfloat16)
+    yield triton("hopper"), operands_for(GPU, 67, 72, 400, "fp8", "fp32", scale="1x128/1x128", accumulate=True)
     yield triton("awq", split=2), awq_operands(GPU, 3, 72, 384)
     yield triton("awq_pairs", block_n=64, block_k=256, split=2), awq_operands(GPU, 3, 192, 768)
 

@@ -118,7 +118,7 @@ _KERNELS = (
     ),
     Kernel(
         "hopper_grouped", "hopper.grouped", GROUPED,
-        {"block_m": (64, 128, 256), "block_n": range(32, 257, 16)},
+        {"block_m": (64, 128), "block_n": range(32, 257, 16)},
         grouped.hopper_defaults, grouped.on_hopper, trial=Trial(_BLOCK_SCALED._replace(op=MASKED, batch=2), {}),
     ),
     Kernel(

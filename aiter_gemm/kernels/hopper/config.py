@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from ...core.call import BYTE_SCALES, Call
 from ...core.errors import CannotFuse, Declined
 from ...core.operands import ALIGNMENT, Operand
+from ...core.problem import K_GROUPED
 from ...formats.shuffled import GROUP_ROWS, RUN_BYTES
 from ..launching.launch import Axis, Descriptor
 from ..shared.arguments import stacked
@@ -17,6 +18,7 @@ _COMPILERS_BYTES = 1024  # for its own barriers and the roles' arguments
 _CONTROL_BYTES = 1024  # for ours, and for drafts of descriptors
 _CHUNK = 8  # blocks of K whose scales are fetched together: a whole memory sector, if they lie along K
 _REGISTERS = 200  # of a multiplying thread, for sums and scales
+_FEW_REGISTERS = 128  # for those and a residual, so that two blocks can still share a compute unit
 _ELEMENTS = {"e4m3fn": "e4m3", "bf16": "bf16", "fp16": "f16"}
 
 
@@ -46,10 +48,10 @@ class Config(NamedTuple):
     chunk: int
     helper_registers: int  # for each thread that does not multiply
     split: int
+    holds_residual: bool  # whether it waits in registers from before the loop over K
     in_cluster: bool = False  # whether the parts of a split meet by `exchange`
     streams: bool = False  # see `jobs`
     adds_in_place: bool = False  # whether TMA can add to an addend that is the result
-    v: int = 0
     stages: int = 0
     buffers: int = 0  # for each warp's strips on their way out
     stage_bytes: int = 0
@@ -58,8 +60,7 @@ class Config(NamedTuple):
 
     @property
     def options(self) -> dict[str, int]:
-        """The assembler wants the widest matrix instruction to fit in the registers with which a thread starts."""
-        return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 160 if self.block_n > 192 else 128}
+        return {"num_warps": 4, "maxnreg": 168 if self.groups == 2 else 128}
 
 
 def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, split: int = 1) -> Config:
@@ -92,8 +93,9 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, spli
     strip_scales = 0 if not blocks or blocks.b_rows % block_n == 0 else 1 if blocks.b_rows % strip == 0 else strip
     registers = (slabs // groups + (depth == 128) + (strip_scales > 1) / 2) * block_n / 2
     overlaps = slabs < 4 and registers + block_n / 2 <= _REGISTERS
-    if registers > _REGISTERS or block_n > (256 if slabs == 2 or depth == 64 else 128):
+    if registers > _REGISTERS or block_n > (256 if slabs == 2 and strip_scales <= 1 else 128):
         raise Declined("the tile's sums and scales do not fit in registers")
+    has_spare = slabs < 4 and registers + (overlaps and depth == 128) * block_n / 2 + width / 2 <= _FEW_REGISTERS
     if multicast and groups == 1:
         raise Declined("multicast needs a block_m of 128 or more")
     return Config(
@@ -102,6 +104,7 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, spli
         width=width, strip=strip, is_direct=is_direct, pair=1 + multicast, x_is_mn=problem.a_major == "mn",
         w_is_mn=problem.b_major == "mn", is_shuffled=problem.preshuffled, is_gated=is_gated, split=split,
         is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
+        holds_residual=has_spare and call.epilogue.residual is not None,
         # With fewer, the warps that fetch four slabs' scales spill, and from Triton 3.9 so does the loop over K.
         chunk=_CHUNK, helper_registers=72 if depth == 64 or slabs == 4 else 56 if groups == 2 else 40,
     )  # fmt: skip
@@ -123,13 +126,18 @@ def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
         raise Declined("the tile does not fit in shared memory")
     taken = fixed + stages * stage_bytes
     half = (_SHARED_BYTES - 1024) // 2  # The driver keeps 1 KiB for each block.
-    residents = 2 if config.options["maxnreg"] == 128 and taken + buffer_bytes <= half else 1
+    residents = 2 if config.groups == 1 and taken + buffer_bytes <= half else 1
     room = (half if residents == 2 else _SHARED_BYTES) - taken
     buffers = max(count for count in range(1, turns + 1) if turns % count == 0 and count * buffer_bytes <= room)
     return config._replace(
         stages=stages, buffers=buffers, stage_bytes=stage_bytes, residents=residents,
         own_bytes=stages * stage_bytes + buffers * buffer_bytes + _CONTROL_BYTES,
     )  # fmt: skip
+
+
+def reads_once(call: Call, height: int) -> int:
+    """Whether tiles of this height read the weights once, or twice at about the same time. See `ptx.cache_policy`."""
+    return int(call.problem.op != K_GROUPED and call.problem.m <= 2 * height)
 
 
 def boxes(source: str, matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Descriptor:

@@ -44,16 +44,8 @@ def _strip_factors(
         layout: gl.constexpr = gl.SliceLayout(1, wgmma.strip_layout(C.strip))
         of_rows = factors[0].index((slot * C.slabs + SLAB) * C.chunk + block).load(layout)[:, None]
         for strip in gl.static_range(C.block_n // C.strip):
-            found += (of_rows * of_columns[strip] if C.strip_scales and not C.v & 2 else of_rows,)  # type: ignore[assignment]
+            found += (of_rows * of_columns[strip] if C.strip_scales else of_rows,)  # type: ignore[assignment]
     return found
-
-
-@gluon.jit
-def _times(parts: gl.tuple, scales: gl.tuple) -> gl.tuple:
-    scaled = ()
-    for strip in gl.static_range(len(parts)):
-        scaled += (parts[strip] * scales[strip],)  # type: ignore[assignment]
-    return scaled
 
 
 @gluon.jit
@@ -99,30 +91,23 @@ def _add_step(
 ) -> gl.tuple:  # fmt: skip
     """Adds one stage to the sums of this group's slabs, and frees it."""
     OWN: gl.constexpr = len(acc)
-    EARLY_COLUMNS: gl.constexpr = C.strip_scales > 1 and not C.v & 4
-    EARLY_ROWS: gl.constexpr = C.strip_scales > 1 and C.v == 0
     updated, parts = (), ()
     for own in gl.static_range(OWN):
         # A scale for each column takes longer to read than the product does.
-        if own == 0 and EARLY_COLUMNS:
+        if own == 0 and C.strip_scales > 1:
             of_columns = _column_scales(factors, slot, block, C)
-        if own == 0 and EARLY_ROWS:
             scales = _strip_factors(factors, of_columns, slot, block, GROUP * OWN, C)
         _await_turn(GROUP, C)
         # A second slab pretends that it may add to the first's product. That keeps both in the same registers.
         parts = _start_product(tiles, 0, GROUP * OWN + own, parts, slot >> 1 if own else 0, C)
         _pass_turn(GROUP, C)
-        if C.v & 64:
-            ptx.wait(idle_barrier(), 1)
-        if own == 0 and not EARLY_COLUMNS:
+        if own == 0 and C.strip_scales <= 1:
             of_columns = _column_scales(factors, slot, block, C)
-        if own > 0 or not EARLY_ROWS:
+        if own > 0 or C.strip_scales <= 1:
             scales = _strip_factors(factors, of_columns, slot, block, GROUP * OWN + own, C)
         parts = wgmma.finished(parts, 0)
         if own == OWN - 1:
             ptx.arrive(free(stage), C.pair)
-        if C.v & 2:
-            parts = _times(parts, of_columns)
         updated += (_added(acc[own], parts, scales),)  # type: ignore[assignment]
     return updated
 
@@ -163,12 +148,9 @@ def _add_run(
         if step < STEPS - 1:
             ptx.wait(filled(stage), phase)
             pending = _start_product(_tiles(stage, C), 0, SLAB, (), 0, C)
-        of_columns = _column_scales(factors, slot, first + step, C)
-        scales = _strip_factors(factors, of_columns, slot, first + step, SLAB, C)
+        scales = _strip_factors(factors, _column_scales(factors, slot, first + step, C), slot, first + step, SLAB, C)
         parts = wgmma.finished(parts, 1 if step < STEPS - 1 else 0)
         ptx.arrive(emptied, C.pair)
-        if C.v & 2:
-            parts = _times(parts, of_columns)
         totals = _added(totals, parts, scales)
     return totals, stage, phase
 
@@ -265,9 +247,8 @@ def skip_slabs(steps: gl.tensor, cursors: gl.tuple, C: gl.constexpr) -> gl.tuple
         for _ in range(min(C.chunk, steps - start)):
             ptx.wait(filled(stage), phase)
             ptx.arrive(free(stage))
-            for _slab in gl.static_range(C.slabs // C.groups):
-                _await_turn(1, C)
-                _pass_turn(1, C)
+            _await_turn(1, C)
+            _pass_turn(1, C)
             stage, phase = advanced(stage, phase, C.stages)
     return stage, phase, slot, slot_phase
 

@@ -15,8 +15,9 @@ from ..shared.arguments import product_launch
 from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.reduction import reduce_strips, reduction_for
 from . import exchange, jobs, producer, ptx
-from .config import Config, boxes, configured, fitted, shuffled_boxes
+from .config import Config, boxes, configured, fitted, reads_once, shuffled_boxes
 from .consumer import first_cursors, sum_slabs
+from .residuals import load_residuals, prefetch_residual
 from .stores import of_result, slab_results, store_slab, strip_indices, strip_scales, wait_until_read
 
 _MOST_IN_CLUSTER = 8
@@ -43,12 +44,12 @@ def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr) -> None:
         job, zero = jobs.first_job(sizes, C), gl.to_tensor(0)
         m_start, n_start = jobs.corner(job, sizes, C)
         first = jobs.steps_of(job, sizes, C)[0]
-        end, rows = first + _head_start(sizes, C), _rows(sizes, C)
-        producer.fetch_operands(x, w, m_start, n_start, sizes[1], rows, first, end, zero, zero, C, True, True)
+        end, rows, policy = first + _head_start(sizes, C), _rows(sizes, C), ptx.cache_policy(sizes[7])
+        producer.fetch_operands(x, w, policy, m_start, n_start, sizes[1], rows, first, end, zero, zero, C, True, True)
 
 
 @gluon.jit
-def _fetch_operands(sizes: gl.tuple, C: gl.constexpr) -> None:
+def _fetch_operands(sizes: gl.tuple, residual: gl.tuple, C: gl.constexpr) -> None:
     x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
     producer.meet_partner(C)
     stage, phase, rows, first_job = _head_start(sizes, C), 0, _rows(sizes, C), jobs.first_job(sizes, C)
@@ -57,8 +58,10 @@ def _fetch_operands(sizes: gl.tuple, C: gl.constexpr) -> None:
         first, end = jobs.steps_of(job, sizes, C)
         first += gl.where(job == first_job, stage, 0)
         stage, phase = producer.fetch_operands(
-            x, w, m_start, n_start, sizes[1], rows, first, end, stage, phase, C, True
+            x, w, ptx.cache_policy(sizes[7]), m_start, n_start, sizes[1], rows, first, end, stage, phase, C, True
         )
+        if len(residual):
+            prefetch_residual(residual, m_start, n_start, sizes[0], sizes[1], C)
     producer.outlast_partner(stage, phase, C)
     exchange.meet(C)
 
@@ -100,7 +103,7 @@ def _reduced(
 @gluon.jit
 def _finish_slab(
     strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, y: gl.tensor, epilogue: gl.tuple,
-    pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
+    residuals: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     M, N, is_last = sizes[0], sizes[1], True
@@ -124,11 +127,12 @@ def _finish_slab(
         if C.is_direct:
             for at in gl.static_range(C.width // C.strip):
                 sums, scale = of_result(strips, at, C), of_result(scales, at, C)
-                store_result(sums, 0, m, n + at * C.strip, M, N, y, strides, epilogue, scale, preloaded)
+                residual = residuals[at] if C.holds_residual else None
+                store_result(sums, 0, m, n + at * C.strip, M, N, y, strides, epilogue, scale, preloaded, residual)
         elif epilogue.addend.to(gl.int64) == y.to(gl.int64) if C.adds_in_place else False:
             store_slab(strips, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, True, C)
         else:
-            results = slab_results(strips, 0, m, n, M, N, epilogue, C, scales, preloaded)
+            results = slab_results(strips, 0, m, n, M, N, epilogue, C, scales, preloaded, residuals)
             store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
 
 
@@ -143,37 +147,40 @@ def _multiply(
     for job in range(jobs.first_job(sizes, C), sizes[4], gl.num_programs(0)):
         first, end = jobs.steps_of(job, sizes, C)
         m_start, n_start = producer.corner(cursors[0], cursors[1], C)
+        residuals = load_residuals(epilogue, m_start + 64 * GROUP, n_start, sizes[0], sizes[1], C)
         acc, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
         exchange.meet(C)
         for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
             _finish_slab(
-                acc[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, pointers, strides, sizes, slab,
-                A, B, C, R,
+                acc[slab % OWN], job, m_start + 64 * slab, n_start, y, epilogue, residuals, pointers, strides, sizes,
+                slab, A, B, C, R,
             )  # fmt: skip
     wait_until_read()
 
 
-@gluon.jit(do_not_specialize=["M", "job_count", "group_m", "streamed", "share"])
+@gluon.jit(do_not_specialize=["M", "job_count", "group_m", "streamed", "share", "reads_once"])
 def _hopper(
     x: gl.tensor, w: gl.tensor, y_descriptor: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
     scale_b: gl.tensor, workspace: gl.tensor, counters: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor,
     strides: gl.tuple, job_count: gl.tensor, group_m: gl.tensor, streamed: gl.tensor, share: gl.tensor,
-    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
+    reads_once: gl.tensor, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     """`N` counts the result's columns."""
     for position in gl.static_range(2 if C.is_direct else 3):
         ptx.prefetch(ptx.given_descriptor("_hopper", 5 * position))
-    factors, sizes = producer.set_up(C), (M, N, K, group_m, job_count, streamed, share)
+    factors, sizes = producer.set_up(C), (M, N, K, group_m, job_count, streamed, share, reads_once)
     if C.pair == 1:
         _fetch_first_steps(sizes, C)
     pointers = scale_a, scale_b, workspace, counters
+    PREFETCHES: gl.constexpr = epilogue.residual is not None and not C.holds_residual
+    residual = (epilogue.residual, epilogue.residual_m, epilogue.residual_n) if PREFETCHES else ()
     HELPERS: gl.constexpr = C.helper_registers
     if C.groups == 1:
         gl.warp_specialize(
             [
                 (_multiply, (factors, y, epilogue, pointers, strides, sizes, 0, A, B, C, R)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
-                (_fetch_operands, (sizes, C)),
+                (_fetch_operands, (sizes, residual, C)),
                 (_stand_by, (C,)),
             ],
             [2, 1, 1], [HELPERS, HELPERS, HELPERS],
@@ -184,7 +191,7 @@ def _hopper(
                 (_multiply, (factors, y, epilogue, pointers, strides, sizes, 0, A, B, C, R)),
                 (_multiply, (factors, y, epilogue, pointers, strides, sizes, 1, A, B, C, R)),
                 (_fetch_scales, (scale_a, scale_b, strides, factors, sizes, A, B, C)),
-                (_fetch_operands, (sizes, C)),
+                (_fetch_operands, (sizes, residual, C)),
                 (_stand_by, (C,)),
             ],
             [4, 2, 1, 1], [252 - HELPERS // 2, HELPERS, HELPERS, HELPERS],
@@ -193,7 +200,7 @@ def _hopper(
 
 def describe(
     call: Call, *, block_m: int = 128, block_n: int = 128, block_k: int = 128, group_m: int = 8, split: int = 1,
-    cluster: int = 0, stream_k: int = 0, multicast: int = 0, no_turns: int = 0, stages: int = 16, v: int = 0,
+    cluster: int = 0, stream_k: int = 0, multicast: int = 0, no_turns: int = 0, stages: int = 16,
 ) -> Launch:  # fmt: skip
     m, n, k = call.sizes
     if stream_k and split > 1:
@@ -202,11 +209,9 @@ def describe(
     split = min(split, steps)
     config = configured(call, (block_m, block_n, block_k), multicast, split)
     config = config._replace(
-        takes_turns=(config.takes_turns and not no_turns) or bool(v & 8), in_cluster=bool(cluster) and split > 1,
-        streams=bool(stream_k), adds_in_place=_only_adds(call), v=v & 71,
+        takes_turns=config.takes_turns and not no_turns, in_cluster=bool(cluster) and split > 1,
+        streams=bool(stream_k), adds_in_place=_only_adds(call),
     )  # fmt: skip
-    if v & 48:
-        config = config._replace(helper_registers=40 if v & 16 else 72)
     config = fitted(config, call.y.dtype.itemsize, stages)
     height, pair, columns = block_m * config.pair, config.pair, n >> config.is_gated
     tiles = call.problem.tiles(height, block_n)
@@ -237,6 +242,7 @@ def describe(
         else boxes("operands.w", call.w, 1, (n, k), min(config.width, block_n // pair)),
         y_descriptor=None if config.is_direct else boxes("y", call.y, 1, (m, columns), 16, config.strip),
         N=columns, job_count=count * pair, group_m=min(group_m, triton.cdiv(m, height)), streamed=streamed, share=share,
+        reads_once=reads_once(call, block_m),
     )  # fmt: skip
     if not (config.is_direct or config.adds_in_place):
         launch.arguments.update(y=None)

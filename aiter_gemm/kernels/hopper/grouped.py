@@ -20,7 +20,7 @@ from ..shared import schedule
 from ..shared.arguments import COUNTERS, WORKSPACE, product_launch, rows_apart
 from ..shared.epilogue import store_result
 from . import producer, ptx, renamed
-from .config import Config, boxes, configured, fitted
+from .config import Config, boxes, configured, fitted, reads_once
 from .consumer import first_cursors, skip_slabs, sum_slabs
 from .producer import advanced
 from .stores import slab_results, store_slab, strip_indices, wait_until_read
@@ -123,8 +123,8 @@ def _describe_group(
 
 @gluon.jit
 def _fetch_operands(
-    pointers: gl.tuple, board: gl.tuple, sizes: gl.tuple, strides: gl.tuple, apart: gl.tuple, F: gl.constexpr,
-    C: gl.constexpr,
+    pointers: gl.tuple, board: gl.tuple, sizes: gl.tuple, strides: gl.tuple, apart: gl.tuple, reads_once: gl.tensor,
+    F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     """For groups of K, `pointers` are x, w and the workspace."""
     if F.along_k:
@@ -134,7 +134,7 @@ def _fetch_operands(
         of_x, of_w = ptx.given_descriptor("_hopper_grouped", 5), ptx.given_descriptor("_hopper_grouped", 10)
         ptx.prefetch(of_x)
         ptx.prefetch(of_w)
-    stage, phase = 0, 0
+    stage, phase, policy = 0, 0, ptx.cache_policy(reads_once)
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
     while piece[2] > 0:
         group = piece[0]
@@ -151,7 +151,7 @@ def _fetch_operands(
             for part in gl.static_range(2):
                 mbarrier.arrive(board[3], pred=part == 1)
                 stage, phase = producer.fetch_operands(
-                    of_x, of_w, m_start, n_start, group * apart[1], (piece[2] + 63) & -64, bounds[part],
+                    of_x, of_w, policy, m_start, n_start, group * apart[1], (piece[2] + 63) & -64, bounds[part],
                     bounds[part + 1], stage, phase, C,
                 )  # fmt: skip
             piece, slot, turn = _take(board, slot, turn, F, C)
@@ -207,27 +207,25 @@ def _multiply(
     board: gl.tuple, factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, in_place: gl.tensor, sizes: gl.tuple,
     strides: gl.tuple, apart: gl.tuple, GROUP: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
-    OWN: gl.constexpr = C.slabs // C.groups
     cursors = first_cursors(GROUP, C)
     piece, slot, turn = _take(board, gl.to_tensor(0), gl.to_tensor(0), F, C)
     while piece[2] > 0:
         steps = gl.cdiv(piece[5] if F.along_k else sizes[2], C.block_k)
-        if GROUP == 0 or piece[2] > 64 * OWN:
+        if GROUP == 0 or piece[2] > 64:
             acc, cursors = sum_slabs(steps, factors, cursors, GROUP, C, F.along_k)
-            for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
-                _store_slab(acc[slab % OWN], piece, y, epilogue, in_place, sizes[1], strides, apart, slab, C)
+            _store_slab(acc[0], piece, y, epilogue, in_place, sizes[1], strides, apart, GROUP, C)
         else:
             cursors = skip_slabs(steps, cursors, C)
         piece, slot, turn = _take(board, slot, turn, F, C)
     wait_until_read()
 
 
-@gluon.jit(do_not_specialize=schedule.RUN_TIME)
+@gluon.jit(do_not_specialize=[*schedule.RUN_TIME, "reads_once"])
 def _hopper_grouped(
     y_descriptor: gl.tensor, x: gl.tensor, w: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
     scale_b: gl.tensor, layout: gl.tensor, counters: gl.tensor, workspace: gl.tensor,
     M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, groups: gl.tensor, alignment: gl.tensor,
-    scale_columns: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor, apart: gl.tuple,
+    scale_columns: gl.tensor, layout_stride: gl.tensor, group_m: gl.tensor, apart: gl.tuple, reads_once: gl.tensor,
     A: gl.constexpr, B: gl.constexpr, F: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     board = _new_board(C.groups + 1 + C.is_scaled)
@@ -241,7 +239,7 @@ def _hopper_grouped(
             [
                 (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 0, F, C)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
-                (_fetch_operands, (pointers, board, sizes, strides, apart, F, C)),
+                (_fetch_operands, (pointers, board, sizes, strides, apart, reads_once, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F, C)),
             ],
             [2, 1, 1], [HELPERS, HELPERS, HELPERS],
@@ -252,21 +250,18 @@ def _hopper_grouped(
                 (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 0, F, C)),
                 (_multiply, (board, factors, y, epilogue, in_place, sizes, strides, apart, 1, F, C)),
                 (_fetch_scales, (scale_a, scale_b, board, factors, sizes, strides, A, B, F, C)),
-                (_fetch_operands, (pointers, board, sizes, strides, apart, F, C)),
+                (_fetch_operands, (pointers, board, sizes, strides, apart, reads_once, F, C)),
                 (_schedule, (layout, y, in_place, counters, board, sizes, strides, F, C)),
             ],
             [4, 2, 1, 1], [252 - HELPERS // 2, HELPERS, HELPERS, HELPERS],
         )  # fmt: skip
 
 
-def describe(call: Call, *, block_m: int = 128, block_n: int = 128, v: int = 0) -> Launch:
+def describe(call: Call, *, block_m: int = 128, block_n: int = 128) -> Launch:
     if (call.x.dtype.itemsize == 1) != bool(call.problem.blocks):
         raise Declined("hopper_grouped needs block-scaled fp8 or 16-bit operands")
     result_size, block_k = call.y.dtype.itemsize, 128 // call.x.dtype.itemsize
     config = fitted(configured(call, (block_m, block_n, block_k)), result_size)
-    config = config._replace(v=v & 71, takes_turns=config.takes_turns or bool(v & 8))
-    if v & 48:
-        config = config._replace(helper_registers=40 if v & 16 else 72)
     form = schedule.form_of(call, block_m, block_n)
     grid = call.launches.blocks(min(schedule.most_jobs(call, form), config.residents * call.device.cu_num))
     descriptors, apart = _descriptors(call, config)
@@ -275,6 +270,7 @@ def describe(call: Call, *, block_m: int = 128, block_n: int = 128, v: int = 0) 
         schedule.arguments(call) | descriptors,
         y_descriptor=boxes("y", call.y, call.problem.batch, call.sizes[:2], 16, config.strip),
         apart=(*apart, rows_apart(call.y)),
+        reads_once=reads_once(call, block_m),
         workspace=WORKSPACE,
         counters=COUNTERS,
     )

@@ -4,7 +4,8 @@ With a split, each tile is that many jobs. With stream-K, the steps of the tiles
 are laid end to end, and each block gets an equal share. A share touches at most two tiles, which are the block's
 first two jobs. Whole tiles follow.
 
-`sizes` is `(M, N, K, group_m, jobs, streamed tiles, share)`. Two blocks of a pair, and their tiles, count as one.
+`sizes` is `(M, N, K, group_m, jobs, streamed tiles, share, reads_once)`. Two blocks of a pair, and their tiles, count
+as one.
 """
 
 from triton.experimental import gluon

@@ -113,32 +113,32 @@ def padded_strips(config: Any) -> int:
 
 @gluon.jit
 def _fetch_weights(
-    w: gl.tensor, n_start: gl.tensor, k: gl.tensor, w_offset: gl.tensor, tile: gl.tensor, arrived: gl.tensor,
-    C: gl.constexpr,
+    w: gl.tensor, policy: gl.tensor, n_start: gl.tensor, k: gl.tensor, w_offset: gl.tensor, tile: gl.tensor,
+    arrived: gl.tensor, C: gl.constexpr,
 ) -> None:  # fmt: skip
     rank = ptx.rank() if C.pair > 1 else 0
     if C.w_is_mn:
         for run in gl.static_range(C.block_n // 64):
-            ptx.fetch(w, w_offset + k, n_start + 64 * run, tile + 8192 * run, arrived, False)
+            ptx.fetch(w, w_offset + k, n_start + 64 * run, tile + 8192 * run, arrived, False, policy=policy)
     elif C.is_shuffled:  # See `config.shuffled_boxes`.
         indices = k // (C.depth // 8) + 4 * rank, 0, n_start >> 4, 0
-        ptx.fetch_at(w, indices, tile + 64 * C.block_n * rank, arrived, C.pair > 1)
+        ptx.fetch_at(w, indices, tile + 64 * C.block_n * rank, arrived, C.pair > 1, policy=policy)
     else:
         apart = w_offset if C.is_gated else C.block_n // 2
-        ptx.fetch(w, n_start + rank * apart, k, tile + 64 * C.block_n * rank, arrived, C.pair > 1)
+        ptx.fetch(w, n_start + rank * apart, k, tile + 64 * C.block_n * rank, arrived, C.pair > 1, policy=policy)
         if C.is_gated and C.pair == 1:
-            ptx.fetch(w, n_start + apart, k, tile + 64 * C.block_n, arrived, False)
+            ptx.fetch(w, n_start + apart, k, tile + 64 * C.block_n, arrived, False, policy=policy)
 
 
 @gluon.jit
 def fetch_operands(
-    x: gl.tensor, w: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_offset: gl.tensor, rows: gl.tensor,
-    first_step: gl.tensor, end_step: gl.tensor, stage: gl.tensor, phase: gl.tensor, C: gl.constexpr,
+    x: gl.tensor, w: gl.tensor, policy: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_offset: gl.tensor,
+    rows: gl.tensor, first_step: gl.tensor, end_step: gl.tensor, stage: gl.tensor, phase: gl.tensor, C: gl.constexpr,
     LABELS: gl.constexpr = False, ARE_FREE: gl.constexpr = False,
 ) -> gl.tuple:  # fmt: skip
     """`x` and `w` are descriptors. Of x it takes only the slabs of the first `rows`. See `corner` for `LABELS`.
 
-    `w_offset` is the first row of a group's MN-major weights, or of the up projection.
+    `w_offset` is the first row of a group's MN-major weights, or of the up projection. `policy` is for w.
     """
     for step in range(first_step, end_step):
         if not ARE_FREE:
@@ -151,7 +151,7 @@ def fetch_operands(
         for half in gl.static_range(gl.constexpr(C.halves)):
             k = step * C.block_k + half * C.depth
             x_tile = ptx.own_memory(C.own_bytes) + stage * C.stage_bytes + half * C.stage_bytes // C.halves
-            _fetch_weights(w, n_start, k, w_offset, x_tile + 128 * C.block_m, arrived, C)
+            _fetch_weights(w, policy, n_start, k, w_offset, x_tile + 128 * C.block_m, arrived, C)
             for slab in gl.static_range(gl.constexpr(C.slabs)):
                 at = (k, m_start + 64 * slab) if C.x_is_mn else (m_start + 64 * slab, k)
                 ptx.fetch(x, at[0], at[1], x_tile + 8192 * slab, arrived, False, 64 * slab < rows)

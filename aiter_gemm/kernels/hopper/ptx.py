@@ -182,42 +182,68 @@ def describe(
     gl.inline_asm_elementwise(_describing(SIZE, HEIGHT), "=r,l,l,r,r,r,l,~{memory}", arguments, gl.int32, False, 1)
 
 
+@gluon.jit
+def cache_policy(is_read_once: gl.tensor) -> gl.tensor:
+    """For fetches. If weights are the first to leave L2, code and activations are still there for the next kernel."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b64 once, often; setp.ne.u32 p, $1, 0; createpolicy.fractional.L2::evict_first.b64 once;"
+        " createpolicy.fractional.L2::evict_normal.b64 often; selp.b64 $0, once, often, p; }",
+        "=l,r", [gl.to_tensor(is_read_once).to(gl.int32)], gl.int64, True, 1,
+    )  # fmt: skip
+
+
 @gluon.constexpr_function
-def _fetching(axes: int, for_both: bool) -> str:
+def _fetching(axes: int, for_both: bool, has_policy: bool) -> str:
     kind, mask = (".multicast::cluster", ", both") if for_both else ("", "")
+    hint, policy = (".L2::cache_hint", ", $5") if has_policy else ("", "")
     return (
         "{ .reg .pred p; .reg .b16 both; mov.b16 both, 3; elect.sync _|p, -1; and.pred p, p, $2;"
-        f" @p cp.async.bulk.tensor.{axes}d.shared::cluster.global.mbarrier::complete_tx::bytes{kind}"
-        f" [$3], [$1, {{{', '.join(f'${4 + axes - each}' for each in range(axes))}}}], [$4]{mask}; }}"
+        f" @p cp.async.bulk.tensor.{axes}d.shared::cluster.global.mbarrier::complete_tx::bytes{kind}{hint}"
+        f" [$3], [$1, {{{', '.join(f'${5 + axes - each}' for each in range(axes))}}}], [$4]{mask}{policy}; }}"
     )
+
+
+@gluon.jit
+def _or_unused(policy: gl.tensor) -> gl.tensor:
+    return gl.to_tensor(0).to(gl.int64) if policy is None else policy
 
 
 @gluon.jit
 def fetch_at(
     descriptor: gl.tensor, indices: gl.tuple, target: gl.tensor, barrier: gl.tensor, FOR_BOTH: gl.constexpr,
-    is_wanted: gl.tensor = True,
+    is_wanted: gl.tensor = True, policy: gl.tensor = None,
 ) -> None:  # fmt: skip
     """A warp fetches a box, for its own block or to the same place in both blocks of a pair."""
     gl.inline_asm_elementwise(
-        _fetching(len(indices), FOR_BOTH), _registers(2 + len(indices), "=r,l,b"),
-        (descriptor, is_wanted, target, barrier) + indices, gl.int32, False, 1,  # noqa: RUF005
+        _fetching(len(indices), FOR_BOTH, policy is not None), _registers(len(indices), "=r,l,b,r,r,l"),
+        (descriptor, is_wanted, target, barrier, _or_unused(policy)) + indices, gl.int32, False, 1,  # noqa: RUF005
     )  # fmt: skip
 
 
 @gluon.jit
 def fetch(
     descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, target: gl.tensor, barrier: gl.tensor,
-    FOR_BOTH: gl.constexpr, is_wanted: gl.tensor = True,
+    FOR_BOTH: gl.constexpr, is_wanted: gl.tensor = True, policy: gl.tensor = None,
 ) -> None:  # fmt: skip
     """From a matrix."""
-    fetch_at(descriptor, (row, column), target, barrier, FOR_BOTH, is_wanted)
+    fetch_at(descriptor, (row, column), target, barrier, FOR_BOTH, is_wanted, policy)
+
+
+@gluon.constexpr_function
+def _fetching_bytes(has_policy: bool) -> str:
+    hint, policy = (".L2::cache_hint", ", $5") if has_policy else ("", "")
+    return (
+        "{ .reg .pred p; elect.sync _|p, -1;"
+        f" @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes{hint} [$1], [$2], $3, [$4]{policy}; }}"
+    )
 
 
 @gluon.jit
-def fetch_bytes(source: gl.tensor, target: gl.tensor, size: gl.tensor, barrier: gl.tensor) -> None:
+def fetch_bytes(
+    source: gl.tensor, target: gl.tensor, size: gl.tensor, barrier: gl.tensor, policy: gl.tensor = None
+) -> None:
     """A warp fetches a run of memory, which needs no descriptor. Its addresses and size are multiples of 16."""
+    arguments = target, source, size, barrier, _or_unused(policy)
     gl.inline_asm_elementwise(
-        "{ .reg .pred p; elect.sync _|p, -1;"
-        " @p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2], $3, [$4]; }",
-        "=r,r,l,r,r,~{memory}", (target, source, size, barrier), gl.int32, False, 1,
-    )  # fmt: skip
+        _fetching_bytes(policy is not None), "=r,r,l,r,r,l,~{memory}", arguments, gl.int32, False, 1
+    )

@@ -104,13 +104,14 @@ def of_result(values: gl.tuple, AT: gl.constexpr, C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def slab_results(
     strips: gl.tuple, batch: gl.tensor, m: gl.tensor, n: gl.tensor, M: gl.tensor, N: gl.tensor, epilogue: gl.tuple,
-    C: gl.constexpr, scales: gl.tuple = None, preloaded: gl.tensor = None,
+    C: gl.constexpr, scales: gl.tuple = None, preloaded: gl.tensor = None, residuals: gl.tuple = None,
 ) -> gl.tuple:  # fmt: skip
     """The epilogue of each strip. `m` and `n` are the first one's indices."""
     results = ()
     for at in gl.static_range(C.width // C.strip):
         sums, scale = of_result(strips, at, C), 1.0 if scales is None else of_result(scales, at, C)
-        results += (apply_epilogue(sums, batch, m, n + at * C.strip, M, N, epilogue, scale, preloaded),)  # type: ignore[assignment]
+        residual = residuals[at] if C.holds_residual else None
+        results += (apply_epilogue(sums, batch, m, n + at * C.strip, M, N, epilogue, scale, preloaded, residual),)  # type: ignore[assignment]
     return results
 
 
