@@ -12,7 +12,7 @@ from ...core.errors import Declined
 from ..launching.launch import Launch
 from ..shared.arguments import gates_plainly, must_decode, product_launch
 from ..shared.block_scales import load_block_scales
-from ..shared.epilogue import load_scale, preload, store_tile
+from ..shared.epilogue import load_residual, load_scale, preload, store_tile
 from ..shared.tiles import enter_batch, load_k, shuffled_offsets, weight_rows, zero_acc
 
 _MAX_PRODUCTS_PER_THREAD = 512
@@ -105,11 +105,13 @@ def _gemv(
         tl.extra.cuda.gdc_wait()
     of_a = load_scale(scale_a, rows[:, None], M, strides.a_m, A)
     of_b = load_scale(scale_b, columns[None, :], N, strides.b_n, B)
-    preloaded = preload(epilogue)
+    preloaded, residual = preload(epilogue), None
+    if not C.is_gated:
+        residual = load_residual(epilogue, rows[:, None], columns[None, :], M, N)
     nothing = zero_acc(w.dtype.element_ty, (BLOCK_M, BLOCK_N, RUNS))
     acc = nothing
     for start in range(0, K, C.block_k):
-        w_tile = load_k(w, n < N, w_k < K - start, C.even_k)
+        w_tile = load_k(w, n < N, w_k < K - start, C.even_k, tl.constexpr(C.streams))
         x_tile = load_k(x, m < M, x_k < K - start, C.even_k)
         if A is not None:
             of_x = _run_scales(scale_a, m_start, M, strides.a_m, start, K, strides.a_k, BLOCK_M, RUNS, RUN, A)
@@ -120,7 +122,7 @@ def _gemv(
         x += C.block_k * tl.cast(strides.x_k, tl.int64)
         w += C.block_k * tl.cast(strides.w_k if C.shuffle is None else 16, tl.int64)
     total = tl.sum(acc, 2)
-    store_tile(total, batch, rows[:, None], n_start, M, N, y, strides, epilogue, 1, of_a * of_b, preloaded)
+    store_tile(total, batch, rows[:, None], n_start, M, N, y, strides, epilogue, 1, of_a * of_b, preloaded, residual)
 
 
 def describe(
@@ -141,7 +143,8 @@ def describe(
     if block_m * block_n * block_k > _MAX_PRODUCTS_PER_THREAD * call.device.lanes * warps:
         raise Declined("the tile is too large for this many warps")
     tiles = call.problem.tiles(block_m, block_n)
-    launch = product_launch(_gemv, call, (tiles, 1), (block_m, block_n, block_k), warps, 1, 0, amd, gates=gates)
+    block = block_m, block_n, block_k
+    launch = product_launch(_gemv, call, (tiles, 1), block, warps, 1, 0, amd, gates=gates, reads_once=True)
     launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl))
     if pdl:
         launch.options.update(launch_pdl=True)

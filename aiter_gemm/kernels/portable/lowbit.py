@@ -37,7 +37,7 @@ def _scales(records: tl.tensor, index: tl.tensor, D: tl.constexpr) -> tl.tensor:
     elif D.scales == "e8m0":
         scales = tl.maximum(tl.load(records + index).to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
-        scales = _minifloat(tl.load(records + index).to(tl.int32), D.scales)
+        scales = _minifloat(tl.load(records + index).to(tl.int32), tl.constexpr(D.scales))
     return scales
 
 
@@ -47,7 +47,7 @@ def _values(codes: tl.tensor, records: tl.tensor, index: tl.tensor, D: tl.conste
         zeros = tl.load(records + D.zeros_at + index).to(tl.int32) if D.has_zeros else 1 << D.bits - 1
         values = (codes - zeros).to(tl.float32)
     else:
-        values = _minifloat(codes, D.codes)
+        values = _minifloat(codes, tl.constexpr(D.codes))
     if D.scale_size:
         values *= _scales(records, index, D)
     return values

@@ -11,7 +11,7 @@ from ...core.call import Call
 from ...core.errors import Declined
 from ..launching.launch import Launch
 from ..shared.arguments import gates_plainly
-from ..shared.epilogue import load_scale, preload, store_tile
+from ..shared.epilogue import load_residual, load_scale, preload, store_tile
 from ..shared.mainloop import mainloop
 from ..shared.reduction import partial_offsets, reduce_partials, split_k_launch
 from ..shared.tiles import enter_batch, grouped_by_chiplet, load_k, multiply_add, weight_rows, zero_acc
@@ -47,7 +47,8 @@ def _loop_by_warps(
     acc = zero_acc(w.dtype.element_ty, (SLICES, BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * C.block_k
-        w_tile, x_tile = load_k(w, n < N, w_k < left, C.even_k), load_k(x, m < M, x_k < left, C.even_k)
+        w_tile = load_k(w, n < N, w_k < left, C.even_k, tl.constexpr(C.streams))
+        x_tile = load_k(x, m < M, x_k < left, C.even_k)
         if AS_ROWS:
             w_tile = w_tile.reshape(SLICES, BLOCK_N, DEPTH)
             x_tile = x_tile.reshape(SLICES, BLOCK_M, DEPTH).permute(0, 2, 1)
@@ -88,7 +89,9 @@ def _split_k(
 
     of_a = load_scale(scale_a, m, M, strides.a_m, A)
     of_b = load_scale(scale_b, n, N, strides.b_n, B)
-    preloaded = preload(epilogue)
+    preloaded, residual = preload(epilogue), None
+    if C.block_m <= 32 and not C.is_gated:
+        residual = load_residual(epilogue, m, n, M, N)
     if SLICES > 1:
         acc = _loop_by_warps(
             w, n_start, N, strides.w_n, strides.w_k, x, m_start, M, strides.x_m, strides.x_k,
@@ -116,7 +119,7 @@ def _split_k(
         partials = workspace + partial_offsets(C.block_n, C.block_m)
         is_last, acc = reduce_partials(acc, partials, counters, tile, part, split, m < M, R)
     if is_last:
-        store_tile(acc, batch, m, n_start, M, N, y, strides, epilogue, 0, of_a * of_b, preloaded)
+        store_tile(acc, batch, m, n_start, M, N, y, strides, epilogue, 0, of_a * of_b, preloaded, residual)
 
 
 def describe(
@@ -131,7 +134,16 @@ def describe(
         raise Declined("Triton cannot keep fp8 sums precise over a step of more than 128 shuffled weights")
     block, gates = (block_m, block_n, block_k), gates_plainly(call)
     launch = split_k_launch(
-        _split_k, call, block, 1 if in_turn else split, warps, stages, tma and not gates, amd, gates
+        _split_k,
+        call,
+        block,
+        1 if in_turn else split,
+        warps,
+        stages,
+        tma and not gates,
+        amd,
+        gates=gates,
+        reads_once=block_m <= 32,
     )
     if in_turn:
         launch.arguments.update(split=min(split, triton.cdiv(problem.k, block_k)))

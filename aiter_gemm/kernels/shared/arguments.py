@@ -30,7 +30,7 @@ class Config(NamedTuple):
     tma: bool
     shuffle: str | None  # how shuffled weights are read; see `mainloop`
     xcds: int
-    streams: bool  # whether the loop's first operand, which for `split_k` is the weights, is kept out of the caches
+    streams: str  # How the loop's first operand, which for `split_k` is the weights, spares the caches; see `load_k`.
     is_gated: bool  # see `tiles.weight_rows`
     m_multiple: int  # a known factor of M, where that lets an MN-major input's loads be wide
 
@@ -82,11 +82,12 @@ def gates_plainly(call: Call) -> bool:
 
 def product_launch(
     kernel: Any, call: Call, grid: tuple[int, int], block: tuple[int, int, int],
-    warps: int, stages: int, tma: int, amd: dict[str, int], *, partials: int = 0, gates: bool = False,
+    warps: int, stages: int, tma: int, amd: dict[str, int], *,
+    partials: int = 0, gates: bool = False, reads_once: bool = False,
 ) -> Launch:  # fmt: skip
     """With what any product kernel may name. The caller adds its own. `partials` counts the elements of split-K's.
 
-    `gates` says that the kernel can pair the rows of gate and up.
+    `gates` says that the kernel can pair the rows of gate and up, and `reads_once` that few blocks read each weight.
     """
     if call.epilogue.is_gated and not gates:
         raise CannotFuse("this kernel cannot pair gate and up")
@@ -124,7 +125,7 @@ def product_launch(
     shuffle = ("gather" if amd.get("gather") else "stretch") if call.problem.preshuffled else None
     is_wanted = call.device.is_amd and call.problem.a_major == "mn" and not call.grouping
     m_multiple = 16 if is_wanted and m % 16 == 0 else 1
-    streams = bool(amd.get("stream"))
+    streams = ".cg" if amd.get("stream") else "evict_first" if reads_once and call.device.is_nvidia else ""
     config = Config(
         *block, k % block_k == 0, _precision(call), bool(tma), shuffle, amd.get("xcds", 1), streams,
         call.epilogue.is_gated, m_multiple,

@@ -106,8 +106,8 @@ def scaled_loop(
     for step in tl.range(first_step, end_step, num_stages=A.stages):
         for offset in tl.static_range(0, tl.constexpr(C.block_k), DEPTH):
             k = step * C.block_k + offset
-            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, C.streams)
-            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, False)
+            a_tile = _load_values(a, k, K, BLOCK_A, DEPTH, C.even_k, A, tl.constexpr(C.streams))
+            b_tile = _load_values(b, k, K, BLOCK_B, DEPTH, C.even_k, B, None)
             scales = _tile_scales(a, k, K, BLOCK_A, 0, A) * _tile_scales(b, k, K, BLOCK_B, 1, B)
             acc = tl.fma(multiply_add(a_tile, b_tile.T, None, DEPTH, C), scales, acc)
     return acc

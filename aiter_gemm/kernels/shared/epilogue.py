@@ -89,6 +89,16 @@ def preload(epilogue: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def load_residual(epilogue: tl.tuple, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor) -> tl.tensor:
+    """A kernel with a small tile calls this before its loop, too."""
+    residual = 0.0
+    if epilogue.residual is not None:
+        offsets = m.to(tl.int64) * epilogue.residual_m + n.to(tl.int64) * epilogue.residual_n
+        residual = tl.load(epilogue.residual + offsets, mask=(m < M) & (n < N), other=0.0)
+    return residual
+
+
+@triton.jit
 def _with_bias(
     acc: tl.tensor, scale: tl.tensor, batch: tl.tensor, n: tl.tensor, N: tl.tensor, epilogue: tl.tuple
 ) -> tl.tensor:
@@ -106,7 +116,7 @@ def _with_bias(
 @triton.jit
 def apply_epilogue(
     acc: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor, epilogue: tl.tuple,
-    scale: tl.tensor = 1.0, preloaded: tl.tensor = None,
+    scale: tl.tensor = 1.0, preloaded: tl.tensor = None, residual: tl.tensor = None,
 ) -> tl.tensor:  # fmt: skip
     """The result before its one rounding. `m` and `n` are its indices, and broadcast to the tile, as does `scale`.
 
@@ -128,8 +138,7 @@ def apply_epilogue(
     if epilogue.activation == "swiglu":
         result *= _with_bias(acc[1], scale[1], batch, n + N, 2 * N, epilogue)
     if epilogue.residual is not None:
-        offsets = m.to(tl.int64) * epilogue.residual_m + n.to(tl.int64) * epilogue.residual_n
-        result += tl.load(epilogue.residual + offsets, mask=(m < M) & (n < N), other=0.0).to(tl.float32)
+        result += (load_residual(epilogue, m, n, M, N) if residual is None else residual).to(tl.float32)
     result *= scale_c
     if epilogue.limit is not None:
         LIMIT: tl.constexpr = epilogue.limit
@@ -142,8 +151,9 @@ def apply_epilogue(
 def store_result(
     acc: tl.tensor, batch: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor,
     y: tl.tensor, strides: tl.tuple, epilogue: tl.tuple, scale: tl.tensor = 1.0, preloaded: tl.tensor = None,
+    residual: tl.tensor = None,
 ) -> None:  # fmt: skip
-    result = apply_epilogue(acc, batch, m, n, M, N, epilogue, scale, preloaded)
+    result = apply_epilogue(acc, batch, m, n, M, N, epilogue, scale, preloaded, residual)
     if strides.y_batch is not None:
         y += batch * strides.y_batch
     y += m.to(tl.int64) * strides.y_m + n.to(tl.int64) * strides.y_n
@@ -154,8 +164,12 @@ def store_result(
 def store_tile(
     acc: tl.tensor, batch: tl.tensor, m: tl.tensor, n_start: tl.tensor, M: tl.tensor, N: tl.tensor, y: tl.tensor,
     strides: tl.tuple, epilogue: tl.tuple, N_AXIS: tl.constexpr, scale: tl.tensor, preloaded: tl.tensor = None,
+    residual: tl.tensor = None,
 ) -> None:  # fmt: skip
-    """`store_result` for a tile with the rows of `tiles.weight_rows` along `N_AXIS`. Not for Gluon."""
+    """`store_result` for a tile with the rows of `tiles.weight_rows` along `N_AXIS`. Not for Gluon.
+
+    With swiglu it loads the residual itself.
+    """
     ROWS: tl.constexpr = acc.shape[1 - N_AXIS]
     COLUMNS: tl.constexpr = acc.shape[N_AXIS]
     if epilogue.activation == "swiglu":
@@ -168,4 +182,4 @@ def store_tile(
         store_result(tl.split(pairs), batch, m, n, M, N // 2, y, strides, epilogue, (1.0, 1.0), preloaded)
     else:
         n = n_start + tl.expand_dims(tl.arange(0, COLUMNS), 1 - N_AXIS)
-        store_result(acc, batch, m, n, M, N, y, strides, epilogue, scale, preloaded)
+        store_result(acc, batch, m, n, M, N, y, strides, epilogue, scale, preloaded, residual)

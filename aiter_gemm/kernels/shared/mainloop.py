@@ -34,7 +34,7 @@ def _plain_loop(
         b += j.to(tl.int64) * stride_b_row + k[:, None].to(tl.int64) * stride_b_k
         for step in range(first_step, end_step):
             k_inside = tl.arange(0, C.block_k) < K - step * C.block_k
-            a_tile = load_k(a, i < a_rows, k_inside[None, :], C.even_k, C.streams)
+            a_tile = load_k(a, i < a_rows, k_inside[None, :], C.even_k, tl.constexpr(C.streams))
             b_tile = load_k(b, j < b_rows, k_inside[:, None], C.even_k)
             acc = multiply_add(a_tile, b_tile, acc, C.block_k, C)
             a += C.block_k * tl.cast(stride_a_k, tl.int64)
@@ -72,7 +72,7 @@ def _shuffled_loop(
     acc = zero_acc(w.dtype.element_ty, (BLOCK_N, BLOCK_M))
     for step in range(first_step, end_step):
         left = K - step * C.block_k
-        tile = load_k(w, n < N, w_k < left, C.even_k, C.streams)
+        tile = load_k(w, n < N, w_k < left, C.even_k, tl.constexpr(C.streams))
         if C.shuffle == "stretch":
             runs = tile.reshape(BLOCK_N // 16, C.block_k // RUN, 16, RUN)
             tile = runs.permute(0, 2, 1, 3).reshape(BLOCK_N, C.block_k)

@@ -62,8 +62,8 @@ def microscaled_loop(
     B_FORMAT: tl.constexpr = B.decode
     acc = tl.zeros((BLOCK_A, BLOCK_B), tl.float32)
     for step in range(first_step, end_step):
-        a_tile, a_exponents = _load_step(a, step * C.block_k, K, BLOCK_A, A, C, C.streams)
-        b_tile, b_exponents = _load_step(b, step * C.block_k, K, BLOCK_B, B, C, False)
+        a_tile, a_exponents = _load_step(a, step * C.block_k, K, BLOCK_A, A, C, tl.constexpr(C.streams))
+        b_tile, b_exponents = _load_step(b, step * C.block_k, K, BLOCK_B, B, C, None)
         if A_FORMAT == "e2m1" or A_FORMAT == "e4m3":
             acc = tl.dot_scaled(a_tile, a_exponents, A_FORMAT, b_tile.T, b_exponents, B_FORMAT, acc)
         else:

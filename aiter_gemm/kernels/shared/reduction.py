@@ -112,14 +112,14 @@ def reduction_for(device: Device, tile_elements: int, warps: int, split: int) ->
 
 def split_k_launch(
     kernel: Any, call: Call, block: tuple[int, int, int], split: int, warps: int, stages: int, tma: int,
-    amd: dict[str, int], gates: bool = False,
+    amd: dict[str, int], **traits: bool,
 ) -> Launch:  # fmt: skip
     """`product_launch` with a block for each tile and part of K."""
     block_m, block_n, block_k = block
     tiles, split = call.problem.tiles(block_m, block_n), min(split, triton.cdiv(call.problem.k, block_k))
     partials = tiles * split * block_m * block_n if split > 1 else 0
     grid = tiles, split
-    launch = product_launch(kernel, call, grid, block, warps, stages, tma, amd, partials=partials, gates=gates)
+    launch = product_launch(kernel, call, grid, block, warps, stages, tma, amd, partials=partials, **traits)
     launch.arguments.update(split=split)
     launch.constants.update(R=reduction_for(call.device, block_m * block_n, warps, split))
     return launch

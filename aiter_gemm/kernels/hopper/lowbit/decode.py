@@ -10,11 +10,17 @@ from triton.experimental.gluon import language as gl
 
 
 @gluon.constexpr_function
-def _loading(space: str, size: int, offset: int) -> str:
+def _loading(is_global: bool, size: int, offset: int) -> str:
     count = max(1, size // 4)
     words = ", ".join(f"${each}" for each in range(count))
     kind = "u16" if size == 2 else "b32" if size == 4 else f"v{count}.b32"
-    return f"ld.{space}.{kind} {words if count == 1 else f'{{{words}}}'}, [${count} + {offset}];"
+    access = f"{kind} {words if count == 1 else f'{{{words}}}'}, [${count} + {offset}]"
+    if not is_global:
+        return f"ld.shared.{access};"
+    return (
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        f" ld.global.L1::no_allocate.L2::cache_hint.{access}, policy; }}"
+    )
 
 
 @gluon.constexpr_function
@@ -31,14 +37,13 @@ def types(dtype: Any, count: int) -> tuple[Any, ...]:
 def _load(address: gl.tensor, OFFSET: gl.constexpr, SIZE: gl.constexpr) -> gl.tuple:
     """As words. A 64-bit address is of global memory that is read once, and any other is of shared memory."""
     IS_GLOBAL: gl.constexpr = address.dtype.primitive_bitwidth == 64
-    SPACE: gl.constexpr = "global.L1::no_allocate" if IS_GLOBAL else "shared"
     PIECE: gl.constexpr = min(SIZE, 16)
     COUNT: gl.constexpr = (PIECE + 3) // 4
     words = ()
     for piece in gl.static_range((SIZE + 15) // 16):
         words += gl.inline_asm_elementwise(
-            _loading(SPACE, PIECE, OFFSET + 16 * piece), registers("r", COUNT, "l" if IS_GLOBAL else "r"), [address],
-            types(gl.int32, COUNT), False, 1,
+            _loading(IS_GLOBAL, PIECE, OFFSET + 16 * piece), registers("r", COUNT, "l" if IS_GLOBAL else "r"),
+            [address], types(gl.int32, COUNT), False, 1,
         )  # fmt: skip
     return words
 
