@@ -4,11 +4,11 @@ import contextlib
 
 from ..backends import BACKENDS
 from ..backends.pytorch.ops import is_native, may_round_twice
-from ..backends.triton.configs import few_rows
 from ..backends.triton.cost import choice
 from ..backends.triton.registry import defaults
 from ..core.call import NO_COPY_UP_TO_M, Call
 from ..core.errors import Declined
+from ..core.problem import Solution
 
 _KEEPS_UP = "lowbit_wide"
 
@@ -36,27 +36,31 @@ def backends_for(call: Call) -> tuple[str, ...]:
     if needs_a_pass and (is_ahead := choice.beats_two_steps(call, defaults(call))) is not None:
         return ("triton",) if is_ahead else ()
     # For results whose rows are not on 16 bytes, cuBLAS has only its older kernels.
-    if (
-        few_rows.applies(call)
-        or choice.beats_torch(call)
-        or (torch_falls_short and problem.n % 8 and choice.ranked(call))
-    ):
+    if _beats_torch(call) or (torch_falls_short and problem.n % 8 and choice.ranked(call)):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)
     return ("cublaslt", "triton") if torch_falls_short else ()
 
 
 def predicted_us(call: Call) -> float | None:
     """The time of our kernel, where the rule takes it because it beats torch's own product."""
-    if choice.beats_torch(call):
-        return choice.ranked(call)[0].us
-    return 2 * call.problem.n * call.problem.k / 3e6 if few_rows.applies(call) else None
+    return next((each.us for each in choice.ahead_of_torch(call)), None)
+
+
+def _beats_torch(call: Call) -> bool:
+    """The fastest config may decline the call. If the whole back end does, it is still asked, to say why."""
+    ahead = [each.solution for each in choice.ahead_of_torch(call)]
+    return bool(ahead) and _our_default(call) in (None, *ahead)
 
 
 def _repays_a_copy(call: Call) -> bool:
     """Whether packed weights are better dequantized first. Hopper's kernels for low-bit weights keep up at any M."""
     if not call.problem.is_packed or call.problem.m <= NO_COPY_UP_TO_M or call.grouping:
         return False
+    return call.device.generation != 90 or not (default := _our_default(call)) or default.kernel != _KEEPS_UP
+
+
+def _our_default(call: Call) -> Solution | None:
     triton = BACKENDS["triton"]
     with contextlib.suppress(Declined):
-        return call.device.generation != 90 or bool(triton.declines(call)) or triton.default(call).kernel != _KEEPS_UP
-    return True
+        return None if triton.declines(call) else triton.default(call)
+    return None

@@ -16,8 +16,8 @@ from .regression import Sample, fitted
 T = TypeVar("T")
 LEAST_WEIGHTS = 8  # for a range of M
 _FOLDS = 4
-_MOST_CONFIGS, _LEAST_TIMES = 14, 4
-_LEAST_USE = 0.0005  # of the mean time, that a further config must save
+_MOST_CONFIGS, _LEAST_TIMES = 24, 3
+_LEAST_USE = 0.0003  # of the mean time, that a further config must save
 _UNSERVED = 1.5  # times the best time, for a shape that no config yet serves
 _CONTENDS, _OF_THE_REST = 1.2, 0.25  # The times of configs that are further behind have this weight.
 _LOOP_SPREAD, _CONFIG_SPREAD = 1.0, 0.25

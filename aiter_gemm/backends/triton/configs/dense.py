@@ -3,18 +3,16 @@
 from collections.abc import Iterator
 
 from ....core.call import Call
-from . import amd, few_rows, nvidia
+from . import amd, nvidia
 from .common import Params, split_k_tile
 
 
 def gemv_defaults(call: Call) -> Iterator[Params]:
-    if params := amd.gemv_default(call) if call.device.is_amd else few_rows.applies(call) and few_rows.gemv(call):
+    if call.device.is_amd and (params := amd.gemv_default(call)):
         yield params
 
 
 def split_k_defaults(call: Call) -> Iterator[Params]:
-    if few_rows.applies(call) and not few_rows.gemv(call):
-        yield few_rows.split_k(call)
     if not _is_large(call):
         yield amd.split_k_default(call) if call.device.is_amd else _for_nvidia(call, split_k_tile(call))
     elif "fp4" in call.features and call.device.has_hopper_features:

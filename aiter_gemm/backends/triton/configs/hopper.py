@@ -12,9 +12,11 @@ from ..cost.work import scales_each_column
 from .common import Params, power_of_two
 
 _TILES = (
-    (256, 128), *((128, width) for width in (192, 176, 160, 144, 128, 96, 64, 32)),
+    (256, 128), *((128, width) for width in (192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32)),
     *((64, width) for width in (128, 112, 96, 80, 64, 48, 32, 16)),
 )  # fmt: skip
+_STREAMED_TILES = (128, 256), (128, 128)
+_IDLE_STEPS = 16
 _CONTENDS = 1.25  # times the least estimate
 HALF_SHARED_BYTES = 112 << 10
 
@@ -23,11 +25,27 @@ def _tiles(call: Call) -> Iterator[Params]:
     if scales_each_column(call.problem):  # That takes registers.
         tiles = [tile for tile in _TILES if tile[0] * tile[1] <= 128 * 128]
     else:
-        tiles = [*[(128, 256)] * (call.x.dtype.itemsize == 2), *_TILES]
+        tiles = [*[(128, 256), (128, 224)] * (call.x.dtype.itemsize == 2), *_TILES]
     for block_m, block_n in tiles:
         if block_m <= max(64, power_of_two(call.problem.m)):
             is_short = call.x.dtype.itemsize == 2 and block_m > 64
             yield {"block_m": block_m, "block_n": block_n, "block_k": 64 if is_short else 128}
+
+
+def _streamed(call: Call) -> Iterator[Params]:
+    """Stream-K, where the idle part of the last wave is worth its last sum. With few rows a split does better."""
+    for tile in _tiles(call) if call.problem.m > EXACT_UP_TO_M else ():
+        size = tile["block_m"], tile["block_n"]
+        waves = call.problem.tiles(*size) / call.device.cu_num
+        if size in _STREAMED_TILES and waves > 1 and -waves % 1 * call.problem.k / tile["block_k"] >= _IDLE_STEPS:
+            yield {**tile, "stream_k": 1}
+
+
+def _in_groups(call: Call, params: Params) -> Params:
+    """The widest tiles need their weights from the cache, or from a partner."""
+    if params["block_n"] < 256 or call.problem.m <= EXACT_UP_TO_M:
+        return params
+    return {**params, "group_m": 16, "multicast": 1 - cdiv(call.problem.m, 128) % 2}
 
 
 def _solution(params: Params) -> Solution:
@@ -36,8 +54,10 @@ def _solution(params: Params) -> Solution:
 
 def candidates(call: Call) -> Iterator[Params]:
     m, size, units = call.problem.m, call.x.dtype.itemsize, call.device.cu_num
-    if m <= 16 or size > 2:
+    if m == 1 or size > 2:
         return
+    for params in _streamed(call):
+        yield _in_groups(call, params)
     configs = [
         {**params, "split": split * (split > 1)}
         for tile in _tiles(call)
@@ -45,7 +65,7 @@ def candidates(call: Call) -> Iterator[Params]:
         for split in sorted(splits_of(_solution(params), call.problem, units))
     ]
     estimates = sorted((estimate(call, _solution(params)), at) for at, params in enumerate(configs))
-    for us, at in estimates[: 10 if m <= EXACT_UP_TO_M else 4]:
+    for us, at in estimates[: 10 if 16 < m <= EXACT_UP_TO_M else 4]:
         if us > _CONTENDS * estimates[0][0]:
             return
         params = configs[at]
@@ -68,6 +88,6 @@ def defaults(call: Call) -> Iterator[Params]:
     problem = call.problem
     if problem.m > 32 and (problem.dtype == "e4m3fn" or family_of(problem._replace(preshuffled=False)) == HALF):
         for params in sorted(_tiles(call), key=lambda params: estimate(call, _solution(params))):
-            if params["block_n"] == 256 and problem.m > EXACT_UP_TO_M:
-                yield {**params, "group_m": 16, "multicast": 1 - cdiv(problem.m, 128) % 2}
+            if (grouped := _in_groups(call, params)) != params:
+                yield grouped
             yield params

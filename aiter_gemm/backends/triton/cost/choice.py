@@ -15,7 +15,8 @@ from .model import BLOCK_SCALED, HALF, STEPS, Band, Config, Family, band_of, fam
 from .work import TORCH, Costs, clustered, is_modelled, microseconds, work_of
 
 _MOST_PARTS, _LEAST_PART = 16, 256  # of K
-_MOST_IN_CLUSTER = 8
+_CLUSTER_SIZES = 2, 3, 4, 6, 8
+_LEAST_K = 512  # Below it the gain is a fraction of a microsecond, which does not repay compiling a kernel.
 _PASS_US = 2  # to launch the pass that applies an activation or a residual to fp32 sums
 
 
@@ -30,12 +31,13 @@ def ranked(call: Call) -> Sequence[Prediction]:
     return rank(band.configs, _at_step(call.problem), call.device, call.epilogue.is_gated) if band else ()
 
 
-def beats_torch(call: Call) -> bool:
-    """Whether the first of `ranked` is far enough ahead that such predictions came true, on weights outside the fit."""
-    band, predictions = _band_for(call), ranked(call)
-    if not (band and band.torch and band.least_gain is not None and predictions):
-        return False
-    return _of_torch(_at_step(call.problem), call.device, band.torch) >= band.least_gain * predictions[0].us
+def ahead_of_torch(call: Call) -> list[Prediction]:
+    """Those of `ranked` that are so far ahead that such predictions came true, on weights outside the fit."""
+    band = _band_for(call)
+    if not (band and band.torch and band.least_gain) or call.problem.k < _LEAST_K:
+        return []
+    limit = _of_torch(call.problem, call.device, band.torch) / band.least_gain
+    return [each for each in ranked(call) if each.us <= limit]
 
 
 def beats_two_steps(call: Call, defaults: Iterator[Solution]) -> bool | None:
@@ -95,14 +97,14 @@ def _last_pass(problem: Problem, costs: Costs) -> float:
 
 @functools.lru_cache(maxsize=4096)
 def rank(configs: Sequence[Config], problem: Problem, device: Device, is_gated: bool = False) -> list[Prediction]:
-    predictions = []
+    predictions, fewer = [], (problem.m - max((step for step in STEPS if step < problem.m), default=0)) // 2
     for solution, costs, (least, most) in configs:
         params = dict(solution.params)
         tiles = problem.tiles(params["block_m"], params["block_n"])
         if not least <= tiles / device.cu_num <= most:
             continue
         for split in splits_of(solution, problem, device.cu_num):
-            us = microseconds(work_of(problem, device, solution.kernel, {**params, "split": split}), costs)
+            us = microseconds(work_of(problem, device, solution.kernel, {**params, "split": split}, fewer), costs)
             if split == 1:
                 predictions.append(Prediction(us, solution))
             else:  # Parts of K keep `split_k` from pairing gate and up itself.
@@ -120,6 +122,5 @@ def splits_of(solution: Solution, problem: Problem, units: int) -> set[int]:
     if solution.kernel not in ("split_k", "hopper") or "stream_k" in loop:
         return {1}
     if "cluster" in loop:
-        fitting = [size for size in range(2, min(most, _MOST_IN_CLUSTER) + 1) if size * tiles <= clustered(units, size)]
-        return {*fitting[-1:], *(size for size in fitting if size == fitting[-1] // 2)}
+        return {*[size for size in _CLUSTER_SIZES if size <= most and size * tiles <= clustered(units, size)][-3:]}
     return {1, *(max(1, min(int(load * units) // tiles, most)) for load in (0.5, 1))}

@@ -6,7 +6,7 @@ from ....core.device import Device
 from ....core.elements import bits_of, cdiv
 from ....core.problem import Problem, Solution
 from ..configs import amd, nvidia
-from ..configs.common import Params, power_of_two
+from ..configs.common import Params
 
 TORCH = Solution("torch")
 KERNELS = "gemv", "split_k", "tiled", "hopper"
@@ -26,6 +26,7 @@ class Costs(NamedTuple):
     ragged: float = 0.01  # a masked step
     memory: float = 0.25  # MiB from the card's memory
     cache: float = 0.15  # MiB that all blocks fetch, some of it more than once
+    padding: float = 0.5  # MiB of rows beyond M that TMA fills in, at which it is slow
     fetch: float = 0.009  # KiB that the busiest unit fetches
     products: float = 0.19  # 2**20 of rows times columns times bytes of K, padding and all, on that unit
     latency: float = 0.7  # a round trip to memory, with all of a block's stages in flight
@@ -38,6 +39,7 @@ class Wave(NamedTuple):
 
     memory: Any = 0.0
     cache: Any = 0.0
+    padding: Any = 0.0
     fetch: Any = 0.0
     products: Any = 0.0
     latency: Any = 0.0
@@ -59,10 +61,11 @@ def microseconds(work: Work, costs: Costs) -> Any:
     """Within a wave the limits overlap, so that the worst nearly decides. All else adds up."""
     total = costs.launch + costs.block * work.block + costs.results * work.results + costs.ragged * work.ragged
     total = total + costs.split * work.split + costs.partials * work.partials
-    for memory, cache, fetch, products, latency, step, depth in (work.full, work.last):
+    for memory, cache, padding, fetch, products, latency, step, depth in (work.full, work.last):
         limits = (
             (costs.memory * memory) ** _SHARPNESS
             + (costs.cache * cache) ** _SHARPNESS
+            + (costs.padding * padding) ** _SHARPNESS
             + (costs.fetch * fetch) ** _SHARPNESS
             + (costs.latency * latency) ** _SHARPNESS
             + (costs.products * products + costs.step * step + costs.depth * depth) ** _SHARPNESS
@@ -76,8 +79,8 @@ def is_modelled(solution: Solution) -> bool:
     return is_ours and {"block_m", "block_n"} <= dict(solution.params).keys()
 
 
-def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Work:
-    """For a config that `is_modelled`, or for torch, whose kernel is "default"."""
+def work_of(problem: Problem, device: Device, kernel: str, params: Params, fewer: int = 0) -> Work:
+    """For a config that `is_modelled`, or torch's kernel "default". Calls have on average `fewer` rows than M."""
     m, n, k = problem[:3]
     size, units = bits_of(problem.dtype) // 8, device.cu_num
     memory = problem.batch * (size * k * (m + n) + 2 * m * n) / _MIB
@@ -89,6 +92,7 @@ def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Wo
     stages, residents = _pipeline(device, kernel, params, (height + width) * depth * size)
     # A lone group of warps leaves the matrix units idle while it reads a scale for each column.
     area = max(height, 96 * scales_each_column(problem)) * width
+    padded = max(height - m + fewer, 0) * params.get("tma", 0)
     blocks = problem.tiles(height, width) * split
     full, rest = divmod(blocks, slots := residents * (clustered(units, split) if params.get("cluster") else units))
 
@@ -96,8 +100,9 @@ def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Wo
         each, total, along_k = count * cdiv(together, units), count * together, length * depth * size / _KIB
         fetched = (rows + width) * along_k
         return Wave(
-            memory * total * length / (blocks * steps), total * fetched / _KIB, each * fetched,
-            each * area * along_k / _KIB, count * length / max(stages - 1, 1), count * length, count * along_k,
+            memory * total * length / (blocks * steps), total * fetched / _KIB, total * padded * along_k / _KIB,
+            each * fetched, each * area * along_k / _KIB, count * length / max(stages - 1, 1), count * length,
+            count * along_k,
         )  # fmt: skip
 
     parts, each, results = float(split), cdiv(blocks, units), rows * width / _KIB
@@ -113,7 +118,8 @@ def work_of(problem: Problem, device: Device, kernel: str, params: Params) -> Wo
 
 def clustered(units: int, size: int) -> int:
     """How many compute units can work at once in clusters, which must not straddle the card's groups of 16 or 18."""
-    return units if size <= 2 else max(units * 10 // 11, 1)
+    groups, rest = divmod(units * 10 // 11, 16)
+    return units if size <= 2 else size * max(groups * (16 // size) + rest // size, 1)
 
 
 def scales_each_column(problem: Problem) -> bool:
@@ -134,7 +140,7 @@ def _pipeline(device: Device, kernel: str, params: Params, stage_bytes: int) -> 
 def _of_a_library(problem: Problem, units: int, memory: float) -> Work:
     """It has tiles for any shape, so that its waves are taken to be full. It splits a long K if the tiles are few."""
     m, n, k = problem[:3]
-    along_k, rows = k * bits_of(problem.dtype) / 8 / _KIB, min(max(8, power_of_two(m)), cdiv(m, 64) * 64)
-    split = max(1.0, min(units / problem.tiles(64, 64), along_k / 2))
+    along_k, rows, room = k * bits_of(problem.dtype) / 8 / _KIB, cdiv(m, 8) * 8, units / problem.tiles(64, 64)
+    split = min(room, along_k / 2) if room >= 2 and along_k >= 5 else 1
     wave = Wave(memory, products=rows * n * along_k / _KIB / units, depth=along_k / split)
-    return Work(0, m * n / _KIB / units, min(split - 1, 1), 0, 0, Wave(), wave)
+    return Work(0, m * n / _KIB / units, split > 1, 0, 0, Wave(), wave)
