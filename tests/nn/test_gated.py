@@ -1,5 +1,6 @@
 """Gated MLPs under `patch`: when gate, up and SwiGLU are one product, and that nothing is lost by it."""
 
+import contextlib
 import copy
 import gc
 import io
@@ -13,18 +14,26 @@ from torch import nn
 from torch.nn import functional as F
 
 from aiter_gemm import batch_invariant, patch, unpatch
+from aiter_gemm.backends import BACKENDS
+from aiter_gemm.core.device import Device, identify
+from aiter_gemm.core.problem import Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.integrations.models import gated
+from aiter_gemm.integrations.models import gains, stacks
+from aiter_gemm.ops import warmup
+from aiter_gemm.tables.index import Index
+from aiter_gemm.tables.rows import Row
 from aiter_gemm.testing.timer import captured
+from support import GPU, mm_call
 
-WIDTH, INNER = 64, 96
+WIDTH, INNER, SLOW_M = 64, 96, 33
+FUSING_PAYS, ANY_GRAPH_LIVES = gains.fusing_pays, stacks.any_graph_lives
 
 
 class Separate(nn.Module):
-    def __init__(self, bias=False):
+    def __init__(self, bias=False, width=WIDTH, inner=INNER):
         super().__init__()
-        self.a, self.b = nn.Linear(WIDTH, INNER, bias), nn.Linear(WIDTH, INNER, bias)
-        self.act, self.down, self.limit = nn.SiLU(), nn.Linear(INNER, WIDTH, bias), None
+        self.a, self.b = nn.Linear(width, inner, bias), nn.Linear(width, inner, bias)
+        self.act, self.down, self.limit = nn.SiLU(), nn.Linear(inner, width, bias), None
 
     def forward(self, x):
         return self.down(self.b(x) * self.act(self.a(x)))
@@ -38,6 +47,13 @@ class Stacked(nn.Module):
     def forward(self, x):
         gate, up = self.a(x).chunk(2, dim=-1)
         return self.down(F.silu(gate) * up)
+
+
+@pytest.fixture(autouse=True)
+def as_on_hopper(monkeypatch):
+    """But for one M, and whatever graphs other tests have left alive."""
+    monkeypatch.setattr(gains, "fusing_pays", lambda call: call.problem.m != SLOW_M)
+    monkeypatch.setattr(stacks, "any_graph_lives", lambda: False)
 
 
 @pytest.fixture
@@ -83,10 +99,11 @@ def mlp(place):
 
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("kind", [Separate, Stacked])
-def test_few_rows_are_one_product(kind, bias, place, check, x):
+def test_gate_and_up_are_one_product_where_that_pays(kind, bias, place, check, x):
     module = patch(kind(bias).to(place))
     check(module, 1)
-    check(module, 0, rows=torch.randn(gated.MOST_ROWS + 1, WIDTH, device=place))
+    for m, count in ((SLOW_M, 0), (300, 1)):
+        check(module, count, rows=torch.randn(m, WIDTH, device=place))
     assert_a_citizen(unpatch(module), x)
 
 
@@ -193,7 +210,7 @@ def test_copies_and_casts_are_fused_and_the_old_memory_is_freed(mlp, check):
     for clone in (copy.deepcopy, through_torch_save, lambda each: pickle.loads(pickle.dumps(each))):
         check(other := clone(mlp), 1)
         assert other.a.weight.data_ptr() != mlp.a.weight.data_ptr()
-    whole = weakref.ref(gated.stacks.whole_of(mlp.a.weight, mlp.b.weight).untyped_storage())
+    whole = weakref.ref(stacks.whole_of(mlp.a.weight, mlp.b.weight).untyped_storage())
     check(mlp.half().float(), 1)
     gc.collect()
     assert whole() is None
@@ -232,8 +249,8 @@ def test_one_compiled_graph_serves_every_m_and_follows_changes(kind, place, chec
     torch.compiler.reset()
     compiled = torch.compile(module := patch(kind(True).to(place)), fullgraph=True, dynamic=True, backend=aot)
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for m in (5, 300, 9):
-            check(module, int(m <= gated.MOST_ROWS), compiled, torch.randn(m, WIDTH, device=place))
+        for m in (5, SLOW_M, 300):
+            check(module, int(m != SLOW_M), compiled, torch.randn(m, WIDTH, device=place))
         module.a.weight.data = 2 * module.a.weight.data
         check(module, int(kind is Stacked), compiled, rows := torch.randn(7, WIDTH, device=place))
     with batch_invariant():
@@ -250,12 +267,62 @@ def test_an_exported_program_is_unfused(mlp, check, x, strict):
 
 
 @pytest.mark.parametrize("kind", [Separate, Stacked])
-def test_16_bits_are_fused_only_on_a_gpu(kind, place, fusions, x):
-    module = kind().to(place, torch.bfloat16)
-    expected = copy.deepcopy(module).double()(x.bfloat16().double())
-    result, count = fusions(patch(module), x.bfloat16())
-    assert_near(result, expected, 0.01)
-    assert count == x.is_cuda
+def test_where_no_kernel_fuses_nothing_moves_and_a_compiled_graph_is_the_models_own(kind, place, check, monkeypatch):
+    monkeypatch.setattr(gains, "fusing_pays", FUSING_PAYS)
+    module, graphs = kind().to(place), []
+    address = module.a.weight.data_ptr()
+    torch.compiler.reset()
+    with state.forcing(Solution("torch")) if place.type == "cuda" else contextlib.nullcontext():
+        check(patch(module), 0)
+        check(module, 0, torch.compile(module, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph))
+    assert module.a.weight.data_ptr() == address
+    assert "silu" in graphs[0].code
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("device", "row", "pays"),
+    [
+        (Device("sm90", 132, "NVIDIA H100 80GB HBM3"), None, True),
+        (Device("sm80", 108, ""), None, False),
+        (Device("gfx942", 304, ""), None, False),
+        (Device("gfx942", 304, ""), Solution("hipblaslt"), False),
+        (Device("gfx942", 304, ""), Solution("triton", "tiled"), True),
+    ],
+)
+def test_fusing_needs_evidence_and_triton(device, row, pays, monkeypatch):
+    weights = torch.empty(8192, 4096, dtype=torch.bfloat16)
+    call = mm_call(weights[:8], weights, weights[:2].flatten(), activation="swiglu")._replace(device=device)
+    rows = [("exact", Row(device, call.problem, row, ""))] if row else []
+    monkeypatch.setattr(Index, "lookup", lambda *unused: iter(rows))
+    for reason in (None, "Triton is not installed"):
+        monkeypatch.setattr(type(BACKENDS["triton"]), "declines", lambda *unused, reason=reason: reason)
+        assert FUSING_PAYS(call) == (pays and not reason)
+
+
+def test_tuning_may_turn_fusing_on(place, check, monkeypatch):
+    tuned = []
+    monkeypatch.setattr(gains, "fusing_pays", lambda call: bool(tuned))
+    monkeypatch.setattr(warmup, "tune", lambda *unused: tuned.append(True))
+    check(module := patch(Separate().to(place)), 0)
+    check(patch(module, warmup=[6], tune=True), 1)
+
+
+def test_with_no_memory_to_spare_the_layers_stay_apart(place, check, monkeypatch):
+    def cat(tensors):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as changes:
+        changes.setattr(torch, "cat", cat)
+        module = patch(Separate().to(place))
+    check(module, 0)
+
+
+def test_weights_that_another_library_sees_stay_where_they_are(place, check):
+    module = Separate().to(place).requires_grad_(False)
+    seen = torch.from_dlpack(module.b.weight)
+    check(patch(module), 0)
+    assert seen.data_ptr() == module.b.weight.data_ptr()
 
 
 def test_autocast_keeps_its_dtype(mlp, fusions, x):
@@ -290,3 +357,28 @@ def test_a_captured_graph_follows_a_load():
     module.load_state_dict(other.state_dict())
     graph.replay()
     assert_near(result, other.double()(rows.double()), 0.01)
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_graph_captured_before_patch_stays_right(monkeypatch, fusions):
+    monkeypatch.setattr(stacks, "any_graph_lives", ANY_GRAPH_LIVES)
+    module, other = (Separate().cuda().bfloat16() for _ in range(2))
+    rows = torch.randn(4, WIDTH, device="cuda").bfloat16()
+    graph, result = captured(lambda: module(rows), lambda: module(rows))
+    patch(module).load_state_dict(other.state_dict())
+    graph.replay()
+    assert_near(result, other.double()(rows.double()), 0.01)
+    assert fusions(module, rows)[1] == 0
+
+
+@pytest.mark.gpu
+def test_hopper_fuses_16_bits_with_no_row(monkeypatch, fusions):
+    if identify(GPU).arch != "sm90":
+        pytest.skip("other cards need rows")
+    monkeypatch.setattr(gains, "fusing_pays", FUSING_PAYS)
+    module, rows = Separate(width=2048, inner=5632).cuda().bfloat16(), torch.randn(4, 2048, device=GPU).bfloat16()
+    expected = copy.deepcopy(module).double()(rows.double())
+    result, count = fusions(patch(module), rows)
+    assert_near(result, expected, 0.01)
+    assert count == 1

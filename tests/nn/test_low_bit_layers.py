@@ -219,7 +219,7 @@ def test_compressed_tensors_models(tmp_path, scheme, share):
 
 @torch.no_grad()
 def test_a_stacked_low_bit_projection_is_fused_with_swiglu(tmp_path, monkeypatch):
-    monkeypatch.setattr("aiter_gemm.integrations.models.gated._pays", lambda weights: True)  # as on a GPU
+    monkeypatch.setattr("aiter_gemm.integrations.models.gains.fusing_pays", lambda call: True)  # as on a GPU
     make = compressed_model(tmp_path, {"W4A16": "Linear"}, "phi3")
     mlp, x = patch(assert_as_unpatched(make, tmp_path, 4, 0.03)[0]).model.layers[0].mlp, torch.randn(3, 128).bfloat16()
     expected = mlp.down_proj(tgemm.mm(x, mlp.gate_up_proj.weight, activation="swiglu"))

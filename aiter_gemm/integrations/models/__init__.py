@@ -12,7 +12,7 @@ from ...core.call import Call
 from ...core.errors import PatchWarning
 from ...ops.warmup import Weight, budget_of, sizes_of, warm
 from . import registry
-from .routing import Finding, restore, route, summary
+from .routing import Finding, fuse, restore, route, summary
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -22,8 +22,8 @@ def patch(
 ) -> Model:
     """Routes the linear layers and experts of `model` through our products, in place, and returns it.
 
-    No weight is held twice. One warning names the layers that keep their own code, with the reasons and their share
-    of the weights' bytes. Patching again is harmless.
+    No weight is held twice, but on a GPU a gated MLP's gate and up may move side by side. One warning names the layers
+    that keep their own code, with the reasons and their share of the weights' bytes. Patching again is harmless.
 
     Args:
         warmup: Also readies each layer's kernels for every M if True, for each up to a number, or for each in a list.
@@ -40,6 +40,8 @@ def patch(
         warm(samples, sizes, seconds)
         if sizes and (grouped := [each for each in samples if each.sample.grouping]):
             warm(grouped, range(1, max(sizes) + 1), None)  # An expert gets any part of the tokens.
+    if tune:
+        fuse(model)
     return model
 
 

@@ -1,7 +1,10 @@
-"""Whether a call of `F.linear` has anything to gain from us. It is asked for each new M, so it prepares nothing."""
+"""Whether a model's own call has anything to gain from us. It is asked for each new M, so it prepares nothing."""
 
 import math
 
+from ...backends import BACKENDS
+from ...backends.triton.cost import choice
+from ...backends.triton.registry import defaults
 from ...core.call import Call
 from ...core.problem import Solution
 from ...dispatch import rule, state
@@ -29,3 +32,19 @@ def slack(call: Call) -> tuple[str, float] | None:
             return row.solution.backend, math.inf
         return row.solution.backend, us if call.device.is_gpu or not torch_us else torch_us - us
     return ("triton", us) if (us := rule.predicted_us(call)) else None
+
+
+def fusing_pays(call: Call) -> bool:
+    """Whether a gated product goes to a kernel of ours that is known to be fast. No other back end fuses SwiGLU."""
+    triton = BACKENDS["triton"]
+    if not (call.device.is_gpu or state.forced()) or triton.declines(call):
+        return False
+    if forced := state.forced():
+        return forced.backend == "triton" if isinstance(forced, Solution) else forced is triton
+    _, row = next(iter(state.index().lookup(call.device, call.problem)), ("", None))
+    if row and row.solution.backend == "triton" and not row.turns_away(call.problem):
+        return True
+    if rule.backends_for(call)[:1] != ("triton",):
+        return False
+    # The rule also takes Triton just to round once.
+    return bool(call.problem.is_packed or rule.predicted_us(call) or choice.beats_two_steps(call, defaults(call)))

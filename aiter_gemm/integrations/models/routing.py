@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from ...core.wording import counted
 from ...formats.tensor import FormattedTensor
-from . import classes
+from . import classes, gated, stacks
 from .kind import Kind
 from .registry import GATED, KINDS, kind_of, patched_as
 
@@ -45,11 +45,17 @@ def route(model: nn.Module, kinds: Collection[str] = KINDS) -> list[Finding]:
         findings.append(Finding(name or type(layer).__name__, layer, size, reason))
     for each in kinds:
         KINDS[each].settle(model)
-    for layer in model.modules():
-        if kind_of(layer) in (None, GATED) and GATED.suits(layer):
-            classes.change_class(layer, classes.patched(type(layer), GATED.name))
-            GATED.take(layer)
+    fuse(model)
     return findings
+
+
+def fuse(model: nn.Module) -> None:
+    """Readies the gated MLPs whose projections are patched, for the tables now in force."""
+    mlps = [layer for layer in model.modules() if kind_of(layer) in (None, GATED) and GATED.suits(layer)]
+    may_move = bool(mlps) and not stacks.any_graph_lives()
+    for layer in mlps:
+        classes.change_class(layer, classes.patched(type(layer), GATED.name))
+        gated.ready(layer, may_move)
 
 
 def restore(model: nn.Module) -> None:

@@ -5,6 +5,7 @@ that share one, and accelerate leaves them out of a checkpoint.
 """
 
 import functools
+import gc
 import weakref
 from typing import Any
 
@@ -68,11 +69,26 @@ def _can_move(tensor: Any) -> bool:
     return not (tensor.is_shared() or tensor.is_pinned())
 
 
-def _is_sole_owner(tensor: Tensor) -> bool:
-    """There is no public way to ask."""
+def _is_sole_owner(tensor: Any) -> bool:
+    """There is no public way to ask. A DLPack capsule holds the tensor, and a view its storage."""
     count = getattr(torch._C, "_storage_Use_Count", None)
-    alone = torch.empty(1, device="cpu")
-    return count is not None and count(tensor.untyped_storage()._cdata) == count(alone.untyped_storage()._cdata)
+    alone: Any = torch.empty(1, device="cpu")
+    if count is None or tensor._use_count() != alone._use_count():
+        return False
+    return bool(count(tensor.untyped_storage()._cdata) == count(alone.untyped_storage()._cdata))
+
+
+def any_graph_lives() -> bool:
+    """A captured graph holds addresses, and would go on reading the old ones. Nothing says which graph holds which."""
+
+    def is_found() -> bool:
+        kinds = torch.cuda.CUDAGraph, *torch.cuda.CUDAGraph.__subclasses__()
+        return any(type(each) in kinds for each in gc.get_referrers(*kinds))
+
+    if not (torch.cuda.is_initialized() and is_found()):
+        return False
+    gc.collect()
+    return is_found()
 
 
 def _share(memory: Any, start: int, size: int) -> tuple[Any, ...]:
