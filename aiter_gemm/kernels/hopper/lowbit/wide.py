@@ -42,7 +42,7 @@ def _fill(
     C: gl.constexpr, D: gl.constexpr,
 ) -> None:  # fmt: skip
     """With `block_k` elements of K from `step` on, or of the weights with those that are left."""
-    memory, strip, m_start, rows, end, lying = source
+    memory, strip, m_start, rows, end, lying, policy = source
     size = min(end - step, C.block_k // 128) * D.record_bytes if C.block_k > 128 else gl.to_tensor(D.record_bytes)
     filled = _filled(memory, stage, C)
     of_input, records = gl.where(has_input, 2 * C.block_k * rows, 0), _records(memory, stage, warp, C, D)
@@ -51,7 +51,7 @@ def _fill(
         ptx.expect(filled, of_input)
     else:
         ptx.expect(filled, size + of_input)
-        ptx.fetch_bytes(strip + (step * D.record_bytes).to(gl.uint32), records, size, filled)
+        ptx.fetch_bytes(strip + (step * D.record_bytes).to(gl.uint32), records, size, filled, policy)
     if has_input:
         x, tile = ptx.given_descriptor("_lowbit_wide", 0), memory + stage * C.stage_bytes
         for box in gl.static_range(C.block_k // 64):
@@ -154,7 +154,8 @@ def _sum_tile(
     warp, lane, tile, begin, end = placed
     N, n = sizes[1], weight_rows(tile[3], 16 * warp, sizes[1], C.block_n, C.is_gated)
     lying = unpacked.locate(w, scale_b, tile[0], n, lane, N, strides) if D.lying_depth else 0
-    source = memory, lowbit.strips_of(w, tile[0], n, N, strides).to(gl.int64), inputs[0], inputs[1], end, lying
+    policy = ptx.cache_policy(True if C.block_m <= 32 else sizes[0] <= 2 * C.block_m)
+    source = memory, lowbit.strips_of(w, tile[0], n, N, strides).to(gl.int64), inputs[0], inputs[1], end, lying, policy
     ptx.run("bar.sync 0;", ())
     for first in range(min(gl.cdiv(end - begin, C.block_k // 128), STAGES)):
         _fill(source, begin + first * (C.block_k // 128), first, warp, warp == first % C.warps, C, D)
