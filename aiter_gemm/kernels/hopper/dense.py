@@ -10,7 +10,7 @@ from ...core.call import Call
 from ...core.epilogue import Epilogue
 from ...core.errors import Declined
 from ...core.scratch import MAX_COUNTERS
-from ..launching.launch import Launch
+from ..launching.launch import Descriptor, Launch
 from ..shared.arguments import product_launch
 from ..shared.epilogue import load_scale, preload, store_result
 from ..shared.reduction import reduce_strips, reduction_for
@@ -25,12 +25,6 @@ _STEPS_TO_ADD_A_PART = 3  # about as many take as long
 
 
 @gluon.jit
-def _rows(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
-    """Of x in a step. TMA is slow to pad, so with fewer rows than one slab has, the rest keep whatever they held."""
-    return min(sizes[0], 64) if C.slabs == 1 else C.block_m
-
-
-@gluon.jit
 def _head_start(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
     """How many steps are fetched before the warps have roles, which takes them a microsecond."""
     first, end = jobs.steps_of(jobs.first_job(sizes, C), sizes, C)
@@ -38,28 +32,41 @@ def _head_start(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def _descriptor(NUMBER: gl.constexpr) -> gl.tensor:
+    return ptx.given_descriptor("_hopper", 5 * NUMBER)
+
+
+@gluon.jit
+def _fetch_steps(
+    m_start: gl.tensor, n_start: gl.tensor, first: gl.tensor, end: gl.tensor, stage: gl.tensor, phase: gl.tensor,
+    sizes: gl.tuple, ARE_FREE: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    M, N = sizes[0], sizes[1]
+    x, w = (_descriptor(0), _descriptor(2)), (_descriptor(1), _descriptor(3))
+    extent = max(min(M - m_start, C.block_m), 0), gl.to_tensor(C.width) if C.is_shuffled else min(N - n_start, C.width)
+    return producer.fetch_operands(
+        x, w, ptx.cache_policy(sizes[7]), m_start, n_start, N, extent, first, end, stage, phase, C, True, ARE_FREE
+    )
+
+
+@gluon.jit
 def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr) -> None:
     if ptx.thread() < 32:
-        x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
         job, zero = jobs.first_job(sizes, C), gl.to_tensor(0)
         m_start, n_start = jobs.corner(job, sizes, C)
         first = jobs.steps_of(job, sizes, C)[0]
-        end, rows, policy = first + _head_start(sizes, C), _rows(sizes, C), ptx.cache_policy(sizes[7])
-        producer.fetch_operands(x, w, policy, m_start, n_start, sizes[1], rows, first, end, zero, zero, C, True, True)
+        _fetch_steps(m_start, n_start, first, first + _head_start(sizes, C), zero, zero, sizes, True, C)
 
 
 @gluon.jit
 def _fetch_operands(sizes: gl.tuple, residual: gl.tuple, C: gl.constexpr) -> None:
-    x, w = ptx.given_descriptor("_hopper", 0), ptx.given_descriptor("_hopper", 5)
     producer.meet_partner(C)
-    stage, phase, rows, first_job = _head_start(sizes, C), 0, _rows(sizes, C), jobs.first_job(sizes, C)
+    stage, phase, first_job = _head_start(sizes, C), 0, jobs.first_job(sizes, C)
     for job in range(first_job, sizes[4], gl.num_programs(0)):
         m_start, n_start = jobs.corner(job, sizes, C)
         first, end = jobs.steps_of(job, sizes, C)
         first += gl.where(job == first_job, stage, 0)
-        stage, phase = producer.fetch_operands(
-            x, w, ptx.cache_policy(sizes[7]), m_start, n_start, sizes[1], rows, first, end, stage, phase, C, True
-        )
+        stage, phase = _fetch_steps(m_start, n_start, first, end, stage, phase, sizes, False, C)
         if len(residual):
             prefetch_residual(residual, m_start, n_start, sizes[0], sizes[1], C)
     producer.outlast_partner(stage, phase, C)
@@ -130,10 +137,10 @@ def _finish_slab(
                 residual = residuals[at] if C.holds_residual else None
                 store_result(sums, 0, m, n + at * C.strip, M, N, y, strides, epilogue, scale, preloaded, residual)
         elif epilogue.addend.to(gl.int64) == y.to(gl.int64) if C.adds_in_place else False:
-            store_slab(strips, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, True, C)
+            store_slab(strips, _descriptor(4), m_start, n_start, SLAB, True, C)
         else:
             results = slab_results(strips, 0, m, n, M, N, epilogue, C, scales, preloaded, residuals)
-            store_slab(results, ptx.given_descriptor("_hopper", 10), m_start, n_start, SLAB, False, C)
+            store_slab(results, _descriptor(4), m_start, n_start, SLAB, False, C)
 
 
 @gluon.jit
@@ -160,14 +167,15 @@ def _multiply(
 
 @gluon.jit(do_not_specialize=["M", "job_count", "group_m", "streamed", "share", "reads_once"])
 def _hopper(
-    x: gl.tensor, w: gl.tensor, y_descriptor: gl.tensor, y: gl.tensor, epilogue: gl.tuple, scale_a: gl.tensor,
-    scale_b: gl.tensor, workspace: gl.tensor, counters: gl.tensor, M: gl.tensor, N: gl.tensor, K: gl.tensor,
-    strides: gl.tuple, job_count: gl.tensor, group_m: gl.tensor, streamed: gl.tensor, share: gl.tensor,
-    reads_once: gl.tensor, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
+    x: gl.tensor, w: gl.tensor, x_end: gl.tensor, w_end: gl.tensor, y_descriptor: gl.tensor, y: gl.tensor,
+    epilogue: gl.tuple, scale_a: gl.tensor, scale_b: gl.tensor, workspace: gl.tensor, counters: gl.tensor,
+    M: gl.tensor, N: gl.tensor, K: gl.tensor, strides: gl.tuple, job_count: gl.tensor, group_m: gl.tensor,
+    streamed: gl.tensor, share: gl.tensor, reads_once: gl.tensor,
+    A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     """`N` counts the result's columns."""
-    for position in gl.static_range(2 if C.is_direct else 3):
-        ptx.prefetch(ptx.given_descriptor("_hopper", 5 * position))
+    for number in gl.static_range(4 if C.is_direct else 5):
+        ptx.prefetch(_descriptor(number))
     factors, sizes = producer.set_up(C), (M, N, K, group_m, job_count, streamed, share, reads_once)
     if C.pair == 1:
         _fetch_first_steps(sizes, C)
@@ -236,11 +244,7 @@ def describe(
     grid, partials = (max(in_parts, 1), split), parts * height * block_n
     launch = product_launch(_hopper, plain, grid, (64, 64, 128), 4, 1, 1, {}, partials=partials, gates=True)
     launch.arguments.update(
-        x=boxes("operands.x", call.x, 1, (m, k), min(m, 64) if block_m == 64 else 64),
-        w=shuffled_boxes("operands.w", call.w, (n, k), config)
-        if config.is_shuffled
-        else boxes("operands.w", call.w, 1, (n, k), min(config.width, block_n // pair)),
-        y_descriptor=None if config.is_direct else boxes("y", call.y, 1, (m, columns), 16, config.strip),
+        _descriptors(call, config),
         N=columns, job_count=count * pair, group_m=min(group_m, triton.cdiv(m, height)), streamed=streamed, share=share,
         reads_once=reads_once(call, block_m),
     )  # fmt: skip
@@ -249,6 +253,18 @@ def describe(
     launch.constants.update(R=reduction_for(call.device, 64 * block_n, 4, 4 if stream_k else split), C=config)
     cluster = split if config.in_cluster else pair
     return launch._replace(grid=(blocks * pair, 1), options=config.options, cluster=cluster, own_bytes=config.own_bytes)
+
+
+def _descriptors(call: Call, config: Config) -> dict[str, Descriptor | None]:
+    m, n, k = call.sizes
+    columns, height = n >> config.is_gated, min(config.width, config.block_n // config.pair)
+    x, x_end = (boxes("operands.x", call.x, 1, (m, k), each) for each in (64, m % 64 or 64))
+    if config.is_shuffled:
+        w = w_end = shuffled_boxes("operands.w", call.w, (n, k), config)
+    else:
+        w, w_end = (boxes("operands.w", call.w, 1, (n, k), each) for each in (height, columns % height or height))
+    y = None if config.is_direct else boxes("y", call.y, 1, (m, columns), 16, config.strip)
+    return {"x": x, "w": w, "x_end": x_end, "w_end": w_end, "y_descriptor": y}
 
 
 def _only_adds(call: Call) -> bool:

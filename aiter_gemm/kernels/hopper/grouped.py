@@ -151,8 +151,8 @@ def _fetch_operands(
             for part in gl.static_range(2):
                 mbarrier.arrive(board[3], pred=part == 1)
                 stage, phase = producer.fetch_operands(
-                    of_x, of_w, policy, m_start, n_start, group * apart[1], (piece[2] + 63) & -64, bounds[part],
-                    bounds[part + 1], stage, phase, C,
+                    (of_x, of_x), (of_w, of_w), policy, m_start, n_start, group * apart[1],
+                    ((piece[2] + 63) & -64, gl.to_tensor(C.block_n)), bounds[part], bounds[part + 1], stage, phase, C,
                 )  # fmt: skip
             piece, slot, turn = _take(board, slot, turn, F, C)
 

@@ -112,34 +112,48 @@ def padded_strips(config: Any) -> int:
 
 
 @gluon.jit
+def _fetch_rows(
+    matrix: gl.tuple, at: gl.tuple, left: gl.tensor, HEIGHT: gl.constexpr, tile: gl.tensor, arrived: gl.tensor,
+    FOR_BOTH: gl.constexpr = False, policy: gl.tensor = None,
+) -> None:  # fmt: skip
+    """A box, or the rows that are `left`. TMA is slow to pad, so beyond those the tile keeps whatever it held."""
+    ptx.fetch(gl.where(left >= HEIGHT, matrix[0], matrix[1]), at[0], at[1], tile, arrived, FOR_BOTH, left > 0, policy)
+
+
+@gluon.jit
 def _fetch_weights(
-    w: gl.tensor, policy: gl.tensor, n_start: gl.tensor, k: gl.tensor, w_offset: gl.tensor, tile: gl.tensor,
-    arrived: gl.tensor, C: gl.constexpr,
+    w: gl.tuple, policy: gl.tensor, n_start: gl.tensor, columns: gl.tensor, k: gl.tensor, w_offset: gl.tensor,
+    tile: gl.tensor, arrived: gl.tensor, C: gl.constexpr,
 ) -> None:  # fmt: skip
     rank = ptx.rank() if C.pair > 1 else 0
+    tile += 64 * C.block_n * rank
     if C.w_is_mn:
         for run in gl.static_range(C.block_n // 64):
-            ptx.fetch(w, w_offset + k, n_start + 64 * run, tile + 8192 * run, arrived, False, policy=policy)
+            ptx.fetch(w[0], w_offset + k, n_start + 64 * run, tile + 8192 * run, arrived, False, policy=policy)
     elif C.is_shuffled:  # See `config.shuffled_boxes`.
         indices = k // (C.depth // 8) + 4 * rank, 0, n_start >> 4, 0
-        ptx.fetch_at(w, indices, tile + 64 * C.block_n * rank, arrived, C.pair > 1, policy=policy)
+        ptx.fetch_at(w[0], indices, tile, arrived, C.pair > 1, policy=policy)
+    elif C.is_gated:
+        _fetch_rows(w, (n_start + rank * w_offset, k), columns, C.width, tile, arrived, C.pair > 1, policy)
+        if C.pair == 1:
+            _fetch_rows(w, (n_start + w_offset, k), columns, C.width, tile + 64 * C.block_n, arrived, False, policy)
     else:
-        apart = w_offset if C.is_gated else C.block_n // 2
-        ptx.fetch(w, n_start + rank * apart, k, tile + 64 * C.block_n * rank, arrived, C.pair > 1, policy=policy)
-        if C.is_gated and C.pair == 1:
-            ptx.fetch(w, n_start + apart, k, tile + 64 * C.block_n, arrived, False, policy=policy)
+        SHARE: gl.constexpr = C.block_n // C.pair
+        _fetch_rows(w, (n_start + rank * SHARE, k), columns - rank * SHARE, SHARE, tile, arrived, C.pair > 1, policy)
 
 
 @gluon.jit
 def fetch_operands(
-    x: gl.tensor, w: gl.tensor, policy: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_offset: gl.tensor,
-    rows: gl.tensor, first_step: gl.tensor, end_step: gl.tensor, stage: gl.tensor, phase: gl.tensor, C: gl.constexpr,
+    x: gl.tuple, w: gl.tuple, policy: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, w_offset: gl.tensor,
+    extent: gl.tuple, first_step: gl.tensor, end_step: gl.tensor, stage: gl.tensor, phase: gl.tensor, C: gl.constexpr,
     LABELS: gl.constexpr = False, ARE_FREE: gl.constexpr = False,
 ) -> gl.tuple:  # fmt: skip
-    """`x` and `w` are descriptors. Of x it takes only the slabs of the first `rows`. See `corner` for `LABELS`.
+    """For the tile's first `extent` rows and columns. See `corner` for `LABELS`. `policy` is for w.
 
-    `w_offset` is the first row of a group's MN-major weights, or of the up projection. `policy` is for w.
+    `x` and `w` are each two descriptors: of whole boxes, and of the lower one that ends the matrix.
+    `w_offset` is the first row of a group's MN-major weights, or of the up projection.
     """
+    rows, columns = extent
     for step in range(first_step, end_step):
         if not ARE_FREE:
             ptx.wait(free(stage), phase ^ 1)
@@ -147,14 +161,14 @@ def fetch_operands(
             ptx.store_word(_label(stage), m_start)
             ptx.store_word(_label(stage) + 4, n_start)
         arrived = filled(stage)
-        ptx.expect(arrived, (rows + C.block_n) * 128 * C.halves)
+        ptx.expect(arrived, (rows + columns * (C.block_n // C.width)) * 128 * C.halves)
         for half in gl.static_range(gl.constexpr(C.halves)):
             k = step * C.block_k + half * C.depth
             x_tile = ptx.own_memory(C.own_bytes) + stage * C.stage_bytes + half * C.stage_bytes // C.halves
-            _fetch_weights(w, policy, n_start, k, w_offset, x_tile + 128 * C.block_m, arrived, C)
+            _fetch_weights(w, policy, n_start, columns, k, w_offset, x_tile + 128 * C.block_m, arrived, C)
             for slab in gl.static_range(gl.constexpr(C.slabs)):
                 at = (k, m_start + 64 * slab) if C.x_is_mn else (m_start + 64 * slab, k)
-                ptx.fetch(x, at[0], at[1], x_tile + 8192 * slab, arrived, False, 64 * slab < rows)
+                _fetch_rows(x, at, rows - 64 * slab, 64, x_tile + 8192 * slab, arrived)
         stage, phase = advanced(stage, phase, C.stages)
     return stage, phase
 

@@ -131,11 +131,13 @@ def bind_directly(launch: Launch, device: Device, index: int) -> Runner:
 
     names: dict[str, Any] = {"own": _PerThread(start_on), "fail": fail}
     descriptors = {name: each for name, each in launch.named(launch.arguments).items() if isinstance(each, Descriptor)}
+    encoders: dict[Any, Callable[[int], bytes]] = {}
     for (name, matrix), layout in zip(descriptors.items(), loaded.tile_layouts, strict=True):
         assert isinstance(driver, Cuda)
         axes = matrix.axes or tuple(map(Axis, matrix.shape, (matrix.row_stride, 1), layout["block_size"]))
-        encode = driver.tensor_map(matrix.dtype, axes, layout["swizzle"])
-        names[f"map_of_{name}"] = functools.lru_cache(_TENSOR_MAPS_KEPT)(encode)
+        if (form := (matrix.source, axes, layout["swizzle"])) not in encoders:
+            encoders[form] = functools.lru_cache(_TENSOR_MAPS_KEPT)(driver.tensor_map(matrix.dtype, *form[1:]))
+        names[f"map_of_{name}"] = encoders[form]
     # Written out, because a loop over the tensors would add a tenth to a warm product.
     lines = (
         "write, start = own.starts[stream]",
