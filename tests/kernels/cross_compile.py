@@ -22,7 +22,16 @@ from aiter_gemm.formats.lowbit import problem_for
 from aiter_gemm.formats.lowbit.packing import Packing
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
 from aiter_gemm.kernels.launching.launcher import _parameters
-from aiter_gemm.kernels.layout import casts, experts, finishing, packed_scales, repacking, row_casts, transposes, widening
+from aiter_gemm.kernels.layout import (
+    casts,
+    experts,
+    finishing,
+    packed_scales,
+    repacking,
+    row_casts,
+    transposes,
+    widening,
+)
 from aiter_gemm.kernels.portable import awq, lowbit
 from aiter_gemm.kernels.shared.arguments import must_decode
 from aiter_gemm.tables.rows import Shape
@@ -174,7 +183,7 @@ def passes(device):
     for dtype in (torch.int8, torch.int16, torch.int32):
         yield transposes.transpose(dense(dtype, 0, columns, 1), dense(dtype, 0, rows, 1), 1, rows, columns)
     yield transposes.transpose_scales(dense(torch.int32, 0, 56, 1), dense(torch.int32, 0, rows, 1), 1, rows, 56)
-    yield transposes.transpose_pairs(dense(torch.uint8, columns, 1), byte, rows, columns)
+    yield transposes.transpose_pairs(dense(torch.uint8, columns, 1), dense(torch.uint8, rows // 2, 1), rows, columns)
     for scales, *how in ((fp32, 1, 128, False, False), (fp32, 128, 128, False, True), (fp32, 128, 1, False, False),
                          (byte, 1, 32, True, True)):  # fmt: skip
         yield casts.cast(dense(torch.bfloat16, columns, 1), byte, scales, rows, columns, *how, device, how[0] == 1)
