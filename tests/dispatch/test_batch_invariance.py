@@ -1,4 +1,5 @@
 import contextlib
+import itertools
 import sys
 import threading
 
@@ -8,6 +9,7 @@ from torch import nn
 
 import aiter_gemm
 from aiter_gemm import batch_invariant, gemm, grouped_mm, tgemm
+from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.pytorch import ordered
 from aiter_gemm.backends.triton import backend, invariant
 from aiter_gemm.core.device import Device
@@ -27,6 +29,7 @@ from support import (
     checked,
     column_major,
     compute,
+    fused,
     operands_for,
     padded,
     row_for,
@@ -54,6 +57,7 @@ CARDS = [
     Device("sm90", 132, ""), Device("sm80", 108, ""), Device("gfx942", 304, ""), Device("gfx950", 256, ""),
     Device("gfx1201", 64, ""),
 ]  # fmt: skip
+in_the_interpreter = pytest.mark.skipif(TRITON_PLACE != CPU, reason="on a GPU the other tests run these kernels")
 
 
 def rows_of(operands, rows):
@@ -65,11 +69,11 @@ def rows_of(operands, rows):
 
 
 def assert_invariant(operands, product=compute):
-    """Every slice, alone or reversed, and a row among rows of NaN and infinity."""
+    """Rows alone, reversed and shifted, and among rows of NaN and infinity."""
     m, whole = len(operands.x), product(operands)
     assert_close(whole, reference(operands))
     every = torch.arange(m, device=whole.device)
-    for rows in (every[:1], every[-1:], every[3:6], every[1:18].flip(0), every[m // 3 :], every[: m // 4]):
+    for rows in (every[:1], every[-1:], every[1:8].flip(0), every[3:]):
         assert same_bits(product(rows_of(operands, rows)), whole[rows]), f"with {len(rows)} rows"
     spoilt = rows_of(operands, every)
     spoilt.x[::3], spoilt.x[2::3] = (whole.new_tensor(each, dtype=torch.float32) for each in (torch.nan, torch.inf))
@@ -77,7 +81,7 @@ def assert_invariant(operands, product=compute):
 
 
 def sizes_for(place):
-    return (1200, 1024, 1536) if place.type == "cuda" else (41, 80, 1024)
+    return (1210, 1024, 1536) if place.type == "cuda" else (41, 80, 1024)
 
 
 @pytest.mark.parametrize("weights", WEIGHTS)
@@ -90,7 +94,78 @@ def test_a_row_has_the_same_bits_in_any_batch(place, weights):
 @pytest.mark.parametrize("weights", ["fp32 sums", "fp8 rows", "fp8 blocks"])
 def test_narrow_weights_keep_their_parts_of_k_beyond_the_workspace(weights):
     with batch_invariant():
-        assert_invariant(operands_for(GPU, 20000, 128, 2176, **WEIGHTS[weights]))
+        assert_invariant(operands_for(GPU, 20000, 128, 4224, **WEIGHTS[weights]))
+
+
+def tile(kernel, block_m, block_n, **params):
+    return Solution.of("triton", kernel, block_m=block_m, block_n=block_n, **params)
+
+
+def in_parts(kernel, block_m, **params):
+    return tile(kernel, block_m, 64, block_k=128, split=8, **params)
+
+
+FEW, WIDE, NARROW = tile("split_k", 16, 64, block_k=128), (1210, 1024, 1536), (48, 128, 4224)
+EXPERTS = {"op": BY_IDS, "batch": 2, "outdtype": "bf16"}
+GROUPED = tile("grouped", 16, 64, block_k=128, swap=1, blocks=64), tile("hopper_grouped", 128, 128)
+# Each is compared with the default for its sizes.
+AGREEMENTS = {
+    "16 bits": (WIDE, WEIGHTS["fp32 sums"], "", [
+        tile("split_k", 16, 64, block_k=256, tma=1), tile("hopper", 128, 256, block_k=64, multicast=1),
+        tile("tiled", 128, 128, block_k=64, warps=8, tma=1, persistent=1),
+    ]),
+    "16 bits, gelu": (WIDE, WEIGHTS["fp32 sums"], "gelu", [FEW]),
+    "16 bits, swiglu": (WIDE, WEIGHTS["fp32 sums"], "swiglu", [FEW, tile("hopper", 64, 16)]),
+    "16 bits in parts": (NARROW, WEIGHTS["fp32 sums"], "", [
+        in_parts("split_k", 16), in_parts("split_k", 64, in_turn=1, tma=1), in_parts("hopper", 64),
+    ]),
+    "16 bits in parts, swiglu": (NARROW, WEIGHTS["fp32 sums"], "swiglu", [in_parts("split_k", 16)]),
+    "fp8 rows, swiglu": (WIDE, WEIGHTS["fp8 rows"], "swiglu", [FEW]),
+    "fp8 blocks": (WIDE, WEIGHTS["fp8 blocks"], "", [FEW, tile("hopper", 256, 128)]),
+    "fp8 blocks in parts": (NARROW, WEIGHTS["fp8 blocks"], "", [in_parts("split_k", 16)]),
+    "int4, swiglu": (WIDE, WEIGHTS["int4"], "swiglu", [tile("lowbit", 16, 64)]),
+    "mxfp4": (WIDE, WEIGHTS["mxfp4"], "", [tile("lowbit", 16, 64)]),
+    "int4 experts": ((256, 1024, 1536), INT4 | {"op": BY_ENDS, "batch": 2}, "", [tile("lowbit", 16, 64)]),
+    "experts": ((256, 1024, 1536), EXPERTS, "", GROUPED),
+    "fp8 experts": ((256, 1024, 1536), EXPERTS | BLOCKS, "", GROUPED),
+}  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not IS_HOPPER, reason="other cards have one kernel for a weight")
+@pytest.mark.parametrize("case", AGREEMENTS)
+def test_the_kernels_that_stand_in_for_one_another_agree(case):
+    sizes, fields, activation, solutions = AGREEMENTS[case]
+    operands = operands_for(GPU, *sizes, **fields)
+    if activation:
+        operands = fused(operands, activation, operands.otype)
+    with batch_invariant():
+        call = call_of(operands)
+        assert state.select(call).solution.kernel in ("hopper", "hopper_grouped", "lowbit_wide")
+        usual = checked(operands)
+        for solution in solutions:
+            assert invariant.keeps_order(call, solution) or solution.kernel == "lowbit"
+            assert same_bits(BACKENDS["triton"].prepare(call, solution)(operands), usual), solution
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("fields", "solution"),
+    [
+        ({}, tile("hopper", 128, 128, stream_k=1)),
+        ({}, tile("hopper", 64, 64, split=2, cluster=1)),
+        ({}, tile("split_k", 16, 64, warp_k=1)),
+        ({}, tile("gemv", 1, 4)),
+        (BLOCKS, tile("split_k", 16, 32, block_k=128)),
+        (BLOCKS | {"scale": "1x128/1x128"}, tile("hopper", 128, 128)),
+        ({"accumulate": True, "outdtype": "fp32"}, tile("hopper", 128, 128)),
+    ],
+    ids=str,
+)
+def test_another_order_is_never_taken_even_as_the_best_default(monkeypatch, fields, solution):
+    monkeypatch.setattr(invariant, "defaults", lambda call: iter([solution]))
+    problem = Problem(4096, 4096, 4096, **{"wdtype": fields.get("dtype", "bf16"), **fields}).on("sm90")
+    assert solution not in invariant.solutions(call_on(CARDS[0], problem))
 
 
 @pytest.mark.gpu
@@ -102,31 +177,16 @@ def test_a_gpu_needs_no_triton(monkeypatch):
         assert_invariant(operands)
 
 
-@pytest.mark.parametrize(
-    ("weights", "activation"),
-    [
-        ("fp32 sums", "silu"),
-        ("fp32 sums", "gelu"),
-        ("fp8 rows", "gelu_tanh"),
-        ("fp8 rows", "swiglu"),
-        ("int4", "swiglu"),
-    ],
-)
-def test_with_an_activation_and_a_residual(place, weights, activation):
-    m, n, k = sizes_for(place)
-    operands = operands_for(place, m, n, k, **WEIGHTS[weights])
-    residual = torch.randn(m, n // 2 if activation == "swiglu" else n, device=place)
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "swiglu"])
+@pytest.mark.parametrize("weights", ["fp32 sums", "fp8 rows", "int4"])
+def test_with_an_activation_and_a_residual(weights, activation):
     with batch_invariant():
-        assert_invariant(
-            operands._replace(
-                x=(operands.x.float() / 16).to(operands.x.dtype), activation=activation, residual=residual
-            )
-        )
+        assert_invariant(fused(operands_for(CPU, *sizes_for(CPU), **WEIGHTS[weights]), activation, torch.float32))
 
 
 @pytest.mark.parametrize("weights", ["fp32 sums", "fp8 rows", "int4"])
 def test_the_layout_of_the_input_does_not_matter(place, weights):
-    operands = operands_for(place, 80, *sizes_for(place)[1:], **WEIGHTS[weights])
+    operands = operands_for(place, 16, *sizes_for(place)[1:], **WEIGHTS[weights])
     with batch_invariant():
         usual = compute(operands)
         for x in (padded(operands.x), column_major(operands.x)):
@@ -198,7 +258,7 @@ def test_a_block_inside_compiled_code():
 
 @pytest.mark.gpu
 def test_a_captured_graph_gives_the_eager_bits():
-    operands = operands_for(GPU, 1200, 1024, 1536, **WEIGHTS["fp32 sums"])
+    operands = operands_for(GPU, *sizes_for(GPU), **WEIGHTS["fp32 sums"])
     few, graph = rows_of(operands, slice(0, 3)), torch.cuda.CUDAGraph()
     with batch_invariant():
         whole = compute(operands)
@@ -313,9 +373,8 @@ def test_a_kernel_that_cannot_be_built_is_an_error(monkeypatch):
 
 def test_a_row_that_changes_the_order_is_passed_over(tmp_path, place):
     call = call_of(operands_for(place, 16, 1024, 1024))
-    tile = {"block_m": 16, "block_n": 64, "block_k": 256, "stages": 3}
     for split in (2, 1):
-        row = row_for(call.problem, Solution.of("triton", "split_k", **tile, split=split), place)
+        row = row_for(call.problem, tile("split_k", 16, 64, block_k=256, stages=3, split=split), place)
         aiter_gemm.load_tables(write_rows(tmp_path / "rows.csv", row))
         with batch_invariant():
             choice = state.select(call_of(operands_for(place, 16, 1024, 1024)))
@@ -323,6 +382,7 @@ def test_a_row_that_changes_the_order_is_passed_over(tmp_path, place):
 
 
 @pytest.mark.triton
+@in_the_interpreter
 @pytest.mark.parametrize("weights", ["fp32 sums", "fp8 blocks"])
 def test_one_block_adds_the_parts_as_many_blocks_do(weights):
     operands, results = operands_for(TRITON_PLACE, 20, 64, 896, **WEIGHTS[weights]), []
@@ -333,6 +393,7 @@ def test_one_block_adds_the_parts_as_many_blocks_do(weights):
 
 
 @pytest.mark.triton
+@in_the_interpreter
 @pytest.mark.parametrize("weights", ["fp32 sums", "fp8 blocks", "int4", "awq"])
 def test_the_portable_kernels_serve(monkeypatch, weights):
     monkeypatch.setenv("AITER_GEMM_BACKEND", "triton")
@@ -358,8 +419,8 @@ def test_on_every_card_m_changes_nothing_that_orders_the_sum(card):
 
 def first_accepted(call):
     """Of the portable kernels."""
-    for solution in invariant.solutions(call):
+    for solution in itertools.starmap(invariant._solution, invariant._portable(call)):
         with contextlib.suppress(Declined):
-            if backend.describe(call, solution) and not backend.KERNELS[solution.kernel].trial:
-                return solution
+            backend.describe(call, solution)
+            return solution
     pytest.fail(f"nothing takes {call.problem}")

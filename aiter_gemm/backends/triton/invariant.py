@@ -7,29 +7,33 @@ K, and the parts are added first to last. Tiles, pipelines and the order of bloc
 from collections.abc import Iterator
 
 from ...core.call import Call
-from ...core.problem import Solution
+from ...core.problem import Blocks, Solution
 from .configs import amd, awq, lowbit, nvidia
 from .configs.common import Params, power_of_two
-from .registry import search_space
+from .cost.work import clustered
+from .registry import defaults
+from .steps.repacking import as_low_bit
 
 _STEP = 128  # elements of K that fp8 units sum before fp32 takes over, and of which parts are made
-_NARROW = 512  # rows of weights, up to which their tiles alone would leave most of a card idle
-_TALL = 64  # With fewer rows in its first operand, Hopper takes an older matrix instruction.
+_TALL = 64  # With fewer rows in its first operand, Hopper takes an older instruction, which rounds fp8 sums otherwise.
+_FEW_ROWS = 32
+_HOPPER_TILES = (64, 16), (64, 32), (64, 64), (64, 128), (128, 128)
 _HARMLESS = {
-    "block_m", "block_n", "block_k", "split", "in_turn", "warps", "stages", "tma", "persistent", "blocks", "swap",
-    "group_m", "multicast", "no_turns", "transposed",
+    "block_m", "block_n", "block_k", "split", "in_turn", "cluster", "warps", "stages", "tma", "persistent", "blocks",
+    "swap", "group_m", "multicast", "no_turns", "transposed", "repacked",
 }  # fmt: skip
 
 
 def parts(call: Call) -> int:
+    """Parts slow large M down, so they are only for weights whose tiles would leave most of a card idle."""
     _, n, k = call.problem[:3]
-    if call.grouping or call.problem.is_packed or n > _NARROW:
+    if call.grouping or call.problem.is_packed or n > 512:
         return 1
-    return max(1, min(k // (4 * _STEP), 16))
+    return max(1, min(k // (4 * _STEP), 8 if n <= 256 else 4))
 
 
 def keeps_order(call: Call, solution: Solution) -> bool:
-    """Whether it may stand in for `solutions`. Only on Hopper are different kernels known to agree."""
+    """Whether it may stand in for the portable kernel. That is so only where a Hopper card has shown equal bits."""
     problem, kernel, params = call.problem, solution.kernel, dict(solution.params)
     if solution.backend != "triton" or call.device.generation != 90 or not params.keys() <= _HARMLESS:
         return False
@@ -37,23 +41,55 @@ def keeps_order(call: Call, solution: Solution) -> bool:
         return False
     if problem.is_packed:
         return kernel == "lowbit_wide"
-    is_fp8 = problem.dtype == "e4m3fn" and problem.b_major == "k"
+    is_fp8 = problem.dtype == "e4m3fn" and problem.b_major == "k" and problem.blocks in (None, Blocks(1, 128, 128, 128))
     if not (is_fp8 or call.x.dtype.itemsize == 2) or problem.wdtype != problem.dtype or problem.preshuffled:
+        return False
+    if is_fp8 and (kernel == "tiled" or params.get("cluster")):
         return False
     is_gluon = kernel in ("hopper", "hopper_grouped")
     if (is_fp8 or parts(call) > 1) and params.get("block_k", _STEP * is_gluon) != _STEP:
         return False
+    if is_gluon:  # To add to fp32 in place it has TMA do the adding, which need not round as a thread does.
+        return not (problem.accumulate and problem.outdtype == "fp32")
     tall = params.get("block_n" if kernel == "split_k" or params.get("swap") else "block_m", 0)
-    return is_gluon or (kernel in ("split_k", "tiled", "grouped") and tall >= _TALL and params.get("warps", 4) >= 4)
+    return kernel in ("split_k", "tiled", "grouped") and tall >= _TALL and params.get("warps", 4) >= 4
 
 
 def solutions(call: Call) -> Iterator[Solution]:
     """Best first. The last suits any call."""
-    if call.device.generation == 90 and (call.problem.m > 16 or call.problem.is_packed):
-        fastest = (each for each in search_space(call) if each.kernel.startswith(("hopper", "lowbit_wide")))
-        yield from (each for each in fastest if keeps_order(call, each))
+    if call.device.generation == 90:
+        yield from (each for each in _fastest(call) if keeps_order(call, each))
     for kernel, params in _portable(call):
-        yield Solution.of("triton", kernel, **{name: value for name, value in params.items() if value})
+        yield _solution(kernel, params)
+
+
+def _solution(kernel: str, params: Params) -> Solution:
+    return Solution.of("triton", kernel, **{name: value for name, value in params.items() if value})
+
+
+def _fastest(call: Call) -> Iterator[Solution]:
+    """The usual defaults suit products that fill the card. For smaller ones they count on a free choice of parts."""
+    problem = call.problem
+    if problem.is_packed:
+        repacked = as_low_bit(call)
+        for params in lowbit.wide_unsplit(repacked or call):
+            yield _solution("lowbit_wide", params | {"repacked": int(repacked is not None)})
+        return
+    is_small = problem.m <= _FEW_ROWS or parts(call) > 1 or problem.tiles(64, 64) <= call.device.cu_num
+    if is_small and not call.grouping:
+        yield _solution("hopper", _in_one_wave(call))
+    yield from defaults(call)
+
+
+def _in_one_wave(call: Call) -> Params:
+    """The smallest tile whose blocks all run at once, or else the largest."""
+    problem, split = call.problem, parts(call)
+    cluster = int(split > 1 and call.x.dtype.itemsize == 2)
+    units = clustered(call.device.cu_num, split) if cluster else call.device.cu_num
+    widest = min(max(16, power_of_two(problem.n)), 64 if problem.m <= _FEW_ROWS else 128)
+    tiles = [(height, min(width, widest)) for height, width in _HOPPER_TILES if height == 64 or problem.m > 64]
+    block_m, block_n = next((tile for tile in tiles if problem.tiles(*tile) * split <= units), tiles[-1])
+    return {"block_m": block_m, "block_n": block_n, "block_k": _STEP, "split": split * (split > 1), "cluster": cluster}
 
 
 def _portable(call: Call) -> Iterator[tuple[str, Params]]:

@@ -76,6 +76,10 @@ def wide_defaults(call: Call) -> Iterator[Params]:
     yield from _by_cost(call)[:3]
 
 
+def wide_unsplit(call: Call) -> list[Params]:
+    return [params for params in _by_cost(call) if params["split"] == 1][:3]
+
+
 def wide_candidates(call: Call) -> Iterator[Params]:
     if _rows(call) > 8 or not call.format:
         for params in _by_cost(call)[:_CANDIDATES]:
