@@ -35,8 +35,8 @@ def test_the_models_suite_has_the_dense_layers_of_the_configs():
 
 
 def test_no_table_has_the_weights_on_which_defaults_are_judged():
-    tuned, unseen = ({shape.problem[1:] for shape in from_suite(name)} for name in ("shipped", "unseen"))
-    assert unseen and not unseen & tuned
+    tuned, *judged = ({shape.problem[1:] for shape in from_suite(name)} for name in ("shipped", "unseen", "untuned"))
+    assert all(each and not each & tuned for each in judged)
 
 
 @pytest.mark.triton

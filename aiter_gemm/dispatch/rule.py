@@ -35,8 +35,7 @@ def backends_for(call: Call) -> tuple[str, ...]:
     needs_a_pass = call.epilogue.has_tail and not (device.is_nvidia and BACKENDS["cublaslt"].fuses(call))
     if needs_a_pass and (is_ahead := choice.beats_two_steps(call, defaults(call))) is not None:
         return ("triton",) if is_ahead else ()
-    # For results whose rows are not on 16 bytes, cuBLAS has only its older kernels.
-    if _beats_torch(call) or (torch_falls_short and problem.n % 8 and choice.ranked(call)):
+    if _beats_torch(call):
         return ("triton", "cublaslt") if torch_falls_short else ("triton",)
     return ("cublaslt", "triton") if torch_falls_short else ()
 

@@ -38,8 +38,13 @@ def test_tuning_a_model_begins_with_decoding(command, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(small))
     options = "--projections separate --dtype fp32 --device cpu -o t.csv --model_dir . --tokens 1,64"
     status, _, err = command("tune", *options.split())
-    assert status == 0 and "[1/2] 1x32x32 fp32" in err
-    assert [row.problem.m for row in read_whole_table(tmp_path / "t.csv").rows] == [1, 64]
+    assert status == 0 and "[1/4] 1x32x32 fp32" in err
+    assert {row.problem[:2] for row in read_whole_table(tmp_path / "t.csv").rows} == {
+        (1, 32),
+        (1, 64),
+        (64, 32),
+        (64, 64),
+    }
 
 
 @pytest.mark.parametrize(

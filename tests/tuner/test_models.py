@@ -34,7 +34,17 @@ def test_the_dense_products_are_those_that_the_model_runs(derive, monkeypatch, k
     built = transformers.AutoConfig.for_model(**config)
     model = transformers.AutoModelForCausalLM.from_config(built, experts_implementation="batched_mm")
     dense = {shape: calls for shape, calls in derive(config, forms=["separate"]).items() if BY_ENDS not in shape}
-    assert dense == products_run_by(model, monkeypatch)
+    run = products_run_by(model, monkeypatch)
+    mlps = [each for each in model.modules() if isinstance(getattr(each, "up_proj", None), torch.nn.Linear)]
+    for up in (each.up_proj for each in mlps if hasattr(each, "gate_proj")):  # which `patch` stacks
+        stacked = str(Problem(3, 2 * up.out_features, up.in_features, bias=up.bias is not None))
+        run[stacked] = run.get(stacked, 0) + 1
+    assert dense == run
+
+
+def test_separate_gate_and_up_are_stacked_only_for_the_tokens_at_which_patch_fuses_them(derive):
+    shapes = derive({"model_type": "llama", **SIZES}, [256, 257], ["separate"])
+    assert [shape for shape in shapes if "x1536x256" in shape] == ["256x1536x256 bf16"]
 
 
 @pytest.mark.parametrize(("kind", "is_transposed"), [("mixtral", False), ("gpt_oss", True), ("llama4_text", True)])

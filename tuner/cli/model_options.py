@@ -33,9 +33,7 @@ Tokens = Annotated[
 ]
 Projections = Annotated[
     Form | None,
-    Option(
-        "--projections", metavar="separate|fused", help="As in transformers, or as in vLLM and SGLang. Default: both."
-    ),
+    Option("--projections", metavar="separate|fused", help="As under patch, or as in vLLM and SGLang. Default: both."),
 ]
 Dtype = Annotated[
     str | None, Option("--dtype", metavar="TYPE", help="The model's type, if not its config's: bf16, fp16 or fp32.")

@@ -174,7 +174,7 @@ def _examine_tables(worker: Worker, place: torch.device) -> bool:
             is_well = is_well and finding.verdict == "right" and not table.errors
             is_covered = is_covered or finding.usable_rows > 0
     if not is_covered:
-        _line("", "No row serves this device, so calls take torch's time. `aiter-gemm tune` makes a table.")
+        _line("", "No row serves this device, so the default rule chooses. `aiter-gemm tune` makes a table.")
     return _examine_models() and is_well
 
 

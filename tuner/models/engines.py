@@ -47,6 +47,10 @@ class Weight(NamedTuple):
     label: str
     form: str = ""  # SEPARATE or FUSED, if it exists only where projections are so
 
+    @property
+    def stacks_gate_and_up(self) -> bool:
+        return self.form == FUSED and not self.matrix.role and self.label.endswith("gate_up_proj")
+
 
 def is_split_by_depth(matrix: Matrix) -> bool:
     return bool(_BY_DEPTH.fullmatch(matrix.name))

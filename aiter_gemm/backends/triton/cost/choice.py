@@ -36,6 +36,8 @@ def ahead_of_torch(call: Call) -> list[Prediction]:
     band = _band_for(call)
     if not (band and band.torch and band.least_gain) or call.problem.k < _LEAST_K:
         return []
+    if call.device.is_nvidia and call.problem.n % 8:  # For such results cuBLAS has only its older kernels.
+        return list(ranked(call))
     limit = _of_torch(call.problem, call.device, band.torch) / band.least_gain
     return [each for each in ranked(call) if each.us <= limit]
 
