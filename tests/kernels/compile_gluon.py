@@ -13,7 +13,7 @@ from aiter_gemm.backends.triton import backend as triton_gemm
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, K_GROUPED, MASKED, Problem, Solution
 from aiter_gemm.kernels.launching.compiler import binary_of, compiled, shared_bytes
-from aiter_gemm.ops.describe import call_of
+from aiter_gemm.ops.describe import call_of, result_shape
 from aiter_gemm.tables.rows import Shape
 from aiter_gemm.testing.products import make_operands
 
@@ -59,6 +59,8 @@ def assembler_remarks(ptx):
 def main():
     for kernel, problem, params, *activation in CASES:
         operands = make_operands(Shape(problem), torch.device("meta"))._replace(activation="".join(activation))
+        if activation:
+            operands = operands._replace(residual=torch.empty(result_shape(operands), dtype=torch.half, device="meta"))
         call = call_of(operands)._replace(device=HOPPER, place=torch.device("cpu"))
         launch = triton_gemm.describe(call, Solution.of("triton", kernel, **params))
         built = compiled(binary_of(launch, HOPPER))
