@@ -51,7 +51,7 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
         # The sums are made again, as keeping them would take twice the memory of a 16-bit result.
         bare = saved._replace(otype=torch.float32, scale_c=None, residual=None, activation="")
         sums = path.run(path.as_checked, bare)
-        grad = pulled_back(saved.activation, sums, grad.float()).to(grad.dtype)
+        grad = pulled_back(saved.activation, sums, grad.float())
     if isinstance(saved.w, QuantizedTensor):  # The product rounded the weights to the input's type, not their own.
         saved = saved._replace(w=saved.w.dequantize(ctx.forms["x"][1]))
     if saved.w is not None:
@@ -72,6 +72,7 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
 
     def through_sums(other: Tensor, dtype: torch.dtype, is_transposed: bool) -> Tensor:
         scaled = times(g, *(name for name in scales if name not in after))
+        scaled = scaled if scales else scaled.to(of_result.dtype)  # With scales, 16 bits might lack the range.
         sums = _matmul(scaled.mT if is_transposed else scaled, other, torch.float32 if after else dtype, saved.alpha)
         return times(sums, *after).to(dtype)
 
@@ -88,7 +89,8 @@ def backward(ctx: Any, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
         if name == "addend":
             return (grad.float() * saved.beta).to(dtype)
         if name == "residual":
-            return times(_as_rows(of_result).float(), "scale_c").reshape(shape).to(dtype)
+            # Autograd would keep a view of the result's gradient, and later add into it.
+            return (of_result if saved.scale_c is None else of_result.float() * scales["scale_c"][0, 0]).to(dtype)
         if name == "scale_c":
             return (of_result.float() * _before_scale_c(saved, sums)).sum().reshape(shape).to(dtype)
         slope = times(g.float() * _matmul(x, saved.w.mT, torch.float32), *(each for each in scales if each != name))

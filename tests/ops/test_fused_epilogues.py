@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import aiter_gemm
 from aiter_gemm import shuffle_weight, tgemm
-from aiter_gemm.backends import finishing
+from aiter_gemm.backends import BACKENDS, finishing
 from aiter_gemm.core.activations import ACTIVATIONS
 from aiter_gemm.core.operands import Operands
 from aiter_gemm.core.problem import Problem, Solution
@@ -115,6 +115,19 @@ def test_nan_passes_through(route, activation):
     assert result[3].isnan().all() and not result[4:].isnan().any()
 
 
+@pytest.mark.skipif(not IS_HOPPER, reason="needs sm90")
+@pytest.mark.parametrize("dtype", ["bf16", FP8_NAME])
+@pytest.mark.parametrize("sizes", [(8, 64, 8192), (128, 1024, 4096), (1024, 2048, 512)])
+def test_nan_passes_through_each_of_cublaslts_kernels(dtype, sizes):
+    operands = operands_for(GPU, *sizes, dtype, bias=True, scale="none" if dtype == "bf16" else "tensor")
+    operands = fused(operands, "relu")
+    operands.x[3:4, 5:6] = torch.full((1, 1), float("nan"), device=GPU).to(operands.x.dtype)
+    for solution in BACKENDS["cublaslt"].candidates(call_of(operands))[:12]:
+        with state.forcing(solution):
+            result = mm(operands)
+        assert result[3].isnan().all() and not result[4:].isnan().any(), solution
+
+
 @pytest.mark.parametrize("scale", ["tensor", "row"])
 @pytest.mark.parametrize("dtype", [FP8_NAME, *swept("int8")])
 def test_scaled_operands(route, dtype, scale):
@@ -129,7 +142,7 @@ def test_an_fp8_result_saturates_after_the_residual(place):
 
 
 def test_the_residual_may_be_the_result(route):
-    operands = fused(operands_for(route.place, 40, 64, 256, "fp16"), "", torch.float16)
+    operands = fused(operands_for(route.place, 40, 64, 256, "fp16", bias=True), "", torch.float16)
     expected = reference(operands)
     for _ in range(2):
         both = operands.residual.clone()
@@ -303,6 +316,27 @@ def test_the_gradient_of_one_argument_alone(name):
     leaf = getattr(operands, name).requires_grad_()
     y = BY_TORCH["swiglu"](functional.linear(*operands[:3])) + operands.residual
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), leaf) for each in (mm(operands), y)))
+
+
+def test_the_gradients_of_two_residuals_accumulate_apart():
+    x, w = torch.randn(4, 8), torch.randn(8, 8)
+    a, b = (torch.zeros(4, 8, requires_grad=True) for _ in range(2))
+    for _ in range(3):
+        ((tgemm.mm(x, w, residual=a) + tgemm.mm(x, w, residual=b)) * 1).sum().backward()
+    assert (a.grad == 3).all() and (b.grad == 3).all()
+
+
+def test_a_gradient_is_scaled_before_it_is_narrowed():
+    x, w = torch.full((1, 8), 4.0).half().requires_grad_(), torch.full((2, 8), 4.0).half()
+    y = tgemm.mm(x, w, scale_c=scalar(2**-10, CPU), activation="swiglu")
+    assert (torch.autograd.grad(y, x, torch.full_like(y, 1024))[0] == 1024).all()
+
+
+def test_an_fp32_bias_has_an_fp32_gradient():
+    x, w = fused(operands_for(CPU, 6, 16, 32), "silu")[:2]
+    bias = torch.randn(16, requires_grad=True)
+    sides = tgemm.mm(x, w, bias, activation="silu"), functional.silu(x.float() @ w.float().T + bias)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), bias) for each in sides))
 
 
 def test_compiled_with_gradients_and_any_m(place):
