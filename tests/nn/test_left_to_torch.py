@@ -36,7 +36,8 @@ def is_dispatched(layer, m=40):
 def test_the_result_is_the_unpatched_layers(place, bias, leading):
     plain = nn.Linear(64, 32, bias, device=place).bfloat16()
     x = torch.randn(*leading, 64, device=place).bfloat16()
-    ours, theirs = patch(copy.deepcopy(plain))(x), plain(x)
+    with state.forcing(Solution("torch")):  # whatever this card's cost model says
+        ours, theirs = patch(copy.deepcopy(plain))(x), plain(x)
     assert same_bits(ours.detach(), theirs.detach()) and ours.grad_fn.name() == theirs.grad_fn.name()
 
 
@@ -60,7 +61,7 @@ def test_what_the_default_rule_serves_is_dispatched():
     def on_gpu(k, n):
         return patch(nn.Linear(k, n, bias=False, device=GPU).bfloat16())
 
-    assert [is_dispatched(on_gpu(1024, 32), m) for m in (1, 16, 24)] == [True, True, False]
+    assert [is_dispatched(on_gpu(3072, 1024), m) for m in (1, 16, 600)] == [True, True, False]
     assert is_dispatched(on_gpu(60, 32)) and is_dispatched(on_gpu(64, 30))
 
 

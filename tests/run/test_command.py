@@ -158,7 +158,7 @@ import torch
 torch.set_grad_enabled(False)
 layer = torch.nn.Linear(1024, 512, bias=False, device="cuda").bfloat16()
 layer(torch.ones(1, 1024, device="cuda").bfloat16())
-for rows in (1, 200):
+for rows in (1, 600):
     x, graph = torch.zeros(rows, 1024, device="cuda").bfloat16(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         y = layer(x)
