@@ -86,6 +86,14 @@ def test_its_first_choices_compile_and_packed_weights_are_copied_only_for_a_slow
     assert report["packed"] == {"aligned": ["triton"], "odd": []}
 
 
+@pytest.mark.parametrize(
+    ("sizes", "flag"),
+    [((16, 768, 4096), "cluster"), ((128, 576, 7168), "cluster"), ((512, 9728, 8192), "stream_k")],
+)
+def test_the_tuner_tries_the_kinds_of_split_that_have_won(sizes, flag):
+    assert any(flag in dict(each.params) for each in registry.search_space(call_on(H200, Problem(*sizes))))
+
+
 def test_packed_weights_are_copied_for_many_rows_on_other_cards():
     problem, card = Problem(16, 4096, 4096, wdtype="int4", scale="none/1x128", op="lowbit"), Device("sm80", 108, "")
     assert [backends_for(call_on(card, problem._replace(m=m))) for m in (16, 4096)] == [("triton",), ()]

@@ -48,6 +48,16 @@ def test_tune_then_explain_check_and_bench(command, tmp_path, place):
     assert "Geometric mean" in out
 
 
+def test_a_suite_with_many_values_of_m_is_summed_up_by_range(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("aiter_gemm.tuner.benchmark.bench._ROUNDS", 1)
+    (tmp_path / "shapes.csv").write_text("M,N,K\n" + "".join(f"{m},32,64\n" for m in range(13, 22)))
+    lines = [line.split() for line in command("bench", "-i", "shapes.csv", "--device", "cpu")[1].splitlines()]
+    assert [" ".join(each[:-2]) for each in lines if "bf16," in each] == [
+        "bf16, M up to 16 torch 4",
+        "bf16, M 17 to 256 torch 5",
+    ]
+
+
 def test_gains_are_weighted_by_calls(command, tmp_path):
     rows = [torch_row(1)._replace(evidence=Evidence(10, 40)), torch_row(2)._replace(evidence=Evidence(10, 10))]
     write_rows(tmp_path / "t.csv", *rows)

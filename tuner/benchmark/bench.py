@@ -29,6 +29,7 @@ from .public import public_call, public_product
 # By the name that starts their keys in a report. No product has more than one.
 _PEERS = {"deep_gemm": ("DeepGEMM", deep_gemm_side), "humming": ("Humming", humming_side)}
 _ROUNDS = 20
+_MOST_KINDS = 8  # A suite with more values of M than this is summed up by ranges of them.
 
 
 def bench(suites: dict[str, list[Shape]], place: torch.device) -> dict[str, Any]:
@@ -100,7 +101,7 @@ def _measure(shape: Shape, place: torch.device) -> dict[str, Any]:
     route = state.select(call_of(timed)).explanation()
     return {
         "shape": str(problem), "kind": _kind(problem), "M": problem.m, "N": problem.n, "K": problem.k,
-        "layer": layer_cell(shape), "calls": shape.calls,
+        "range": _range(problem), "layer": layer_cell(shape), "calls": shape.calls,
         "torch_us": statistics.median(theirs), "us": statistics.median(ours),
         "ratio": statistics.median(ratios(theirs, ours)),
         **{f"{name}_us": statistics.median(peers[name]) if name in peers else None for name in _PEERS},
@@ -119,6 +120,22 @@ def _kind(problem: Problem) -> str:
     return f"for {problem.op} in {problem.dtype}{' with few rows' * has_few}"
 
 
+def _range(problem: Problem) -> str:
+    sizes = "up to 16" if problem.m <= 16 else "17 to 256" if problem.m <= 256 else "above 256"
+    return f"{problem.wdtype}, M {sizes}"
+
+
+def _show_ranges(results: Sequence[dict[str, Any]], peer: str) -> None:
+    lines = []
+    for name in dict.fromkeys(each["range"] for each in results):
+        for rival, key in (("torch", "ratio"), (_PEERS[peer][0], f"{peer}_ratio")):
+            if gains := [each[key] for each in results if each["range"] == name and each[key]]:
+                lines.append(
+                    (name, rival, len(gains), as_ratio(statistics.geometric_mean(gains)), as_ratio(min(gains)))
+                )
+    show_table("By range", ("products", "against", ">shapes", ">geometric mean", ">worst"), lines)
+
+
 def _show_suite(title: str, suite: dict[str, Any]) -> None:
     if not suite["results"]:
         return
@@ -135,7 +152,9 @@ def _show_suite(title: str, suite: dict[str, Any]) -> None:
     show_table(title, ("shape (MxNxK)", *of_times, "back end", "source", ">floor"), lines)
     worst = min(suite["results"], key=lambda each: each["ratio"])
     show(f"Geometric mean {suite['geomean']:.3f}x; worst {worst['ratio']:.3f}x, at {worst['shape']}.")
-    if over_peer:
+    if len({each["M"] for each in suite["results"]}) > _MOST_KINDS:
+        _show_ranges(suite["results"], key)
+    elif over_peer:
         means = (f"{statistics.geometric_mean(gains):.3f}x {kind}" for kind, gains in over_peer.items())
         show(f"Against {_PEERS[key][0]}: {'; '.join(means)}.")
     if suite["weighted"] and len({each["calls"] for each in suite["results"]}) > 1:
