@@ -48,6 +48,7 @@ def report(call, solution, **changes):
         "has_fp4": "fp4" in call.features and not call.problem.is_packed,
         "has_scales_in_loop": bool(call.problem.blocks or call.problem.is_packed),
         "is_default": solution == triton_gemm.TritonGemm().default(call),
+        "is_gated": call.epilogue.is_gated,
         "kernel": solution.kernel,
         "params": dict(solution.params),
         **machine_code(triton_gemm.describe(call, solution)._replace(**changes), call.device),

@@ -79,7 +79,7 @@ def test_every_kernel_compiles(arch):
         else:
             assert_suits_amd(report, arch)
         assert bool(instructions) == (report["kernel"] != "gemv"), report
-        has_tma = "tma" in params or report["kernel"] in in_gluon - {"lowbit_narrow"}
+        has_tma = ("tma" in params and not report["is_gated"]) or report["kernel"] in in_gluon - {"lowbit_narrow"}
         assert (report["tma"], report["pdl"]) == (has_tma, "pdl" in params), report
         if "mfma" in params:
             assert all(f"_{params['mfma']}x{params['mfma']}x" in each for each in instructions), report
