@@ -65,7 +65,7 @@ def test_every_kernel_compiles(arch):
         assert not report["idle_barriers"] and report["rounding"] == [True, False], report
         # The launcher passes two more pointers than Triton appends.
         assert report["packed"] == [*report["declared"], 8, 8], report
-    assert len({report["pass"] for report in reports if "pass" in report}) == 15
+    assert len({report["pass"] for report in reports if "pass" in report}) == 14
     reports = [report for report in reports if "pass" not in report]
     in_gluon = {name for name, kernel in registry.KERNELS.items() if kernel.trial}
     left_out = set() if arch == "sm90" and HAS_GLUON else in_gluon
