@@ -64,7 +64,7 @@ def test_a_row_must_repay_the_host_time_of_its_route(is_swapped, tmp_path, torch
 
 def test_with_no_row_only_the_measured_default_is_a_gain():
     hopper, older = Device("sm90", 132, "unknown"), Device("sm75", 40, "unknown")
-    cases = (hopper, 16, 4000), (hopper, 17, 4000), (hopper, 512, 4001), (older, 16, 4000)
+    cases = (hopper, 16, 4000), (hopper, 257, 4000), (hopper, 512, 4001), (older, 16, 4000)
     assert [bool(gains.slack(call_on(card, Problem(m, n, 1024)))) for card, m, n in cases] == [True, *[False] * 3]
 
 
