@@ -14,6 +14,8 @@ from aiter_gemm.dispatch import layers, state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+# Reading a config hides the package `kernels`, and transformers remembers that when a later test loads a model.
+os.environ["USE_HUB_KERNELS"] = "0"
 
 
 def pytest_addoption(parser):

@@ -56,6 +56,13 @@ def test_it_is_whole_and_as_the_fit_wrote_it():
     assert [tuple(model.families[name].bands) for name in FAMILIES] == [BANDS, BANDS]
 
 
+def test_a_limit_on_blocks_keeps_a_call_with_torch():
+    call = call_on(H200, Problem(64, 4096, 4096))
+    assert predicted_us(call)
+    limited = choice.ahead_of_torch(call._replace(launches=call.launches._replace(most_blocks=16)))
+    assert all(each.solution.kernel == "split_k" for each in limited)
+
+
 def test_it_chooses_well_among_its_measurements_and_has_none_of_the_weights_that_judge_it():
     times = measurements.read([ROOT / "configs/measurements/h200.csv"])[H200].times
     assert not {each[1:3] for each in times} & {each.problem[1:3] for each in from_suite("untuned")}

@@ -125,10 +125,25 @@ AGREEMENTS = {
     "fp8 blocks in parts": (NARROW, WEIGHTS["fp8 blocks"], "", [in_parts("split_k", 16)]),
     "int4, swiglu": (WIDE, WEIGHTS["int4"], "swiglu", [tile("lowbit", 16, 64)]),
     "mxfp4": (WIDE, WEIGHTS["mxfp4"], "", [tile("lowbit", 16, 64)]),
+    "bf16 int4": (WIDE, WEIGHTS["int4"] | {"dtype": "bf16"}, "", [tile("lowbit", 16, 64)]),
+    "nvfp4": (WIDE, WEIGHTS["mxfp4"] | {"scale": "none/1x16"}, "", [tile("lowbit", 16, 64)]),
+    "fp8 weights": (WIDE, WEIGHTS["mxfp4"] | {"wdtype": "e4m3fn", "scale": "none/1x128"}, "", [tile("lowbit", 16, 64)]),
     "int4 experts": ((256, 1024, 1536), INT4 | {"op": BY_ENDS, "batch": 2}, "", [tile("lowbit", 16, 64)]),
     "experts": ((256, 1024, 1536), EXPERTS, "", GROUPED),
     "fp8 experts": ((256, 1024, 1536), EXPERTS | BLOCKS, "", GROUPED),
 }  # fmt: skip
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "swiglu"])
+def test_the_inputs_gradient_through_an_activation(activation):
+    x, w = torch.randn(37, 512), torch.randn(74, 512) / 20
+
+    def gradient(rows):
+        rows = rows.clone().requires_grad_()
+        return torch.autograd.grad(tgemm.mm(rows, w, activation=activation).sum(), rows)[0]
+
+    with batch_invariant():
+        assert same_bits(torch.cat([gradient(row) for row in x.split(1)]), gradient(x))
 
 
 @pytest.mark.gpu

@@ -35,6 +35,7 @@ CASES = [
     ("hopper", Problem(*LARGE, preshuffled=True), WIDEST | {"multicast": 1, "stream_k": 1}),
     ("hopper", Problem(*LARGE, bias=True), WIDEST, "swiglu"),
     ("hopper", Problem(64, 4096, 2048, **FP8 | ROW_SCALES), {"block_m": 64, "block_n": 48}, "swiglu"),
+    ("hopper", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, outdtype="fp32", accumulate=True), {"stream_k": 1}),
     ("hopper_grouped", Problem(*LARGE, op=BY_IDS, batch=8, **FP8), {"block_n": 192}),
     ("hopper_grouped", Problem(20, 4096, 2048, op=MASKED, batch=32, **FP8), {"block_m": 64, "block_n": 64}),
     ("hopper_grouped", Problem(*LARGE, **FP8 | {"scale": "1x128/1x128"}, **GRADIENT), {}),

@@ -119,6 +119,11 @@ def test_a_public_model_is_fused_and_saved_whole(family, place, fusions, tmp_pat
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("plain", "patched")}) == 1
 
 
+def keeping_its_product(self, x):
+    self.limit = product = self.act(self.a(x)) * self.b(x)
+    return self.down(product)
+
+
 @pytest.mark.parametrize(
     "forward",
     [
@@ -128,6 +133,9 @@ def test_a_public_model_is_fused_and_saved_whole(family, place, fusions, tmp_pat
         lambda self, x: self.down(F.gelu(self.a(x)) * self.b(x)),
         lambda self, x: self.down(self.act(self.a(x)) * self.b(x)) if self.limit is not None else x,
         lambda self, x: 2 * Separate.forward(self, x),
+        lambda self, x: self.down(self.act(self.a(x)) * self.b(x)) if SLOW_M else x,
+        lambda self, x: self.down(self.act(self.a(x)) * self.b(2 * x if isinstance(x, torch.Tensor) else x)),
+        keeping_its_product,
     ],
 )
 def test_an_mlp_that_computes_something_else_keeps_its_code(forward, place, check):

@@ -118,6 +118,31 @@ def test_bad_measurements_are_named(command, old, new, cause):
     assert status == 2 and cause in err and str(path) in err
 
 
+@pytest.mark.parametrize(("title", "cell"), [("peak_bw", '"5,300"'), ("PEAK_BW", "5.300"), ("Peak BW", "5300.0")])
+def test_the_bandwidth_as_a_spreadsheet_saves_it(title, cell):
+    tune(WEIGHTS[:1])
+    (path,) = sources.files_in(sources.user_folder("measurements"))
+    path.write_text(path.read_text().replace("peak_bw", title).replace(",5300\n", f",{cell}\n"))
+    assert measurements.read([path])[CARD].bandwidth == 5300
+
+
+@pytest.mark.parametrize("edit", [str.rstrip, lambda text: text.replace(",", ";"), lambda text: f"# Mine\n{text}"])
+def test_new_times_spoil_no_edited_file(edit):
+    tune(WEIGHTS[:1])
+    (path,) = sources.files_in(sources.user_folder("measurements"))
+    path.write_text(edited := edit(path.read_text()))
+    tune(WEIGHTS[1:3])
+    paths = sources.files_in(path.parent)
+    assert len(paths) == 2 and paths[0].read_text() == edited and len(measurements.read(paths)[CARD].times) == 3
+
+
+def test_rows_that_are_left_out_are_counted(command):
+    tune(WEIGHTS[:1])
+    (path,) = sources.files_in(sources.user_folder("measurements"))
+    path.write_text(path.read_text().replace("split_k", "splitk", 2))
+    assert "Rows left out of the fit: 2. The first is" in command("fit")[2]
+
+
 def test_tuning_goes_on_where_its_times_cannot_be_kept(tmp_path):
     (tmp_path / "data").write_text("a file")
     tune(WEIGHTS[:1])

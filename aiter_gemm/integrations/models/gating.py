@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional as F
 
+_HARMLESS = {"F", "torch", "nn", "functional", "silu", "chunk"}  # names in a `forward`, beside its modules'
+
 
 class Gating(NamedTuple):
     """The names of an MLP's modules."""
@@ -39,10 +41,13 @@ class _Modules:
     """Stands for `self`."""
 
     def __init__(self, asked: list[str]) -> None:
-        self.__asked = asked
+        vars(self)["_asked"] = asked
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise TypeError
 
     def __getattr__(self, name: str) -> Any:
-        self.__asked.append(name)
+        self._asked.append(name)
         return lambda x: _Symbol("call", name, x.steps)
 
 
@@ -53,6 +58,9 @@ def gating_of(forward: Any) -> Gating | None:
         steps = forward(_Modules(asked), _Symbol("x")).steps
     except Exception:  # It does more than symbols can.
         return None
+    code = getattr(forward, "__code__", None)
+    if code is None or code.co_freevars or set(code.co_names) - _HARMLESS - set(asked):
+        return None  # Symbols show one path, and what else it reads might choose another.
     later: tuple[str, ...] = ()
     while steps[0] == "call" and steps[1]:
         later, steps = (steps[1], *later), steps[2]

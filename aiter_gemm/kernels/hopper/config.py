@@ -45,6 +45,7 @@ class Config(NamedTuple):
     is_scaled: bool  # in blocks
     along_k: bool  # how the scales of A lie
     strip_scales: int  # of B, for each strip: 1, one for each column, or 0 if the whole tile has the same
+    outer_bytes: int  # for scales of each column, if the matrix units multiply them by the rows'; see `outer`
     chunk: int
     helper_registers: int  # for each thread that does not multiply
     split: int
@@ -91,8 +92,9 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, spli
     halves, groups, is_direct = block_k // depth, min(slabs, 2), split > 1 or width % 16 > 0
     strip = math.gcd(width, 256 if is_direct else 128 // call.y.dtype.itemsize)
     strip_scales = 0 if not blocks or blocks.b_rows % block_n == 0 else 1 if blocks.b_rows % strip == 0 else strip
-    registers = (slabs // groups + (depth == 128) + (strip_scales > 1) / 2) * block_n / 2
-    overlaps = slabs < 4 and registers + block_n / 2 <= _REGISTERS
+    is_outer = strip_scales > 1 and slabs < 4 and not call.launches.is_invariant  # It rounds as no other kernel does.
+    registers = (slabs // groups + (depth == 128) + (1 if is_outer else (strip_scales > 1) / 2)) * block_n / 2
+    overlaps = slabs < 4 and not is_outer and registers + block_n / 2 <= _REGISTERS
     if registers > _REGISTERS or block_n > (256 if slabs == 2 and strip_scales <= 1 else 128):
         raise Declined("the tile's sums and scales do not fit in registers")
     has_spare = slabs < 4 and registers + (overlaps and depth == 128) * block_n / 2 + width / 2 <= _FEW_REGISTERS
@@ -100,10 +102,11 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, spli
         raise Declined("multicast needs a block_m of 128 or more")
     return Config(
         _ELEMENTS[problem.dtype], problem.outdtype, block_m, block_n, block_k, depth, halves, slabs, groups, overlaps,
-        takes_turns=depth == 128 and groups == 2 and not overlaps and strip_scales <= 1,
+        takes_turns=depth == 128 and groups == 2 and not overlaps and (is_outer or strip_scales <= 1),
         width=width, strip=strip, is_direct=is_direct, pair=1 + multicast, x_is_mn=problem.a_major == "mn",
         w_is_mn=problem.b_major == "mn", is_shuffled=problem.preshuffled, is_gated=is_gated, split=split,
         is_scaled=bool(blocks), along_k=problem.s_major == "k", strip_scales=strip_scales,
+        outer_bytes=is_outer * 2 * _CHUNK * 8 * max(64, 1 << (block_n - 1).bit_length()),
         holds_residual=has_spare and call.epilogue.residual is not None,
         # With fewer, the warps that fetch four slabs' scales spill, and from Triton 3.9 so does the loop over K.
         chunk=_CHUNK, helper_registers=72 if depth == 64 or slabs == 4 else 56 if groups == 2 else 40,
@@ -113,9 +116,9 @@ def configured(call: Call, block: tuple[int, int, int], multicast: int = 0, spli
 def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
     """With as many of `stages` as fit, and what is left as buffers for results of `result_size` bytes."""
     strips = config.block_n // config.strip
-    columns = (1 << (strips - 1).bit_length()) * config.strip_scales
+    columns = (1 << (strips - 1).bit_length()) * config.strip_scales * (not config.outer_bytes)
     factor_bytes = 8 * config.chunk * (config.block_m + columns) * config.is_scaled
-    fixed = _COMPILERS_BYTES + _CONTROL_BYTES + -(-factor_bytes // 1024) * 1024
+    fixed = _COMPILERS_BYTES + _CONTROL_BYTES + config.outer_bytes + -(-factor_bytes // 1024) * 1024
     buffer_bytes = config.groups * 64 * config.strip * result_size * (not config.is_direct)
     stage_bytes = (config.block_m + config.block_n) * 128 * config.halves
     turns = config.slabs // config.groups * config.width // config.strip
@@ -131,13 +134,13 @@ def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
     buffers = max(count for count in range(1, turns + 1) if turns % count == 0 and count * buffer_bytes <= room)
     return config._replace(
         stages=stages, buffers=buffers, stage_bytes=stage_bytes, residents=residents,
-        own_bytes=stages * stage_bytes + buffers * buffer_bytes + _CONTROL_BYTES,
+        own_bytes=stages * stage_bytes + buffers * buffer_bytes + config.outer_bytes + _CONTROL_BYTES,
     )  # fmt: skip
 
 
 def reads_once(call: Call, height: int) -> int:
-    """Whether tiles of this height read the weights once, or twice at about the same time. See `ptx.cache_policy`."""
-    return int(call.problem.op != K_GROUPED and call.problem.m <= 2 * height)
+    """Whether tiles of this height read the weights only a few times, and together. See `ptx.cache_policy`."""
+    return int(call.problem.op != K_GROUPED and call.problem.m <= 4 * height)
 
 
 def boxes(source: str, matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Descriptor:

@@ -7,7 +7,7 @@ next product needs is got ready while the matrix units are still at work.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from . import ptx, wgmma
+from . import outer, ptx, wgmma
 from .producer import advanced, factors_filled, factors_free, filled, free, idle_barrier, padded_strips
 
 
@@ -36,13 +36,20 @@ def _column_scales(factors: gl.tuple, slot: gl.tensor, block: gl.tensor, C: gl.c
 
 
 @gluon.jit
+def _row_factors(
+    factors: gl.tuple, slot: gl.tensor, block: gl.tensor, SLAB: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    layout: gl.constexpr = gl.SliceLayout(1, wgmma.strip_layout(C.strip))
+    return factors[0].index((slot * C.slabs + SLAB) * C.chunk + block).load(layout)[:, None]
+
+
+@gluon.jit
 def _strip_factors(
     factors: gl.tuple, of_columns: gl.tuple, slot: gl.tensor, block: gl.tensor, SLAB: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
     found = ()
     if C.is_scaled:
-        layout: gl.constexpr = gl.SliceLayout(1, wgmma.strip_layout(C.strip))
-        of_rows = factors[0].index((slot * C.slabs + SLAB) * C.chunk + block).load(layout)[:, None]
+        of_rows = _row_factors(factors, slot, block, SLAB, C)
         for strip in gl.static_range(C.block_n // C.strip):
             found += (of_rows * of_columns[strip] if C.strip_scales else of_rows,)  # type: ignore[assignment]
     return found
@@ -113,6 +120,22 @@ def _add_step(
 
 
 @gluon.jit
+def _add_outer_step(
+    totals: gl.tuple, tiles: gl.tensor, stage: gl.tensor, factors: gl.tuple, slot: gl.tensor, block: gl.tensor,
+    SLAB: gl.constexpr, C: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """As `_add_step`, with the factors from `outer`."""
+    of_rows = _row_factors(factors, slot, block, SLAB, C)
+    _await_turn(SLAB, C)
+    parts = _start_product(tiles, 0, SLAB, (), 0, C)
+    scales = outer.start(of_rows, slot, block, C)
+    _pass_turn(SLAB, C)
+    parts, scales = _all_finished((parts, scales), 0)
+    ptx.arrive(free(stage), C.pair)
+    return _added(totals, parts, scales)
+
+
+@gluon.jit
 def _sum_one_by_one(
     acc: gl.tuple, steps: gl.tensor, factors: gl.tuple, cursors: gl.tuple, GROUP: gl.constexpr, C: gl.constexpr
 ) -> gl.tuple:
@@ -124,7 +147,10 @@ def _sum_one_by_one(
         if C.is_scaled:
             ptx.wait(factors_filled(slot), slot_phase)
         for block in range(max(min(C.chunk, steps - start), 1)):
-            acc = _add_step(acc, tiles, stage, factors, slot, block, GROUP, C)
+            if C.outer_bytes:
+                acc = (_add_outer_step(acc[0], tiles, stage, factors, slot, block, GROUP, C),)
+            else:
+                acc = _add_step(acc, tiles, stage, factors, slot, block, GROUP, C)
             stage, phase = advanced(stage, phase, C.stages)
             tiles = _tiles(stage, C)
             # Here and not at the top, the assembler asks in the midst of the scaling.

@@ -16,7 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..shared.block_scales import load_block_scales
-from . import ptx, renamed
+from . import outer, ptx, renamed
 
 
 @gluon.jit
@@ -94,7 +94,7 @@ def set_up(C: gl.constexpr) -> gl.tuple:
     if C.is_scaled:
         ROW: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         factors = (gl.allocate_shared_memory(gl.float32, [2 * C.slabs * C.chunk, 64], ROW),)  # type: ignore[assignment]
-        if C.strip_scales:
+        if C.strip_scales and not C.outer_bytes:
             factors += (gl.allocate_shared_memory(gl.float32, [2 * C.chunk * padded_strips(C), C.strip_scales], ROW),)  # type: ignore[assignment]
     return factors
 
@@ -219,7 +219,9 @@ def fetch_scales(
                 of_a += (load_block_scales(scale_a, m_start + 64 * slab + rows, M, strides.a_m, k, K, strides.a_k, A),)  # type: ignore[assignment]
             if first == 0:
                 ptx.wait(factors_free(slot), phase ^ 1)
-                if COLUMNS:
+                if C.outer_bytes:
+                    outer.store_columns(of_b, slot, depths >> 7, n - n_start, C)
+                elif COLUMNS:
                     renamed.reinterpret(factors[1], gl.float32, [2, C.chunk, COLUMNS], PLAIN).index(slot).store(of_b)
             for each in gl.static_range(len(of_a)):
                 chunks.index(slot * C.slabs + first + each).store(of_a[each] if COLUMNS else of_a[each] * of_b)

@@ -39,12 +39,12 @@ def _multiplying(config: Any, has_acc: bool) -> str:
 
 
 @gluon.constexpr_function
-def _registers(results: int, tied: int, others: int) -> str:
+def registers(results: int, tied: int, others: int) -> str:
     return ",".join(["=f"] * results + [str(each) for each in range(tied)] + ["r"] * others + ["~{memory}"])
 
 
 @gluon.constexpr_function
-def _types(count: int) -> tuple[Any, ...]:
+def types(count: int) -> tuple[Any, ...]:
     return (gl.float32,) * count
 
 
@@ -59,9 +59,9 @@ def start(a: gl.tensor, b: gl.tensor, acc: gl.tuple, adds: gl.tensor, C: gl.cons
     COUNT: gl.constexpr = C.block_n // 2
     shaped = gl.full([64, C.strip], 0, gl.int32, strip_layout(C.strip)) + a
     return gl.inline_asm_elementwise(
-        _multiplying(C, len(acc) > 0), _registers(COUNT, COUNT * (len(acc) > 0), 3 * C.strip // 2),
+        _multiplying(C, len(acc) > 0), registers(COUNT, COUNT * (len(acc) > 0), 3 * C.strip // 2),
         acc + (shaped, b, adds),  # noqa: RUF005
-        _types(C.block_n // C.strip), False, C.strip // 2,
+        types(C.block_n // C.strip), False, C.strip // 2,
     )  # fmt: skip
 
 
@@ -71,5 +71,5 @@ def finished(acc: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
     PER_STRIP: gl.constexpr = acc[0].shape[1] // 2
     COUNT: gl.constexpr = len(acc) * PER_STRIP
     return gl.inline_asm_elementwise(
-        _waiting(IN_FLIGHT), _registers(COUNT, COUNT, 0), acc, _types(len(acc)), False, PER_STRIP
+        _waiting(IN_FLIGHT), registers(COUNT, COUNT, 0), acc, types(len(acc)), False, PER_STRIP
     )

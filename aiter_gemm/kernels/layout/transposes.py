@@ -10,7 +10,7 @@ from ..launching.launch import Launch, Varying, pass_launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
 _UNALIGNED_TILE = 128, 64, 4  # for two-byte elements that are stored one at a time
-_PACKED_TILES = {2: (64, 128, 8), 4: (32, 64, 8)}  # in words, by the values in one
+_PACKED_TILES = {2: (64, 128, 8), 4: (16, 64, 4)}  # in words, by the values in one
 
 
 @triton.jit

@@ -86,6 +86,8 @@ def candidates(call: Call) -> Iterator[Params]:
 
 def defaults(call: Call) -> Iterator[Params]:
     problem = call.problem
+    if scales_each_column(problem):  # A weight gradient has few tiles, and a long K.
+        yield from _streamed(call)
     if problem.m > 32 and (problem.dtype == "e4m3fn" or family_of(problem._replace(preshuffled=False)) == HALF):
         for params in sorted(_tiles(call), key=lambda params: estimate(call, _solution(params))):
             if (grouped := _in_groups(call, params)) != params:

@@ -36,10 +36,12 @@ def ahead_of_torch(call: Call) -> list[Prediction]:
     band = _band_for(call)
     if not (band and band.torch and band.least_gain) or call.problem.k < _LEAST_K:
         return []
+    is_limited = call.launches.blocks(call.device.cu_num) < call.device.cu_num  # The model assumes the whole card.
+    ours = [each for each in ranked(call) if not (is_limited and each.solution.kernel in ("hopper", "tiled"))]
     if call.device.is_nvidia and call.problem.n % 8:  # For such results cuBLAS has only its older kernels.
-        return list(ranked(call))
+        return ours
     limit = _of_torch(call.problem, call.device, band.torch) / band.least_gain
-    return [each for each in ranked(call) if each.us <= limit]
+    return [each for each in ours if each.us <= limit]
 
 
 def beats_two_steps(call: Call, defaults: Iterator[Solution]) -> bool | None:
