@@ -248,6 +248,7 @@ def test_decoding_starts_no_blocks_for_groups_that_must_be_empty(rows):
 def test_the_defaults_for_a_new_result_compile_for_hopper_without_spills():
     program = """
 from compile_gluon import *
+from aiter_gemm.testing.products import call_for
 for m, dtype, major in (1, "bf16", "k"), (512, "bf16", "mn"), (40, "fp32", "k"), (512, "fp32", "k"):
     problem = Problem(m, 1536, 2048, b_major=major, op="m_grouped_psum", batch=128)
     call = call_for(Shape(problem), torch.device("cpu"))._replace(device=HOPPER, has_out=False)

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from aiter_gemm.backends.triton.cost import files as models
+from aiter_gemm.backends.triton.cost.in_force import forget_models
 from aiter_gemm.backends.triton.cost.model import BANDS
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.tables import sources
@@ -54,6 +55,6 @@ def fit_command(
         write_file(path, models.model_text(model))
         say(f"The cost model is in {path}.")
         written += 1
-    models.forget_models()
+    forget_models()
     if not written:
         raise InputError(f"{where}: too few times for a fit; {_CURE}")

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from aiter_gemm.backends import BACKENDS
-from aiter_gemm.backends.triton.cost.files import found_models, read_model
+from aiter_gemm.backends.triton.cost.files import read_model
+from aiter_gemm.backends.triton.cost.in_force import found_models
 from aiter_gemm.backends.vendor.backend import VendorBackend
 from aiter_gemm.core.backend import Backend
 from aiter_gemm.core.device import identify

@@ -115,7 +115,7 @@ def _is_fused(layer: Any) -> bool:
 
 def _separate(layer: nn.Module) -> list[Any]:
     tensors = _tensors(layer) or []
-    return [each.detach() for each in tensors if len(tensors) == 4 and stacks.is_plain(each)]
+    return [each.detach() for each in tensors if len(tensors) == 4 and stacks.is_ordinary(each)]
 
 
 def _addresses(layer: nn.Module) -> list[int]:

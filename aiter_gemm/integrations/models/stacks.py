@@ -53,13 +53,13 @@ def _is_half(first: Tensor, whole: Tensor) -> bool:
     return first.dtype is whole.dtype and 2 * first.numel() == whole.numel() and first.shape[1:] == whole.shape[1:]
 
 
-def is_plain(tensor: Any) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     is_dense = type(tensor) is nn.Parameter and tensor.layout is torch.strided
     return is_dense and tensor.dtype in FLOATS and (tensor.is_cuda or tensor.is_cpu)
 
 
 def _can_move(tensor: Any) -> bool:
-    if not is_plain(tensor):
+    if not is_ordinary(tensor):
         return False
     storage = tensor.untyped_storage()
     if not 0 < tensor.nbytes == storage.nbytes() or getattr(tensor, "is_shuffled", False):

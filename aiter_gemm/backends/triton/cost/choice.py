@@ -10,7 +10,7 @@ from ....core.device import Device
 from ....core.elements import cdiv
 from ....core.epilogue import ACTIVATION, RESIDUAL
 from ....core.problem import Problem, Solution
-from .files import family_for
+from .in_force import family_for
 from .model import BLOCK_SCALED, HALF, STEPS, Band, Config, Family, band_of, family_of, loop_of
 from .work import TORCH, Costs, clustered, is_modelled, microseconds, work_of
 
