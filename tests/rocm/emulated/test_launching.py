@@ -24,8 +24,8 @@ def error_of(case):
 
 def describing(monkeypatch, change):
     """From here on, a launch is described for `change(call)`."""
-    describe = backend.describe
-    monkeypatch.setattr(backend, "describe", lambda call, solution: describe(change(call), solution))
+    describe = backend._launch
+    monkeypatch.setattr(backend, "_launch", lambda call, solution: describe(change(call), solution))
 
 
 def with_row_stride(stride):
@@ -85,8 +85,8 @@ def test_a_counter_that_is_not_zero_gives_a_wrong_result(card):
 
 
 def test_tensors_beyond_2_gib_have_binaries_without_buffer_instructions(card, monkeypatch):
-    describe = backend.describe
-    monkeypatch.setattr(backend, "describe", lambda *arguments: describe(*arguments)._replace(is_near=False))
+    describe = backend._launch
+    monkeypatch.setattr(backend, "_launch", lambda *arguments: describe(*arguments)._replace(is_near=False))
     for family, name in (("tiled", "bf16"), ("split_k", "fp8-blocks"), ("gemv", "bf16"), ("awq", "fp16")):
         assert error_of(FAMILIES[family][name]) <= 1
         assert not any(each.startswith("buffer_load") for each in card.launches.pop().program.executed)
