@@ -42,7 +42,7 @@ def test_the_dense_products_are_those_that_the_model_runs(derive, monkeypatch, k
     assert dense == run
 
 
-def test_separate_gate_and_up_are_stacked_only_for_the_tokens_at_which_patch_fuses_them(derive):
+def test_separate_gate_and_up_are_stacked_only_up_to_256_tokens(derive):
     shapes = derive({"model_type": "llama", **SIZES}, [256, 257], ["separate"])
     assert [shape for shape in shapes if "x1536x256" in shape] == ["256x1536x256 bf16"]
 

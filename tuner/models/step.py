@@ -136,7 +136,7 @@ class _Step:
         return _Product(kind, weight.label, weight.matrix.role == HEAD)
 
     def _as_patched(self, weight: Weight) -> Iterator[_Product]:
-        """For few tokens `patch` too runs gate and up as one product, unless they are quantized."""
+        """`patch` too runs gate and up as one product, unless they are quantized. It is listed only for few tokens."""
         with contextlib.suppress(NoProduct):
             if weight.stacks_gate_and_up and (product := self._dense(weight)).kind.scale == "none":
                 yield product._replace(most_tokens=EXACT_UP_TO_M)
