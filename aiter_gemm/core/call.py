@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .device import Device
+from .elements import cdiv
 from .epilogue import Epilogue
 from .operands import Operand, Operands
 from .problem import K_GROUPED, Problem
@@ -24,6 +25,11 @@ FLAT_MULTIPLE = 128  # of the length of each group of K, where each is a matrix 
 
 # The tensors may have any shapes, but their memory is always as the call describes it. The result is `out` if given.
 Plan = Callable[[Operands], torch.Tensor]
+
+
+def step_of(m: int) -> int:
+    """The M whose default kernel serves this one."""
+    return m if m <= EXACT_UP_TO_M else min(cdiv(m, M_STEP) * M_STEP, LAST_STEP_M)
 
 
 class Inlined(NamedTuple):

@@ -147,7 +147,7 @@ def test_on_every_card_m_changes_nothing_that_orders_the_sum(card):
 
 def first_accepted(call):
     """Of the portable kernels."""
-    for solution in itertools.starmap(invariant._solution, invariant._portable(call)):
+    for solution in itertools.starmap(invariant.solution_of, invariant._portable(call)):
         with contextlib.suppress(Declined):
             backend.describe(call, solution)
             return solution

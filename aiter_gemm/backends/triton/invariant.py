@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ...core.call import Call
 from ...core.problem import Blocks, Solution
 from .configs import amd, awq, lowbit, nvidia
-from .configs.common import Params, power_of_two
+from .configs.common import Params, power_of_two, solution_of
 from .cost.work import clustered
 from .registry import defaults
 from .steps.repacking import as_low_bit
@@ -60,11 +60,7 @@ def solutions(call: Call) -> Iterator[Solution]:
     if call.device.generation == 90:
         yield from (each for each in _fastest(call) if keeps_order(call, each))
     for kernel, params in _portable(call):
-        yield _solution(kernel, params)
-
-
-def _solution(kernel: str, params: Params) -> Solution:
-    return Solution.of("triton", kernel, **{name: value for name, value in params.items() if value})
+        yield solution_of(kernel, params)
 
 
 def _fastest(call: Call) -> Iterator[Solution]:
@@ -73,11 +69,11 @@ def _fastest(call: Call) -> Iterator[Solution]:
     if problem.is_packed:
         repacked = as_low_bit(call)
         for params in lowbit.wide_unsplit(repacked or call):
-            yield _solution("lowbit_wide", params | {"repacked": int(repacked is not None)})
+            yield solution_of("lowbit_wide", params | {"repacked": int(repacked is not None)})
         return
     is_small = problem.m <= _FEW_ROWS or parts(call) > 1 or problem.tiles(64, 64) <= call.device.cu_num
     if is_small and not call.grouping:
-        yield _solution("hopper", _in_one_wave(call))
+        yield solution_of("hopper", _in_one_wave(call))
     yield from defaults(call)
 
 

@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.backend import Parameters
-from ...core.call import EXACT_UP_TO_M, LAST_STEP_M, M_STEP, Call
-from ...core.elements import cdiv
+from ...core.call import Call, step_of
 from ...core.problem import BY_ENDS, BY_IDS, GROUPED, MASKED, Problem, Solution
 from ...formats import format_of
 from .configs import amd, awq, dense, grouped, hopper, lowbit, nvidia
-from .configs.common import Params
+from .configs.common import Params, solution_of
 from .cost.choice import ranked
 from .modules import kernels
 from .steps import STEPS
@@ -206,13 +205,12 @@ def serving(call: Call) -> list[Kernel]:
 
 def defaults(call: Call) -> Iterator[Solution]:
     """For a call with no table row, best first. M counts only by its step, so that a warm-up can meet them all."""
-    if (m := call.problem.m) > EXACT_UP_TO_M:
-        call = call._replace(problem=call.problem._replace(m=min(cdiv(m, M_STEP) * M_STEP, LAST_STEP_M)))
+    call = call._replace(problem=call.problem._replace(m=step_of(call.problem.m)))
     if call.device.is_nvidia:
         yield from _after_steps(call, defaults)
     yield from (each.solution for each in ranked(call))
     for kernel in serving(call):
-        yield from (_solution(kernel.name, params) for params in kernel.defaults(call))
+        yield from (solution_of(kernel.name, params) for params in kernel.defaults(call))
 
 
 def search_space(call: Call) -> Iterator[Solution]:
@@ -221,15 +219,11 @@ def search_space(call: Call) -> Iterator[Solution]:
         yield from list(defaults(call))[-1:]
     for kernel in serving(call):
         if candidates := kernel.amd_candidates if call.device.is_amd else kernel.nvidia_candidates:
-            yield from (_solution(kernel.name, params) for params in candidates(call))
+            yield from (solution_of(kernel.name, params) for params in candidates(call))
     yield from _after_steps(call, search_space)
 
 
 def _after_steps(call: Call, solutions_for: Callable[[Call], Iterator[Solution]]) -> Iterator[Solution]:
     for name, step in STEPS.items():
         if changed := step.changed(call):
-            yield from (_solution(each.kernel, {**dict(each.params), name: 1}) for each in solutions_for(changed))
-
-
-def _solution(kernel: str, params: Params) -> Solution:
-    return Solution.of("triton", kernel, **{name: value for name, value in params.items() if value})
+            yield from (solution_of(each.kernel, {**dict(each.params), name: 1}) for each in solutions_for(changed))

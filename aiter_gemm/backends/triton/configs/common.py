@@ -4,9 +4,14 @@ import itertools
 from collections.abc import Iterator
 
 from ....core.call import Call
+from ....core.problem import Solution
 from ....core.scratch import MAX_COUNTERS
 
-Params = dict[str, int]  # Those that are zero are left out of a solution.
+Params = dict[str, int]
+
+
+def solution_of(kernel: str, params: Params) -> Solution:
+    return Solution.of("triton", kernel, **{name: value for name, value in params.items() if value})
 
 
 def gemv_tiles(call: Call) -> Iterator[Params]:

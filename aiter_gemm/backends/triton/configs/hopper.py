@@ -5,11 +5,10 @@ from collections.abc import Iterator
 
 from ....core.call import EXACT_UP_TO_M, Call
 from ....core.elements import cdiv
-from ....core.problem import Solution
 from ..cost.choice import estimate, splits_of
 from ..cost.model import HALF, family_of
 from ..cost.work import scales_each_column
-from .common import Params, power_of_two
+from .common import Params, power_of_two, solution_of
 
 _TILES = (
     (256, 128), *((128, width) for width in (192, 176, 160, 144, 128, 112, 96, 80, 64, 48, 32)),
@@ -48,10 +47,6 @@ def _in_groups(call: Call, params: Params) -> Params:
     return {**params, "group_m": 16, "multicast": 1 - cdiv(call.problem.m, 128) % 2}
 
 
-def _solution(params: Params) -> Solution:
-    return Solution.of("triton", "hopper", **params)
-
-
 def candidates(call: Call) -> Iterator[Params]:
     m, size, units = call.problem.m, call.x.dtype.itemsize, call.device.cu_num
     if m == 1 or size > 2:
@@ -62,9 +57,9 @@ def candidates(call: Call) -> Iterator[Params]:
         {**params, "split": split * (split > 1)}
         for tile in _tiles(call)
         for params in (tile, {**tile, "cluster": 1})
-        for split in sorted(splits_of(_solution(params), call.problem, units))
+        for split in sorted(splits_of(solution_of("hopper", params), call.problem, units))
     ]
-    estimates = sorted((estimate(call, _solution(params)), at) for at, params in enumerate(configs))
+    estimates = sorted((estimate(call, solution_of("hopper", params)), at) for at, params in enumerate(configs))
     for us, at in estimates[: 10 if 16 < m <= EXACT_UP_TO_M else 4]:
         if us > _CONTENDS * estimates[0][0]:
             return
@@ -89,7 +84,7 @@ def defaults(call: Call) -> Iterator[Params]:
     if scales_each_column(problem):  # A weight gradient has few tiles, and a long K.
         yield from _streamed(call)
     if problem.m > 32 and (problem.dtype == "e4m3fn" or family_of(problem._replace(preshuffled=False)) == HALF):
-        for params in sorted(_tiles(call), key=lambda params: estimate(call, _solution(params))):
+        for params in sorted(_tiles(call), key=lambda params: estimate(call, solution_of("hopper", params))):
             if (grouped := _in_groups(call, params)) != params:
                 yield grouped
             yield params

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ....core.call import BLOCK_SCALES, LAST_STEP_M, M_STEP, Call
+from ....core.call import BLOCK_SCALES, Call, step_of
 from ....core.device import Device
-from ....core.elements import cdiv
 from ....core.epilogue import ACTIVATION, RESIDUAL
 from ....core.problem import Problem, Solution
 from .in_force import family_for
@@ -28,7 +27,7 @@ class Prediction(NamedTuple):
 def ranked(call: Call) -> Sequence[Prediction]:
     """The configs that the model has for this M, fastest first. None if it was not fitted to such calls."""
     band = _band_for(call)
-    return rank(band.configs, _at_step(call.problem), call.device, call.epilogue.is_gated) if band else ()
+    return rank(band.configs, _at_step(call.problem), call.device) if band else ()
 
 
 def ahead_of_torch(call: Call) -> list[Prediction]:
@@ -87,8 +86,7 @@ def _band_for(call: Call) -> Band | None:
 
 
 def _at_step(problem: Problem) -> Problem:
-    beyond = min(cdiv(problem.m, M_STEP) * M_STEP, LAST_STEP_M)
-    return problem._replace(m=next((step for step in STEPS if step >= problem.m), beyond))
+    return problem._replace(m=next((step for step in STEPS if step >= problem.m), step_of(problem.m)))
 
 
 def _of_torch(problem: Problem, device: Device, costs: Costs) -> float:
@@ -100,7 +98,7 @@ def _last_pass(problem: Problem, costs: Costs) -> float:
 
 
 @functools.lru_cache(maxsize=4096)
-def rank(configs: Sequence[Config], problem: Problem, device: Device, is_gated: bool = False) -> list[Prediction]:
+def rank(configs: Sequence[Config], problem: Problem, device: Device) -> list[Prediction]:
     predictions, fewer = [], (problem.m - max((step for step in STEPS if step < problem.m), default=0)) // 2
     for solution, costs, (least, most) in configs:
         params = dict(solution.params)
@@ -109,12 +107,8 @@ def rank(configs: Sequence[Config], problem: Problem, device: Device, is_gated: 
             continue
         for split in splits_of(solution, problem, device.cu_num):
             us = microseconds(work_of(problem, device, solution.kernel, {**params, "split": split}, fewer), costs)
-            if split == 1:
-                predictions.append(Prediction(us, solution))
-            else:  # Parts of K keep `split_k` from pairing gate and up itself.
-                in_parts = solution._replace(params=tuple(sorted((*solution.params, ("split", split)))))
-                us += _last_pass(problem, costs) if is_gated and solution.kernel == "split_k" else 0
-                predictions.append(Prediction(us, in_parts))
+            in_parts = solution._replace(params=tuple(sorted((*solution.params, ("split", split)))))
+            predictions.append(Prediction(us, in_parts if split > 1 else solution))
     return sorted(predictions)
 
 
