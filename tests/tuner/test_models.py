@@ -42,9 +42,9 @@ def test_the_dense_products_are_those_that_the_model_runs(derive, monkeypatch, k
     assert dense == run
 
 
-def test_separate_gate_and_up_are_stacked_only_up_to_256_tokens(derive):
-    shapes = derive({"model_type": "llama", **SIZES}, [256, 257], ["separate"])
-    assert [shape for shape in shapes if "x1536x256" in shape] == ["256x1536x256 bf16"]
+def test_separate_gate_and_up_are_also_stacked_at_every_size(derive):
+    shapes = derive({"model_type": "llama", **SIZES}, [256, 2048], ["separate"])
+    assert [shape for shape in shapes if "x1536x256" in shape] == ["256x1536x256 bf16", "2048x1536x256 bf16"]
 
 
 @pytest.mark.parametrize(("kind", "is_transposed"), [("mixtral", False), ("gpt_oss", True), ("llama4_text", True)])

@@ -1,14 +1,12 @@
 """From a model's config to the products of one step, at each number of tokens."""
 
 import contextlib
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from aiter_gemm.core.call import EXACT_UP_TO_M
 from aiter_gemm.core.elements import cdiv
 from aiter_gemm.core.errors import InputError
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem
@@ -54,7 +52,6 @@ class _Product(NamedTuple):
     label: str
     is_head: bool = False
     experts: _Experts | None = None
-    most_tokens: float = math.inf
 
 
 def shapes_of(model: str, serving: Serving, by_tokens: bool = False) -> list[Shape]:
@@ -78,7 +75,7 @@ def shapes_of(model: str, serving: Serving, by_tokens: bool = False) -> list[Sha
         # Only the last token of a prompt needs logits.
         for tokens in serving.tokens or CAPTURED + PREFILL * (not product.is_head):
             times = count * (most // tokens if by_tokens else 1)
-            for problem, calls in _at(product, tokens) if tokens <= product.most_tokens else ():
+            for problem, calls in _at(product, tokens):
                 shapes.append(Shape(problem, calls=calls * times, layers=(product.label,)))
     if not shapes:
         raise InputError(f"{config.origin}: this model has no layer that a product here serves")
@@ -136,10 +133,10 @@ class _Step:
         return _Product(kind, weight.label, weight.matrix.role == HEAD)
 
     def _as_patched(self, weight: Weight) -> Iterator[_Product]:
-        """`patch` too runs gate and up as one product, unless they are quantized. It is listed only for few tokens."""
+        """`patch` too runs gate and up as one product, unless they are quantized."""
         with contextlib.suppress(NoProduct):
             if weight.stacks_gate_and_up and (product := self._dense(weight)).kind.scale == "none":
-                yield product._replace(most_tokens=EXACT_UP_TO_M)
+                yield product
 
     def _experts(self, weight: Weight) -> _Product:
         matrix, tp = weight.matrix, self._serving.tp
