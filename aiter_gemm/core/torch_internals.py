@@ -23,6 +23,12 @@ scaled_mm: Any = getattr(torch, "_scaled_mm", None)
 grouped_mm: Any = getattr(torch, "_grouped_mm", None)
 
 
+def is_exporting() -> bool:
+    """Under `torch.compile`, torch 2.11's public function always says True."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else bool(flag)
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 

@@ -129,9 +129,9 @@ class ShuffledTensor(FormattedTensor):
         memory.is_shuffled = self.is_shuffled  # type: ignore[attr-defined]
         return memory
 
-    def read(self) -> Tensor:
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
         groups, start = self._groups()
-        return self._placed(unshuffled(groups, self.order), start)
+        return self._placed(unshuffled(groups, self.order), start).to(dtype or self.dtype)
 
     def write(self, values: Tensor) -> None:
         groups, start = self._groups()

@@ -52,7 +52,7 @@ class FormattedTensor(Tensor):
         """`operands`, whose `w` this is, with the stored tensors and their format. None if no kernel reads it so."""
         raise NotImplementedError
 
-    def read(self) -> Tensor:
+    def read(self, dtype: torch.dtype | None = None) -> Tensor:
         """`dequantize`, unseen by autograd."""
         raise NotImplementedError
 
@@ -159,11 +159,11 @@ torch.serialization.add_safe_globals([restored])
 
 
 class Plain(torch.autograd.Function):
-    """`read`, with a gradient. A dtype is for a format whose `read` takes one."""
+    """`read`, with a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Any, dtype: torch.dtype | None) -> Tensor:
-        return (tensor.read() if dtype is None else tensor.read(dtype)).detach()  # type: ignore[no-any-return]
+    def forward(ctx: Any, tensor: FormattedTensor, dtype: torch.dtype | None) -> Tensor:
+        return tensor.read(dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]

@@ -45,7 +45,7 @@ def call_of(operands: Operands) -> Call:
     if operands.groups is not None:
         return _grouped_call(operands, operands.groups)
     launches = settings.launches_now()
-    operands = operands if launches.is_invariant else _by_rows(operands)
+    operands = _by_rows(operands, launches)
     x, w, bias, otype, _, _, scale_c, out, addend, zeros = operands[:10]
     assert otype is not None
     shape, result = sums_shape(operands), result_shape(operands)
@@ -93,15 +93,17 @@ def _widened(operands: Operands) -> Operands:
     return operands._replace(**changes) if changes else operands
 
 
-def _by_rows(operands: Operands) -> Operands:
+def _by_rows(operands: Operands, launches: settings.Launches) -> Operands:
     """The vendors' libraries write only rows, so a column-major result is computed as its transpose.
 
     That swaps M and N, which batch invariance does not allow.
     """
     x, w, out, addend = operands.x, operands.w, operands.out, operands.addend
-    if out is None or not tensors_of(operands).keys() <= {"x", "w", "out", "addend"} or operands.format:
+    if out is None or launches.is_invariant or operands.format or operands.activation:
         return operands
-    if operands.activation or x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
+    if not tensors_of(operands).keys() <= {"x", "w", "out", "addend"}:
+        return operands
+    if x.dim() != w.dim() or out.stride(-2) != 1 or out.stride(-1) == 1 or 1 in out.shape[-2:]:
         return operands
     return operands._replace(x=w, w=x, out=out.mT, addend=None if addend is None else addend.mT)
 
@@ -162,11 +164,11 @@ def adapt(plan: Plan, call: Call, operands: Operands) -> Plan:
         return lambda given: inner(_widened(given._replace(format=format_name)))
     if operands.groups is not None:
         return plan
-    if not call.launches.is_invariant and (swapped := _by_rows(operands)) is not operands:
+    if (swapped := _by_rows(operands, call.launches)) is not operands:
         by_rows = adapt(plan, call, swapped)
 
         def by_columns(operands: Any) -> torch.Tensor:
-            by_rows(_by_rows(operands))
+            by_rows(_by_rows(operands, call.launches))
             return operands.out
 
         return by_columns

@@ -125,13 +125,12 @@ class TritonGemm(Backend):
 
     def prepare(self, call: Call, solution: Solution) -> Plan:
         computed, launch = _in_one_step_or_two(call, solution)
-        if computed is not call:
-            return finished(self.prepare(computed, solution), call)
         _require_trial(call, solution)
         run = bound(launch, call.device, call.place)
-        plan = launching_plan(Pool(self.name), call, run, launch.workspace_bytes, counters=launch.grid[0])
+        plan = launching_plan(Pool(self.name), computed, run, launch.workspace_bytes, counters=launch.grid[0])
         step = next((STEPS[name] for name, value in solution.params if value and name in STEPS), None)
-        return step.before(plan, call, self.prepare) if step else plan
+        plan = step.before(plan, computed, self.prepare) if step else plan
+        return plan if computed is call else finished(plan, call)
 
     def builds(self, call: Call, solutions: Sequence[Solution] | None = None) -> dict[Solution, Hashable]:
         binary_of = kernels("launching.compiler").binary_of

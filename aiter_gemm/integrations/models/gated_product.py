@@ -10,7 +10,7 @@ from torch.nn.modules import module as modules
 
 from ...core.activations import SWIGLU
 from ...core.checks import autocast_type
-from ...core.torch_internals import is_transformed
+from ...core.torch_internals import is_exporting, is_transformed
 from ...dispatch import state
 from ...formats import marks
 from ...formats.lowbit.tensor import QuantizedTensor
@@ -91,17 +91,11 @@ def fused(x: Any, tensors: list[Any]) -> Tensor | None:
     others = [x] + [each for each in tensors[is_packed:] if each is not None]
     if not is_dynamo_compiling():
         return _if_faster(x, tensors) if is_plain(others) else None
-    if _is_exporting() or autocast_type(x) or is_transformed(*others):
+    if is_exporting() or autocast_type(x) or is_transformed(*others):
         return None
     if torch.is_grad_enabled() and any(each.requires_grad for each in others):
         return None
     return mm(x, weights, tensors[1], activation=SWIGLU) if is_packed else _operator(x, tensors)  # type: ignore[no-any-return]
-
-
-def _is_exporting() -> bool:
-    """Under `torch.compile`, torch 2.11's public function always says True."""
-    flag = getattr(torch.compiler, "_is_exporting_flag", None)
-    return torch.compiler.is_exporting() if flag is None else bool(flag)
 
 
 def _if_faster(x: Tensor, tensors: list[Any]) -> Tensor | None:
