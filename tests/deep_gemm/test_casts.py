@@ -113,11 +113,12 @@ def test_casting_back_from_fp4(pass_place, g, is_packed):
         assert same_bits(utils.cast_back_from_fp4(layout(codes), layout(given), g, is_packed), wanted)
 
 
-@pytest.mark.parametrize("shape", [(2, 1), (130, 67), (256, 128), (0, 4)])
+@pytest.mark.parametrize("shape", [(2, 1), (130, 67), (256, 128), (544, 272), (0, 4)])
 def test_transposing_fp4(pass_place, shape):
     codes = torch.randint(-128, 128, shape, device=pass_place).to(torch.int8)
-    result = utils.transpose_packed_fp4(padded(codes))
-    assert result.is_contiguous() and torch.equal(decoded(result, 1), decoded(codes, 1).t())
+    for each in (padded(codes), codes):  # Aligned rows go through in words.
+        result = utils.transpose_packed_fp4(each)
+        assert result.is_contiguous() and torch.equal(decoded(result, 1), decoded(codes, 1).t())
     assert torch.equal(utils.transpose_packed_fp4(result), codes)
 
 

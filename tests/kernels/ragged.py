@@ -105,6 +105,7 @@ def passes():
     packed, scales = deep_gemm.per_token_cast_to_fp4(x, True, 32)
     deep_gemm.cast_back_from_fp4(packed, scales, 32)
     deep_gemm.transpose_packed_fp4(packed)
+    deep_gemm.transpose_packed_fp4(packed.new_ones(288, 144))
     deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor(scales)
     for values in WRONG:
         layout = torch.tensor(values, dtype=torch.int32, device=GPU)

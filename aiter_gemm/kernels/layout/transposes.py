@@ -10,7 +10,7 @@ from ..launching.launch import Launch, Varying, pass_launch
 
 _TILES = {1: (128, 128, 8), 2: (128, 128, 8), 4: (64, 64, 8)}  # rows, columns and warps, by element size
 _UNALIGNED_TILE = 128, 64, 4  # for two-byte elements that are stored one at a time
-_PACKED_TILES = {2: (64, 128, 8), 4: (16, 64, 4)}  # in words, by the values in one
+_PACKED_TILES = {2: (64, 128, 8), 4: (16, 64, 4), 8: (32, 32, 8)}  # in words, by the values in one
 
 
 @triton.jit
@@ -22,7 +22,7 @@ def _transpose(
 
     Sizes and outer strides come in runs, which tells Triton how wide its accesses may be.
     """
-    if PACK == 4:
+    if PACK >= 4:
         x, y = x.to(tl.pointer_type(tl.uint32)), y.to(tl.pointer_type(tl.uint32))
     rows, columns = sizes[0] * tl.cast(Y_RUN, tl.int64), sizes[1] * tl.cast(X_RUN, tl.int64)
     down, across = tl.cdiv(rows, BLOCK_R).to(tl.int32), tl.cdiv(columns, BLOCK_C).to(tl.int32)
@@ -34,34 +34,43 @@ def _transpose(
     for row in tl.static_range(PACK):
         source = x + (batch * x_strides[0] + (r * PACK + row) * x_strides[1]) * X_RUN + c * x_strides[2]
         words += (tl.load(source, inside),)  # type: ignore[assignment]
+    for level in tl.static_range(3):
+        if PACK >> level > 1:
+            words = _exchanged(words, 1 << level)
     for column in tl.static_range(PACK):
         target = y + (batch * y_strides[0] + (c * PACK + column) * y_strides[1]) * Y_RUN + r
-        tl.store(target, _column_of(words, column) if PACK > 1 else words[0], inside)  # type: ignore[misc]
+        tl.store(target, words[column], inside)  # type: ignore[misc]
 
 
 @triton.jit
-def _column_of(words: tl.tuple, COLUMN: tl.constexpr) -> tl.tensor:
-    BITS: tl.constexpr = words[0].dtype.primitive_bitwidth // len(words)
-    word = tl.zeros_like(words[0])
+def _exchanged(words: tl.tuple, SIDE: tl.constexpr) -> tl.tuple:
+    """The words are the rows of a square. In each two by two of its blocks of this side, the off-diagonal ones swap."""
+    WIDTH: tl.constexpr = words[0].dtype.primitive_bitwidth
+    SHIFT: tl.constexpr = WIDTH // len(words) * SIDE
+    LEFT: tl.constexpr = ((1 << WIDTH) - 1) // ((1 << SHIFT) + 1)  # the bits of every other block
+    exchanged = ()
     for row in tl.static_range(len(words)):
-        word |= (words[row] >> BITS * COLUMN & (1 << BITS) - 1) << BITS * row
-    return word
+        if row & SIDE:
+            of_left, of_right = words[row - SIDE] >> SHIFT, words[row]
+        else:
+            of_left, of_right = words[row], words[row + SIDE] << SHIFT
+        exchanged += (of_right ^ (of_left ^ of_right) & LEFT,)  # type: ignore[assignment]
+    return exchanged
 
 
 def transpose(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> Launch:
     """`x` is `[batch, rows, columns]` with any strides, and `y` is `[batch, columns, rows]` with dense rows."""
-    x_run, y_run = runs = _runs(x, y, rows, columns)
-    # Bytes go through shared memory faster as words.
-    if x_run == y_run == ALIGNMENT and x.aligned and y.aligned:
+    if _suits_words(x, y, runs := _runs(x, y, rows, columns)):
         return _launch(x, y, batch, rows, columns, runs, _PACKED_TILES[4], 4, 4)
-    tile = _UNALIGNED_TILE if (x.dtype.itemsize, y_run) == (2, 1) else _TILES[x.dtype.itemsize]
+    tile = _UNALIGNED_TILE if (x.dtype.itemsize, runs[1]) == (2, 1) else _TILES[x.dtype.itemsize]
     return _launch(x, y, batch, rows, columns, runs, tile)
 
 
 def transpose_pairs(x: Operand, y: Operand, rows: int, columns: int) -> Launch:
     """`x` is `[rows, columns]` in bytes, and `y` is dense."""
     x, y = (each._replace(strides=(0, *each.strides)) for each in (x, y))
-    return _launch(x, y, 1, rows // 2, columns, _runs(x, y, rows // 2, columns), _PACKED_TILES[2], 2)
+    word = 4 if _suits_words(x, y, runs := _runs(x, y, rows // 2, columns)) else 1
+    return _launch(x, y, 1, rows // 2, columns, runs, _PACKED_TILES[2 * word], 2 * word, word)
 
 
 def transpose_scales(x: Operand, y: Operand, batch: int, rows: int, columns: int) -> Launch:
@@ -75,6 +84,11 @@ def transpose_scales(x: Operand, y: Operand, batch: int, rows: int, columns: int
 def _runs(x: Operand, y: Operand, rows: int, columns: int) -> tuple[int, int]:
     widest = ALIGNMENT // x.dtype.itemsize
     return math.gcd(widest, columns, *x.strides[:2]) if x.strides[2] == 1 else 1, math.gcd(widest, rows, *y.strides[:2])
+
+
+def _suits_words(x: Operand, y: Operand, runs: tuple[int, int]) -> bool:
+    """Bytes go through shared memory faster in fours."""
+    return runs == (ALIGNMENT, ALIGNMENT) and x.aligned and y.aligned
 
 
 def _launch(

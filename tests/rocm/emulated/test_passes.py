@@ -47,6 +47,7 @@ PASSES = {
     "transpose-16": ("_transpose", batched_transpose, lambda: (values(2, 80, 144),)),
     "transpose-32-odd": ("_transpose", batched_transpose, lambda: (values(2, 67, 45, dtype=torch.float),)),
     "transpose-fp4": ("_transpose", deep_gemm.transpose_packed_fp4, lambda: (codes(70, 48),)),
+    "transpose-fp4-words": ("_transpose", deep_gemm.transpose_packed_fp4, lambda: (codes(288, 144),)),
     "transpose-scales": ("_transpose", deep_gemm.get_mn_major_tma_aligned_tensor, lambda: (powers_of_two(2, 70, 7),)),
     "pack-scales": ("_pack", deep_gemm.get_mn_major_tma_aligned_packed_ue8m0_tensor, lambda: (powers_of_two(70, 7),)),
     "pack-k-groups": ("_pack_groups", deep_gemm.get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor, k_groups),
