@@ -74,11 +74,11 @@ def _run_scales(
 def _gemv(
     x: tl.tensor, w: tl.tensor, y: tl.tensor, epilogue: tl.tuple, scale_a: tl.tensor, scale_b: tl.tensor,
     M: tl.tensor, N: tl.tensor, K: tl.tensor, strides: tl.tuple,
-    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
+    A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr, IS_FLAT: tl.constexpr,
 ) -> None:  # fmt: skip
     BLOCK_M: tl.constexpr = C.block_m
     BLOCK_N: tl.constexpr = C.block_n
-    m_tiles = tl.cdiv(M, BLOCK_M)
+    m_tiles = 1 if IS_FLAT else tl.cdiv(M, BLOCK_M)  # Dividing by it delays the first load by 0.1 us.
     batch, tile, x, w = enter_batch(tl.program_id(0), m_tiles * tl.cdiv(N, BLOCK_N), x, w, strides)
     if strides.a_batch is not None:
         scale_a, scale_b = scale_a + batch * strides.a_batch, scale_b + batch * strides.b_batch
@@ -145,7 +145,7 @@ def describe(
     tiles = call.problem.tiles(block_m, block_n)
     block = block_m, block_n, block_k
     launch = product_launch(_gemv, call, (tiles, 1), block, warps, 1, 0, amd, gates=gates, reads_once=True)
-    launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl))
+    launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl), IS_FLAT=call.problem.m <= block_m)
     if pdl:
         launch.options.update(launch_pdl=True)
     if call.device.is_nvidia:

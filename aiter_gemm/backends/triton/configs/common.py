@@ -19,15 +19,17 @@ def gemv_tiles(call: Call) -> Iterator[Params]:
     m, n, k = call.problem[:3]
     if call.problem.b_major == "mn" or m > 32 or (m > 2 and n > 4096) or (m > 4 and m * n > 2048):
         return
-    for block_m, block_n, warps, loads in itertools.product((1, 2, 4), (1, 2, 4, 8), (2, 4, 8), (1, 2, 4)):
+    for block_m, block_n, warps, loads in itertools.product((1, 2, 4), (1, 2, 4, 8), (2, 4, 8, 16), (1, 2, 4)):
         block_k = call.device.lanes * warps * loads * 16 // call.x.dtype.itemsize
         blocks = call.problem.tiles(block_m, block_n)
         if block_m > power_of_two(m) or (n > 64 and block_m < min(m, 4)) or (warps == 2 and (n < 4096 or loads > 1)):
             continue
+        if warps == 16 and (m > 1 or block_n > 2 or block_k < k):  # So many pay only to take a whole row at once.
+            continue
         # A thread should have enough loads in flight to hide their latency, and too few to spill.
         if block_k > min(power_of_two(k), 8192) or not 3 <= loads * (block_m + block_n) <= 24:
             continue
-        if blocks < min(m * n, 64) or (blocks > 2048 and block_n < 4):
+        if blocks < min(m * n, 64) or (blocks > (8192 if m == 1 else 2048) and block_n < 4):
             continue
         yield {"block_m": block_m, "block_n": block_n, "block_k": block_k, "warps": warps}
 
