@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import registry
+from aiter_gemm.backends.triton.backend import describe
 from aiter_gemm.backends.triton.cost import choice
 from aiter_gemm.backends.triton.cost.files import model_text, read_model
 from aiter_gemm.backends.triton.cost.model import BANDS, FAMILIES, HALF, STEPS, loop_of
@@ -173,3 +174,12 @@ def test_it_serves_the_weights_of_other_models(m, n, k, is_scaled):
     assert is_ours or m > 64
     checked(operands, served_by=choice.ranked(call)[0].solution if is_ours else "torch")
     assert state.select(call).source == "default"
+
+
+@pytest.mark.parametrize("m", [4, 16, 64])
+def test_swiglu_costs_a_split_of_k_no_second_step(m):
+    plain = call_on(H200, Problem(m, 1024, 8192))
+    gated = plain._replace(shape=(m, 512), epilogue=plain.epilogue._replace(activation="swiglu"))
+    assert choice.ranked(gated) == choice.ranked(plain)
+    splits = [each for _, each in choice.ranked(gated) if each.kernel == "split_k" and "split" in dict(each.params)]
+    assert splits and all(describe(gated, each).constants["C"].is_gated for each in splits)

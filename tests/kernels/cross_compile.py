@@ -128,6 +128,7 @@ def cases(device):
         yield from ((Problem(m, n, 7168), None) for m, n in ((1, 4096), (4, 256), (8, 2112)))
         yield Problem(16, 2112, 7168), Solution.of("triton", "split_k", split=4, tma=1)
         yield Problem(1, 256, 7168), Solution.of("triton", "gemv", pdl=1)
+        yield Problem(1, 256, 7168), Solution.of("triton", "gemv", block_k=8192, warps=16, fixed=1)
         yield Problem(4096, 2112, 7168), Solution.of("triton", "tiled", tma=1, persistent=1)
     else:
         yield Problem(4096, 2112, 7168), [*registry.search_space(call_on(device, Problem(4096, 2112, 7168)))][-1]

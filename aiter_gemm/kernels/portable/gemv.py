@@ -4,12 +4,14 @@ A block takes a few weight rows through all of K. That fills the device even whe
 sum across blocks, which is what a short split-K launch spends most of its time on.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from ...core.call import Call
 from ...core.errors import Declined
-from ..launching.launch import Launch
+from ..launching.launch import Launch, like
 from ..shared.arguments import gates_plainly, must_decode, product_launch
 from ..shared.block_scales import load_block_scales
 from ..shared.epilogue import load_residual, load_scale, preload, store_tile
@@ -125,9 +127,15 @@ def _gemv(
     store_tile(total, batch, rows[:, None], n_start, M, N, y, strides, epilogue, 1, of_a * of_b, preloaded, residual)
 
 
+def _fixed(argument: Any) -> Any:
+    if isinstance(argument, tuple):
+        return like(argument, map(_fixed, argument))
+    return tl.constexpr(argument) if type(argument) is int else argument
+
+
 def describe(
     call: Call, *, block_m: int = 1, block_n: int = 2, block_k: int = 1024, warps: int = 4,
-    pdl: int = 0, **amd: int,
+    pdl: int = 0, fixed: int = 0, **amd: int,
 ) -> Launch:  # fmt: skip
     has_plain_rows = call.w.strides[1] == 1 and not call.problem.preshuffled
     if call.launches.pdl is not None:
@@ -136,6 +144,8 @@ def describe(
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
     if pdl and not has_plain_rows:
         raise Declined("pdl needs row-major weights")
+    if fixed and (call.problem.m > 1 or call.problem.batch > 1):
+        raise Declined("fixed needs a single row")
     if must_decode(call):
         raise Declined("gemv reads only values that the device can convert")
     if gates := gates_plainly(call):
@@ -146,6 +156,8 @@ def describe(
     block = block_m, block_n, block_k
     launch = product_launch(_gemv, call, (tiles, 1), block, warps, 1, 0, amd, gates=gates, reads_once=True)
     launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl), IS_FLAT=call.problem.m <= block_m)
+    if fixed:
+        launch.arguments.update({name: _fixed(launch.arguments[name]) for name in ("M", "N", "K", "strides")})
     if pdl:
         launch.options.update(launch_pdl=True)
     if call.device.is_nvidia:

@@ -137,6 +137,8 @@ FAMILIES = {
         "bf16": dense(triton("gemv"), 1, 37, 2320, bias=True),
         "swiglu": fused(dense(triton("gemv"), 1, 38, 2320, bias=True), "swiglu"),
         "fp16-odd": dense(triton("gemv", block_m=4, block_n=4, block_k=512), 3, 18, 601, "fp16"),
+        "rows-of-tiles": dense(triton("gemv", block_m=2, block_n=2, block_k=512), 5, 18, 1040),
+        "fixed": dense(triton("gemv", fixed=1), 1, 37, 2320, bias=True),
         "fp32": dense(triton("gemv", block_m=2, block_n=4, block_k=512), 2, 18, 656, "fp32"),
         "fp8-rows": dense(triton("gemv", block_m=2, block_n=4), 2, 18, 2320, "fp8", scale="row"),
         "fp8-blocks": dense(triton("gemv", block_n=8, block_k=4096), 1, 130, 4480, "fp8", scale=BLOCKS),

@@ -9,6 +9,7 @@ from ....core.elements import cdiv
 from .common import Params, gemv_tiles, power_of_two, splits_for
 
 _SHARED_KIB = {"sm80": 163, "sm90": 227, "sm100": 227}
+_MOST_FIXED = 2**26  # weights. With more, the 0.1 us that `fixed` saves does not repay compiling for each shape.
 # For fp4 at large M. On an H200 it takes 0.6 of the time of the default tile.
 LARGE_FP4: Params = {"block_m": 64, "block_n": 128, "block_k": 32, "warps": 4, "stages": 3}
 
@@ -21,6 +22,8 @@ def default_for(call: Call, tile: Params) -> Params:
 def gemv(call: Call) -> Iterator[Params]:
     for params in gemv_tiles(call):
         yield params
+        if call.problem.m == 1 and call.problem.n * call.problem.k <= _MOST_FIXED:
+            yield {**params, "fixed": 1}
         # On an H200 a dependent launch costs 0.3 us, which only a short prefetch has been seen to win back.
         if call.device.has_hopper_features and call.problem.n <= 256:
             yield {**params, "pdl": 1}

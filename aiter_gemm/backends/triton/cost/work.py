@@ -75,8 +75,9 @@ def microseconds(work: Work, costs: Costs) -> Any:
 
 
 def is_modelled(solution: Solution) -> bool:
-    is_ours = solution.backend == "triton" and solution.kernel in KERNELS
-    return is_ours and {"block_m", "block_n"} <= dict(solution.params).keys()
+    """A `fixed` config is not, because as a default it would compile for every new N and K."""
+    is_ours, params = solution.backend == "triton" and solution.kernel in KERNELS, dict(solution.params)
+    return is_ours and {"block_m", "block_n"} <= params.keys() and not params.get("fixed")
 
 
 def work_of(problem: Problem, device: Device, kernel: str, params: Params, fewer: int = 0) -> Work:
