@@ -19,7 +19,6 @@ _CONTROL_BYTES = 1024  # for ours, and for drafts of descriptors
 _CHUNK = 8  # blocks of K whose scales are fetched together: a whole memory sector, if they lie along K
 _REGISTERS = 200  # of a multiplying thread, for sums and scales
 _FEW_REGISTERS = 128  # for those and a residual, so that two blocks can still share a compute unit
-_LARGE_RESULT_BYTES = 24 << 20  # half of L2. Beside a larger result, evicting the weights first is slower.
 _ELEMENTS = {"e4m3fn": "e4m3", "bf16": "bf16", "fp16": "f16"}
 
 
@@ -141,9 +140,7 @@ def fitted(config: Config, result_size: int, stages: int = 16) -> Config:
 
 def reads_once(call: Call, height: int) -> int:
     """Whether tiles of this height read the weights only a few times, and together. See `ptx.cache_policy`."""
-    m, n, _ = call.problem[:3]
-    crowds_the_cache = not call.grouping and m * n * call.y.dtype.itemsize > _LARGE_RESULT_BYTES
-    return int(call.problem.op != K_GROUPED and m <= 4 * height and not crowds_the_cache)
+    return int(call.problem.op != K_GROUPED and call.problem.m <= 4 * height)
 
 
 def boxes(source: str, matrix: Operand, groups: int, shape: tuple[int, int], height: int, width: int = 0) -> Descriptor:
