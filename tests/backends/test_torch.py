@@ -40,6 +40,13 @@ def test_large_operands_are_widened_in_blocks(place, monkeypatch):
     checked_mm(*inputs_for(place, 23, 37, 64, "bf16", "fp32", bias=True, scale="tensor"))
 
 
+def test_for_few_rows_a_cpu_widens_the_weights_a_cacheful_at_a_time(monkeypatch):
+    widened, sums = [], torch_sums.widened_sums
+    monkeypatch.setattr(torch_sums, "widened_sums", lambda *each: widened.append(each[-1].numel()) or sums(*each))
+    checked_mm(*inputs_for(torch.device("cpu"), 3, 1100, 2048, "bf16", "fp32", bias=True))
+    assert 0 < max(widened) <= 2**20
+
+
 def test_a_strided_bias_beside_a_batch_of_rows_is_rounded_once(place):
     x = torch.zeros(2, 3, 64, dtype=torch.float16, device=place)
     x[..., 0], x[..., 1] = 2048, 1

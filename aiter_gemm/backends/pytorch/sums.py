@@ -17,6 +17,7 @@ from .dequantize import bf16_terms, in_bf16
 
 Sums = Callable[[Tensor, Tensor], Tensor]  # `a @ b.mT`, of matrices or batches
 CHUNK_ELEMENTS = 2**26
+_CACHED_ELEMENTS = 2**20  # Widened weights then stay in a CPU's cache, which makes one row ten times as fast.
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
 
@@ -24,7 +25,9 @@ def summing_plan(call: Call, sums_of: Sums) -> Plan:
     """Works in blocks, so that the widened copies stay small however large the operands are."""
     problem = call.problem
     m, n, k = problem[:3]
-    columns = min(n, max(2, CHUNK_ELEMENTS // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
+    is_cached = call.place.type == "cpu" and m <= NO_COPY_UP_TO_M and not call.launches.is_invariant
+    weights = min(CHUNK_ELEMENTS, _CACHED_ELEMENTS) if is_cached else CHUNK_ELEMENTS
+    columns = min(n, max(2, weights // max(k, 1) // 2 * 2))  # Even, so that no pair of fp4 values is cut.
     rows = min(m, max(2, CHUNK_ELEMENTS // max(k, columns) // 2 * 2))
     batches = min(problem.batch, max(1, CHUNK_ELEMENTS // max(rows * k, columns * k, rows * columns)))
     pieces = list(itertools.product(*map(cut, (problem.batch, n, m), (batches, columns, rows))))
