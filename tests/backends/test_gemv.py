@@ -3,19 +3,19 @@
 import pytest
 import torch
 
-from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import registry
+from aiter_gemm.backends.triton.backend import describe
 from aiter_gemm.backends.triton.modules import kernels
 from aiter_gemm.core.device import Device
-from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import Problem, Solution
 from aiter_gemm.dispatch import state
-from aiter_gemm.ops.describe import call_of
 from aiter_gemm.tuner.fitting.measurements import is_of_use
 from support import TRITON_PLACE, call_on, checked, column_major, fused, operands_for, padded
 
 pytestmark = pytest.mark.triton
-FIXED = Solution.of("triton", "gemv", block_m=1, block_n=4, block_k=512, fixed=1)
+H200 = Device("sm90", 132, "NVIDIA H200")
+ORDINARY = Solution.of("triton", "gemv", block_m=1, block_n=4, block_k=512)
+FIXED = Solution.of("triton", "gemv", **dict(ORDINARY.params), fixed=1)
 
 
 @pytest.fixture(params=["directly", "publicly"])
@@ -46,14 +46,20 @@ def test_fixed_sizes_with_ragged_edges_other_strides_and_an_epilogue(activation,
         checked(operands._replace(x=lay_out(operands.x), w=lay_out(operands.w)), served_by=FIXED)
 
 
-def test_fixed_sizes_are_for_one_row():
-    with pytest.raises(Declined, match="fixed needs a single row"):
-        BACKENDS["triton"].prepare(call_of(operands_for(TRITON_PLACE, 2, 8, 64, "fp16")), FIXED)
+def test_what_may_change_from_call_to_call_is_not_compiled_in():
+    def is_fixed(call):
+        return repr(describe(call, FIXED).arguments) != repr(describe(call, ORDINARY).arguments)
+
+    call = call_on(H200, Problem(1, 896, 896))
+    assert is_fixed(call)
+    assert not any(is_fixed(call_on(H200, each)) for each in (Problem(2, 896, 896), Problem(1, 896, 896, batch=3)))
+    for name, strides in (("x", (896 * 7, 7)), ("y", (896 * 7, 7)), ("w", (1024, 1))):
+        assert not is_fixed(call._replace(**{name: getattr(call, name)._replace(strides=strides)}))
 
 
 def test_only_tuning_compiles_for_a_shape():
     """Otherwise a program whose K grows with every token would compile at every token."""
-    call = call_on(Device("sm90", 132, "NVIDIA H200"), Problem(1, 576, 7168))
+    call = call_on(H200, Problem(1, 576, 7168))
     searched = [each for each in registry.search_space(call) if ("fixed", 1) in each.params]
     assert searched and not {*searched} & {*registry.defaults(call)}
     assert not any(is_of_use(call.problem, each) for each in searched)

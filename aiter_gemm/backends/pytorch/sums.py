@@ -17,7 +17,7 @@ from .dequantize import bf16_terms, in_bf16
 
 Sums = Callable[[Tensor, Tensor], Tensor]  # `a @ b.mT`, of matrices or batches
 CHUNK_ELEMENTS = 2**26
-_CACHED_ELEMENTS = 2**20  # Widened weights then stay in a CPU's cache, which makes one row ten times as fast.
+_CACHED_ELEMENTS = 2**20  # Widened weights then stay in a CPU's cache, which makes one row up to ten times as fast.
 _widening: dict[tuple[torch.device, torch.dtype, bool], bool] = {}
 
 

@@ -86,7 +86,7 @@ _KERNELS = (
             "block_k": (128, 256, 512, 1024, 2048, 4096, 8192),
             "warps": (1, 2, 4, 8, 16),
             "pdl": _FLAG,  # also fetches the block's weights into L2 while the previous kernel ends
-            "fixed": _FLAG,  # Sizes and strides are compiled in, so each shape has its own binary. Only rows use it.
+            "fixed": _FLAG,  # For one dense row the sizes are compiled in, at a binary a shape. No default has it.
             "waves": _AMD_OPTIONS["waves"],
         },
         dense.gemv_defaults, nvidia.gemv, amd.gemv,

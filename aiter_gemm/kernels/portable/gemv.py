@@ -127,6 +127,12 @@ def _gemv(
     store_tile(total, batch, rows[:, None], n_start, M, N, y, strides, epilogue, 1, of_a * of_b, preloaded, residual)
 
 
+def _is_one_dense_row(call: Call) -> bool:
+    """Other sizes and strides may change with every call, and each would then need a binary."""
+    m, _, k = call.sizes
+    return m == call.problem.batch == call.y.strides[1] == 1 and call.x.strides == call.w.strides == (k, 1)
+
+
 def _fixed(argument: Any) -> Any:
     if isinstance(argument, tuple):
         return like(argument, map(_fixed, argument))
@@ -144,8 +150,6 @@ def describe(
         raise Declined("pdl needs an NVIDIA GPU of sm90 or later")
     if pdl and not has_plain_rows:
         raise Declined("pdl needs row-major weights")
-    if fixed and (call.problem.m > 1 or call.problem.batch > 1):
-        raise Declined("fixed needs a single row")
     if must_decode(call):
         raise Declined("gemv reads only values that the device can convert")
     if gates := gates_plainly(call):
@@ -156,7 +160,7 @@ def describe(
     block = block_m, block_n, block_k
     launch = product_launch(_gemv, call, (tiles, 1), block, warps, 1, 0, amd, gates=gates, reads_once=True)
     launch.constants.update(RUN=16 // call.x.dtype.itemsize, PDL=bool(pdl), IS_FLAT=call.problem.m <= block_m)
-    if fixed:
+    if fixed and _is_one_dense_row(call):
         launch.arguments.update({name: _fixed(launch.arguments[name]) for name in ("M", "N", "K", "strides")})
     if pdl:
         launch.options.update(launch_pdl=True)
