@@ -21,7 +21,6 @@ from .describe import adapt, call_of
 
 DEFAULT_BUDGET = 60  # seconds
 _LARGEST_RUN = 2**26  # elements of input and result. For a larger call the kernel is loaded, but not run.
-_FEW_ROWS = 8  # Up to here, one solution may have a binary for some sizes and another for the rest.
 _META = torch.device("meta")
 _TUNED_ON = "cuda", "cpu"
 _warmed: dict[int, set[Call]] = {}  # for every M, by the tables' epoch
@@ -81,7 +80,7 @@ def _ready(weight: Weight, sizes: Sequence[int] | None) -> None:
     def ready(size: int) -> Hashable:
         call = weight.call_at(size)
         choice = state.select_and_report(call)
-        kind = choice.solution, min(size, _FEW_ROWS + 1), *(each and len(each.strides) for each in call.scales)
+        kind = choice.solution, *(each and len(each.strides) for each in call.scales)
         if kind not in launched and not call.grouping and size * sum(call.problem[1:3]) <= _LARGEST_RUN:
             launched.add(kind)
             adapt(choice.plan, call, zeros := _resized(operands, size, call.place))(zeros)
