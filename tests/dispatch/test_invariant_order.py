@@ -9,6 +9,7 @@ import aiter_gemm
 from aiter_gemm import batch_invariant
 from aiter_gemm.backends import BACKENDS
 from aiter_gemm.backends.triton import backend, invariant
+from aiter_gemm.backends.triton.configs.common import solution_of
 from aiter_gemm.core.device import Device
 from aiter_gemm.core.errors import Declined
 from aiter_gemm.core.problem import BY_ENDS, BY_IDS, MASKED, Problem, Solution
@@ -147,7 +148,7 @@ def test_on_every_card_m_changes_nothing_that_orders_the_sum(card):
 
 def first_accepted(call):
     """Of the portable kernels."""
-    for solution in itertools.starmap(invariant.solution_of, invariant._portable(call)):
+    for solution in itertools.starmap(solution_of, invariant._portable(call)):
         with contextlib.suppress(Declined):
             backend.describe(call, solution)
             return solution
