@@ -1,4 +1,4 @@
-"""Times the linear layers of vLLM's own Llama decoder layer, in bf16 with random weights, with and without the plugin.
+"""Times the linear layers and the MLP of vLLM's own Llama, in bf16 with random weights, with and without the plugin.
 
 python scripts/engine_layer.py [scripts/models/llama-3-8b.json]
 """
@@ -21,7 +21,6 @@ from vllm.model_executor.models.llama import LlamaDecoderLayer, LlamaForCausalLM
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from aiter_gemm.core.device import identify
-from aiter_gemm.integrations.engines import layers
 from aiter_gemm.integrations.engines.loading import Loading
 from aiter_gemm.integrations.engines.vllm import engine_of
 from aiter_gemm.testing import timer
@@ -38,21 +37,29 @@ def decoder_layer(config: Any, prefix: str) -> torch.nn.Module:
     for layer in map(made.get_submodule, NAMES):
         layer.weight.data.normal_(std=0.02)
         layer.quant_method.process_weights_after_loading(layer)
+    if PLACE.type == "cuda":  # SwiGLU is then one launch, as in a server.
+        made.mlp.act_fn._forward_method = torch.compile(made.mlp.act_fn.forward_native, dynamic=True)
     return made
 
 
+def linear_layers(module: torch.nn.Module) -> list[Any]:
+    return [each for each in module.modules() if hasattr(each, "quant_method")]
+
+
 def microseconds(sides: list[Any], m: int) -> list[float]:
-    """Of one linear layer's `forward`, without and with the plugin."""
-    weight = sides[0].weight.detach()
-    x = torch.randn(m, weight.shape[1], dtype=weight.dtype, device=PLACE)
+    """Of a linear layer's or an MLP's `forward`, without and with the plugin."""
+    weights = tuple(each.weight.detach() for each in linear_layers(sides[0]))
+    x = torch.randn(m, weights[0].shape[1], dtype=weights[0].dtype, device=PLACE)
 
-    def product(layer: Any, weights: Tensor) -> Tensor:
-        layer._parameters["weight"] = weights
-        return layer(x)[0]
+    def product(module: Any, *given: Tensor) -> Tensor:
+        for layer, weight in zip(linear_layers(module), given, strict=True):
+            layer._parameters["weight"] = weight
+        y = module(x)
+        return y[0] if isinstance(y, tuple) else y
 
-    products = [functools.partial(product, layers.twin(layer, {})) for layer in sides]
-    torch.testing.assert_close(*(each(weight) for each in products), rtol=2**-6, atol=2**-3)  # torch may round twice
-    clock = timer.timer_for((weight,), 2 * m * weight.numel())
+    products = [functools.partial(product, module) for module in sides]
+    torch.testing.assert_close(*(each(*weights) for each in products), rtol=2**-6, atol=2**-3)  # torch may round twice
+    clock = timer.timer_for(weights, 2 * m * sum(each.numel() for each in weights))
     without, routed = clock.race([clock.load(each) for each in products], ROUNDS)
     baseline = statistics.median(without)
     return [baseline, baseline / statistics.median(timer.ratios(without, routed))]
@@ -64,16 +71,18 @@ def measure(config: Any, sizes: list[int]) -> None:
     (loading := Loading(engine_of(config))).finish(sides[1])
     routed = [name for name, _ in loading.routed]
     print(f"The plugin took {time.monotonic() - began:.1f} s to start, and routed: {', '.join(routed) or 'nothing'}")
-    print(f"\n{'M':>5}", *(f"{name.partition('.')[2]:>22}" for name in NAMES), f"{'all four':>22}")
+    print(f"\n{'M':>5}", *(f"{name.partition('.')[2]:>22}" for name in NAMES), f"{'all four':>22}", f"{'mlp':>22}")
     gains = {}
     for m in sizes:
         times = [microseconds([side.get_submodule(name) for side in sides], m) for name in NAMES]
         times.append([sum(side) for side in zip(*times, strict=True)])
         gains[m] = times[-1][0] / times[-1][1]
+        times.append(microseconds([side.mlp for side in sides], m))
         print(f"{m:5}", *(f"{theirs:8.1f}{ours:8.1f}{theirs / ours:6.2f}" for theirs, ours in times), flush=True)
     worst = min(gains, key=gains.__getitem__)
     print("\nEach column has microseconds without the plugin, microseconds with it, and their ratio.")
-    print(f"Geometric mean {statistics.geometric_mean(gains.values()):.3f}; worst {gains[worst]:.3f}, at M = {worst}.")
+    mean = statistics.geometric_mean(gains.values())
+    print(f"All four have a geometric mean of {mean:.3f}; the worst is {gains[worst]:.3f}, at M = {worst}.")
 
 
 def main() -> None:
