@@ -15,7 +15,9 @@ from .operation import checked_operands, operation
 from .path import run
 from .warmup import Weight, budget_of, sizes_of, warm
 
-_BETWEEN = tuple(Operands._field_defaults[name] for name in Operands._fields[8:-2])  # quicker than an `Operands`
+# A tuple is quicker to make than an `Operands`. These are the defaults of the fields that `mm` has no argument for.
+_UNUSED = Operands._fields[Operands._fields.index("out") + 1 : Operands._fields.index("residual")]
+_BETWEEN = tuple(Operands._field_defaults[name] for name in _UNUSED)
 
 
 @operation

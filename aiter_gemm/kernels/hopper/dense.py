@@ -25,7 +25,7 @@ _STEPS_TO_ADD_A_PART = 3  # about as many take as long
 
 
 @gluon.jit
-def _head_start(sizes: gl.tuple, C: gl.constexpr) -> gl.tensor:
+def _head_start(sizes: jobs.Sizes, C: gl.constexpr) -> gl.tensor:
     """How many steps are fetched before the warps have roles, which takes them a microsecond."""
     first, end = jobs.steps_of(jobs.first_job(sizes, C), sizes, C)
     return min(end - first, min(C.stages - 1, 2 // C.halves)) if C.pair == 1 else 0
@@ -39,18 +39,31 @@ def _descriptor(NUMBER: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _fetch_steps(
     m_start: gl.tensor, n_start: gl.tensor, first: gl.tensor, end: gl.tensor, stage: gl.tensor, phase: gl.tensor,
-    sizes: gl.tuple, ARE_FREE: gl.constexpr, C: gl.constexpr,
+    sizes: jobs.Sizes, ARE_FREE: gl.constexpr, C: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    M, N = sizes[0], sizes[1]
+    M, N = sizes.m, sizes.n
     x, w = (_descriptor(0), _descriptor(2)), (_descriptor(1), _descriptor(3))
     extent = max(min(M - m_start, C.block_m), 0), gl.to_tensor(C.width) if C.is_shuffled else min(N - n_start, C.width)
     return producer.fetch_operands(
-        x, w, ptx.cache_policy(sizes[7]), m_start, n_start, N, extent, first, end, stage, phase, C, True, ARE_FREE
+        x,
+        w,
+        ptx.cache_policy(sizes.reads_once),
+        m_start,
+        n_start,
+        N,
+        extent,
+        first,
+        end,
+        stage,
+        phase,
+        C,
+        True,
+        ARE_FREE,
     )
 
 
 @gluon.jit
-def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr) -> None:
+def _fetch_first_steps(sizes: jobs.Sizes, C: gl.constexpr) -> None:
     if ptx.thread() < 32:
         job, zero = jobs.first_job(sizes, C), gl.to_tensor(0)
         m_start, n_start = jobs.corner(job, sizes, C)
@@ -59,29 +72,29 @@ def _fetch_first_steps(sizes: gl.tuple, C: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _fetch_operands(sizes: gl.tuple, residual: gl.tuple, C: gl.constexpr) -> None:
+def _fetch_operands(sizes: jobs.Sizes, residual: gl.tuple, C: gl.constexpr) -> None:
     producer.meet_partner(C)
     stage, phase, first_job = _head_start(sizes, C), 0, jobs.first_job(sizes, C)
-    for job in range(first_job, sizes[4], gl.num_programs(0)):
+    for job in range(first_job, sizes.jobs, gl.num_programs(0)):
         m_start, n_start = jobs.corner(job, sizes, C)
         first, end = jobs.steps_of(job, sizes, C)
         first += gl.where(job == first_job, stage, 0)
         stage, phase = _fetch_steps(m_start, n_start, first, end, stage, phase, sizes, False, C)
         if len(residual):
-            prefetch_residual(residual, m_start, n_start, sizes[0], sizes[1], C)
+            prefetch_residual(residual, m_start, n_start, sizes.m, sizes.n, C)
     producer.outlast_partner(stage, phase, C)
     exchange.meet(C)
 
 
 @gluon.jit
 def _fetch_scales(
-    scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: gl.tuple,
+    scale_a: gl.tensor, scale_b: gl.tensor, strides: gl.tuple, factors: gl.tuple, sizes: jobs.Sizes,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr,
 ) -> None:  # fmt: skip
     producer.meet_partner(C)
     if A is not None:
         slot, phase = 0, 0
-        for job in range(jobs.first_job(sizes, C), sizes[4], gl.num_programs(0)):
+        for job in range(jobs.first_job(sizes, C), sizes.jobs, gl.num_programs(0)):
             m_start, n_start = jobs.corner(job, sizes, C)
             first, end = jobs.steps_of(job, sizes, C)
             slot, phase = producer.fetch_scales(
@@ -110,10 +123,10 @@ def _reduced(
 @gluon.jit
 def _finish_slab(
     strips: gl.tuple, job: gl.tensor, m_start: gl.tensor, n_start: gl.tensor, y: gl.tensor, epilogue: gl.tuple,
-    residuals: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple, SLAB: gl.constexpr,
+    residuals: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: jobs.Sizes, SLAB: gl.constexpr,
     A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
-    M, N, is_last = sizes[0], sizes[1], True
+    M, N, is_last = sizes.m, sizes.n, True
     m, n = strip_indices(strips, m_start, n_start, C)
     of_a, preloaded = load_scale(pointers[0], m, M, strides.a_m, A), preload(epilogue)
     if C.split > 1:  # The wait for the other parts hides these loads.
@@ -145,16 +158,16 @@ def _finish_slab(
 
 @gluon.jit
 def _multiply(
-    factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: gl.tuple,
+    factors: gl.tuple, y: gl.tensor, epilogue: gl.tuple, pointers: gl.tuple, strides: gl.tuple, sizes: jobs.Sizes,
     GROUP: gl.constexpr, A: gl.constexpr, B: gl.constexpr, C: gl.constexpr, R: gl.constexpr,
 ) -> None:  # fmt: skip
     OWN: gl.constexpr = C.slabs // C.groups
     producer.meet_partner(C)
     cursors = first_cursors(GROUP, C)
-    for job in range(jobs.first_job(sizes, C), sizes[4], gl.num_programs(0)):
+    for job in range(jobs.first_job(sizes, C), sizes.jobs, gl.num_programs(0)):
         first, end = jobs.steps_of(job, sizes, C)
         m_start, n_start = producer.corner(cursors[0], cursors[1], C)
-        residuals = load_residuals(epilogue, m_start + 64 * GROUP, n_start, sizes[0], sizes[1], C)
+        residuals = load_residuals(epilogue, m_start + 64 * GROUP, n_start, sizes.m, sizes.n, C)
         acc, cursors = sum_slabs(end - first, factors, cursors, GROUP, C)
         exchange.meet(C)
         for slab in gl.static_range(GROUP * OWN, (GROUP + 1) * OWN):
@@ -176,7 +189,7 @@ def _hopper(
     """`N` counts the result's columns."""
     for number in gl.static_range(4 if C.is_direct else 5):
         ptx.prefetch(_descriptor(number))
-    factors, sizes = producer.set_up(C), (M, N, K, group_m, job_count, streamed, share, reads_once)
+    factors, sizes = producer.set_up(C), jobs.Sizes(M, N, K, group_m, job_count, streamed, share, reads_once)
     if C.pair == 1:
         _fetch_first_steps(sizes, C)
     pointers = scale_a, scale_b, workspace, counters

@@ -107,7 +107,7 @@ def rank(configs: Sequence[Config], problem: Problem, device: Device) -> list[Pr
             continue
         for split in splits_of(solution, problem, device.cu_num):
             us = microseconds(work_of(problem, device, solution.kernel, {**params, "split": split}, fewer), costs)
-            in_parts = solution._replace(params=tuple(sorted((*solution.params, ("split", split)))))
+            in_parts = Solution.of(solution.backend, solution.kernel, **params, split=split)
             predictions.append(Prediction(us, in_parts if split > 1 else solution))
     return sorted(predictions)
 
