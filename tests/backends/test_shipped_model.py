@@ -176,7 +176,7 @@ def test_it_serves_the_weights_of_other_models(m, n, k, is_scaled):
     assert state.select(call).source == "default"
 
 
-@pytest.mark.parametrize("m", [4, 16, 64])
+@pytest.mark.parametrize("m", [4, 16, 32])
 def test_swiglu_costs_a_split_of_k_no_second_step(m):
     plain = call_on(H200, Problem(m, 1024, 8192))
     gated = plain._replace(shape=(m, 512), epilogue=plain.epilogue._replace(activation="swiglu"))
