@@ -61,7 +61,15 @@ def test_a_limit_on_blocks_keeps_a_call_with_torch():
     call = call_on(H200, Problem(64, 4096, 4096))
     assert predicted_us(call)
     limited = choice.ahead_of_torch(call._replace(launches=call.launches._replace(most_blocks=16)))
-    assert all(each.solution.kernel == "split_k" for each in limited)
+    assert {each.solution.kernel for each in limited} == {"split_k"}
+
+
+@pytest.mark.parametrize("n", [99, 1001, 4099, 12345, 30522, 32001, 50257, 92553, 151665, 262147])
+@pytest.mark.parametrize(("k", "bias"), [(768, True), (1600, False), (4096, False), (8192, True)])
+def test_an_odd_n_gets_the_portable_config_that_was_predicted(n, k, bias):
+    for call in (call_on(H200, Problem(m, n, k, "fp16", "fp16", "fp16", bias=bias)) for m in STEPS):
+        assert backends_for(call)[:1] == ("triton",), call.problem
+        assert (predicted_us(call), TRITON.default(call)) == choice.ahead_of_torch(call)[0], call.problem
 
 
 def test_it_chooses_well_among_its_measurements_and_has_none_of_the_weights_that_judge_it():
@@ -176,7 +184,7 @@ def test_it_serves_the_weights_of_other_models(m, n, k, is_scaled):
     assert state.select(call).source == "default"
 
 
-@pytest.mark.parametrize("m", [4, 16, 32])
+@pytest.mark.parametrize("m", [4, 16, 64])
 def test_swiglu_costs_a_split_of_k_no_second_step(m):
     plain = call_on(H200, Problem(m, 1024, 8192))
     gated = plain._replace(shape=(m, 512), epilogue=plain.epilogue._replace(activation="swiglu"))

@@ -16,7 +16,7 @@ from .regression import Sample, fitted
 T = TypeVar("T")
 LEAST_WEIGHTS = 8  # for a range of M
 _FOLDS = 4
-_MOST_CONFIGS, _LEAST_TIMES = 24, 3
+_MOST_CONFIGS, _MOST_PORTABLE, _LEAST_TIMES = 24, 6, 3
 _LEAST_USE = 0.0003  # of the mean time, that a further config must save
 _UNSERVED = 1.5  # times the best time, for a shape that no config yet serves
 _CONTENDS, _OF_THE_REST = 1.2, 0.25  # The times of configs that are further behind have this weight.
@@ -98,13 +98,22 @@ def _band(device: Device, times: Times, loops: dict[str, Costs]) -> Band:
         loop: fitted(samples, loops[loop], _CONFIG_SPREAD) for loop, samples in _samples(device, times, loop_of).items()
     }
     samples, configs = _samples(device, times, _unsplit), []
-    for solution in _few_that_cover(times):
+    for solution in dict.fromkeys([*_few_that_cover(times), *_few_that_cover(_portable(times), _MOST_PORTABLE)]):
         costs = fitted(samples[solution], near[loop_of(solution)], _CONFIG_SPREAD)
         configs.append(Config(solution, costs, _loads(device, times, solution)))
     return Band(tuple(configs), near.get(loop_of(TORCH)))
 
 
-def _few_that_cover(times: Times) -> Iterator[Solution]:
+def _portable(times: Times) -> Times:
+    """These need a cover of their own, as `hopper` declines some calls: an odd N, or a Triton without Gluon."""
+    others = {
+        problem: {solution: us for solution, us in each.items() if solution != TORCH and solution.kernel != "hopper"}
+        for problem, each in times.items()
+    }
+    return {problem: each for problem, each in others.items() if each}
+
+
+def _few_that_cover(times: Times, most: int = _MOST_CONFIGS) -> Iterator[Solution]:
     """Each in turn is the one that adds most to the speed of those before it."""
     behind: dict[Solution, dict[Problem, float]] = {}
     for problem, each in times.items():
@@ -114,7 +123,7 @@ def _few_that_cover(times: Times) -> Iterator[Solution]:
             behind.setdefault(_unsplit(solution), {})[problem] = math.log(us / best)
     behind = {solution: each for solution, each in sorted(behind.items()) if len(each) >= _LEAST_TIMES}
     so_far = dict.fromkeys(times, math.log(_UNSERVED))
-    for _ in range(min(_MOST_CONFIGS, len(behind))):
+    for _ in range(min(most, len(behind))):
         saving, solution = max(
             (sum(max(0.0, so_far[problem] - lag) for problem, lag in lags.items()), solution)
             for solution, lags in behind.items()

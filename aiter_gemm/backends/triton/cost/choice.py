@@ -38,7 +38,7 @@ def ahead_of_torch(call: Call) -> list[Prediction]:
     is_limited = call.launches.blocks(call.device.cu_num) < call.device.cu_num  # The model assumes the whole card.
     ours = [each for each in ranked(call) if not (is_limited and each.solution.kernel in ("hopper", "tiled"))]
     if call.device.is_nvidia and call.problem.n % 8:  # For such results cuBLAS has only its older kernels.
-        return ours
+        return [each for each in ours if each.solution.kernel != "hopper"]  # It declines them.
     limit = _of_torch(call.problem, call.device, band.torch) / band.least_gain
     return [each for each in ours if each.us <= limit]
 
