@@ -83,6 +83,14 @@ def test_it_chooses_well_among_its_measurements_and_has_none_of_the_weights_that
     assert len(shares) > 200 and sum(shares) / len(shares) > 0.97
 
 
+@pytest.mark.parametrize("width", [64, 80, 96, 112, 128])
+def test_a_weight_that_fills_one_wave_of_a_tile_can_have_that_tile(width):
+    for types in ({}, BLOCKS):
+        ranked = choice.ranked(call_on(H200, Problem(256, 66 * width, 4096, **types)))
+        tiles = [(params["block_m"], params["block_n"]) for params in (dict(each.params) for _, each in ranked)]
+        assert (128, width) in tiles
+
+
 @settings(max_examples=30)
 @given(up_to_a_power_of_two(18), up_to_a_power_of_two(12), st.sampled_from([16, 114, 132]), st.booleans())
 def test_any_weight_gets_a_few_valid_configs(n, sixteenths, units, is_scaled):

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -16,7 +17,8 @@ from .regression import Sample, fitted
 T = TypeVar("T")
 LEAST_WEIGHTS = 8  # for a range of M
 _FOLDS = 4
-_MOST_CONFIGS, _MOST_PORTABLE, _LEAST_TIMES = 24, 6, 3
+_MOST_CONFIGS, _MOST_IN_COVER, _MOST_PORTABLE, _LEAST_TIMES = 36, 24, 6, 3
+_CLOSE = 1.1  # times the best time
 _LEAST_USE = 0.0003  # of the mean time, that a further config must save
 _UNSERVED = 1.5  # times the best time, for a shape that no config yet serves
 _CONTENDS, _OF_THE_REST = 1.2, 0.25  # The times of configs that are further behind have this weight.
@@ -98,7 +100,8 @@ def _band(device: Device, times: Times, loops: dict[str, Costs]) -> Band:
         loop: fitted(samples, loops[loop], _CONFIG_SPREAD) for loop, samples in _samples(device, times, loop_of).items()
     }
     samples, configs = _samples(device, times, _unsplit), []
-    for solution in dict.fromkeys([*_few_that_cover(times), *_few_that_cover(_portable(times), _MOST_PORTABLE)]):
+    covers = *_few_that_cover(times, _MOST_IN_COVER), *_few_that_cover(_portable(times), _MOST_PORTABLE)
+    for solution in list(dict.fromkeys([*covers, *_often_close(times)]))[:_MOST_CONFIGS]:
         costs = fitted(samples[solution], near[loop_of(solution)], _CONFIG_SPREAD)
         configs.append(Config(solution, costs, _loads(device, times, solution)))
     return Band(tuple(configs), near.get(loop_of(TORCH)))
@@ -113,7 +116,7 @@ def _portable(times: Times) -> Times:
     return {problem: each for problem, each in others.items() if each}
 
 
-def _few_that_cover(times: Times, most: int = _MOST_CONFIGS) -> Iterator[Solution]:
+def _few_that_cover(times: Times, most: int) -> Iterator[Solution]:
     """Each in turn is the one that adds most to the speed of those before it."""
     behind: dict[Solution, dict[Problem, float]] = {}
     for problem, each in times.items():
@@ -132,6 +135,16 @@ def _few_that_cover(times: Times, most: int = _MOST_CONFIGS) -> Iterator[Solutio
             return
         so_far |= {problem: min(lag, so_far[problem]) for problem, lag in behind.pop(solution).items()}
         yield solution
+
+
+def _often_close(times: Times) -> list[Solution]:
+    """A tile that never won may still be the best at an N between those measured, where it fills one wave."""
+    counts: Counter[Solution] = Counter()
+    for each in times.values():
+        ours = {solution: us for solution, us in each.items() if solution != TORCH}
+        limit = _CLOSE * min(ours.values())
+        counts.update(sorted({_unsplit(solution) for solution, us in ours.items() if us <= limit}))
+    return [solution for solution, count in counts.most_common() if count >= _LEAST_TIMES]
 
 
 def _loads(device: Device, times: Times, solution: Solution) -> tuple[float, float]:
