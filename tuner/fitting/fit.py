@@ -99,18 +99,18 @@ def _band(device: Device, times: Times, loops: dict[str, Costs]) -> Band:
     near = {
         loop: fitted(samples, loops[loop], _CONFIG_SPREAD) for loop, samples in _samples(device, times, loop_of).items()
     }
-    samples, configs = _samples(device, times, _unsplit), []
-    covers = *_few_that_cover(times, _MOST_IN_COVER), *_few_that_cover(_portable(times), _MOST_PORTABLE)
-    for solution in list(dict.fromkeys([*covers, *_often_close(times)]))[:_MOST_CONFIGS]:
+    samples, configs, ours = _samples(device, times, _unsplit), [], _without(TORCH.kernel, times)
+    # The portable kernels get a cover of their own, for what `hopper` declines: an odd N, or a Triton without Gluon.
+    covers = *_few_that_cover(ours, _MOST_IN_COVER), *_few_that_cover(_without("hopper", ours), _MOST_PORTABLE)
+    for solution in list(dict.fromkeys([*covers, *_often_close(ours)]))[:_MOST_CONFIGS]:
         costs = fitted(samples[solution], near[loop_of(solution)], _CONFIG_SPREAD)
         configs.append(Config(solution, costs, _loads(device, times, solution)))
     return Band(tuple(configs), near.get(loop_of(TORCH)))
 
 
-def _portable(times: Times) -> Times:
-    """These need a cover of their own, as `hopper` declines some calls: an odd N, or a Triton without Gluon."""
+def _without(kernel: str, times: Times) -> Times:
     others = {
-        problem: {solution: us for solution, us in each.items() if solution != TORCH and solution.kernel != "hopper"}
+        problem: {solution: us for solution, us in each.items() if solution.kernel != kernel}
         for problem, each in times.items()
     }
     return {problem: each for problem, each in others.items() if each}
@@ -120,9 +120,8 @@ def _few_that_cover(times: Times, most: int) -> Iterator[Solution]:
     """Each in turn is the one that adds most to the speed of those before it."""
     behind: dict[Solution, dict[Problem, float]] = {}
     for problem, each in times.items():
-        ours = {solution: us for solution, us in each.items() if solution != TORCH}
-        best = min(ours.values())
-        for solution, us in sorted(ours.items(), key=lambda pair: -pair[1]):
+        best = min(each.values())
+        for solution, us in sorted(each.items(), key=lambda pair: -pair[1]):
             behind.setdefault(_unsplit(solution), {})[problem] = math.log(us / best)
     behind = {solution: each for solution, each in sorted(behind.items()) if len(each) >= _LEAST_TIMES}
     so_far = dict.fromkeys(times, math.log(_UNSERVED))
@@ -141,9 +140,8 @@ def _often_close(times: Times) -> list[Solution]:
     """A tile that never won may still be the best at an N between those measured, where it fills one wave."""
     counts: Counter[Solution] = Counter()
     for each in times.values():
-        ours = {solution: us for solution, us in each.items() if solution != TORCH}
-        limit = _CLOSE * min(ours.values())
-        counts.update(sorted({_unsplit(solution) for solution, us in ours.items() if us <= limit}))
+        limit = _CLOSE * min(each.values())
+        counts.update(sorted({_unsplit(solution) for solution, us in each.items() if us <= limit}))
     return [solution for solution, count in counts.most_common() if count >= _LEAST_TIMES]
 
 
